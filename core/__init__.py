@@ -1,0 +1,1 @@
+"""What everything else stands on: registry, config, the processor contract, pipelines and batches."""

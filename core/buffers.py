@@ -1,0 +1,56 @@
+"""Memory for large batch tensors.
+
+Touching fresh pages costs more than writing the pixels does, so a loader lends out blocks and takes each back
+when the last tensor on it is gone. A batch that the user keeps is therefore never overwritten.
+"""
+
+import math
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+
+import numpy as np
+import torch
+
+LARGE = 1 << 18
+"""Bytes from which a tensor is worth a block of its own."""
+
+allocator: ContextVar[Callable[[int], np.ndarray] | None] = ContextVar("allocator", default=None)
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Like `torch.empty`. Inside a loader, the tensor lies where the batch will be read from."""
+    size = math.prod(shape) * dtype.itemsize
+    allocate = allocator.get()
+    if allocate is None or size < LARGE:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.from_numpy(allocate(size)).view(dtype).view(tuple(shape))
+
+
+def suits(block_size: int, size: int) -> bool:
+    return size <= block_size <= 2 * size
+
+
+class BufferPool:
+    """Blocks of this process's own memory. Safe in threads, since each deque operation is atomic."""
+
+    def __init__(self, most_idle: int) -> None:
+        self._idle: deque[np.ndarray] = deque(maxlen=most_idle)
+
+    def __call__(self, size: int) -> np.ndarray:
+        block = self._take(size)
+        loan = block[:size]
+        weakref.finalize(loan, self._idle.append, block).atexit = False
+        return loan
+
+    def _take(self, size: int) -> np.ndarray:
+        for _ in range(len(self._idle)):
+            try:
+                block = self._idle.pop()
+            except IndexError:
+                break
+            if suits(len(block), size):
+                return block
+            self._idle.appendleft(block)
+        return np.empty(size, np.uint8)

@@ -1,0 +1,129 @@
+"""Samples on their way through a pipeline, held as columns."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from .errors import raise_with_context
+from .randomness import Draws
+from .stats import Stats
+
+Column = list[Any] | torch.Tensor
+"""One entry per sample. A tensor is the samples' tensors, already stacked."""
+
+ABSENT: Any = object()
+"""Stands in a column for a sample that lacks the key."""
+
+
+class Deferred:
+    """A value that is loaded when code asks for it, such as an image file. Users never see one."""
+
+    __slots__ = ()
+    held_bytes: int = 0
+    """Memory that it keeps since it was loaded."""
+
+    def resolve(self) -> Any:
+        raise NotImplementedError
+
+
+def resolved(value: Any) -> Any:
+    return value.resolve() if isinstance(value, Deferred) else value
+
+
+def has_deferred(column: Column) -> bool:
+    return isinstance(column, list) and any(issubclass(kind, Deferred) for kind in set(map(type, column)))
+
+
+def entries(column: Column) -> Sequence[Any]:
+    return column.unbind() if isinstance(column, torch.Tensor) else column
+
+
+def columns_of(rows: Sequence[Mapping[str, Any]]) -> tuple[dict[str, Column], set[str]]:
+    """The rows as columns, and the keys that some rows lack."""
+    if not rows:
+        return {}, set()
+    keys = rows[0].keys()
+    if sum(map(len, rows)) == len(keys) * len(rows):
+        try:
+            return {key: [row[key] for row in rows] for key in keys}, set()
+        except KeyError:
+            pass
+    every_key = dict.fromkeys(key for row in rows for key in row)
+    columns: dict[str, Column] = {key: [row.get(key, ABSENT) for row in rows] for key in every_key}
+    return columns, {key for key, column in columns.items() if any(value is ABSENT for value in column)}
+
+
+def _by_number(index: int) -> str:
+    return f"sample {index}"
+
+
+@dataclass
+class Chunk:
+    indices: list[int]
+    """Each sample's index in its dataset, which its random draws go by."""
+    columns: dict[str, Column]
+    patchy: set[str] = field(default_factory=set)
+    """The keys whose columns hold ABSENT."""
+    draws: Draws = field(default_factory=Draws)
+    stats: Stats = field(default_factory=Stats)
+    describe: Callable[[int], str] = _by_number
+    """Names a sample, with its file and line, in an error."""
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def rows(self, keys: Mapping[str, str] | None = None) -> list[dict[str, Any]]:
+        """A dict per sample: of every column, or of `keys` (name in the row: name of the column)."""
+        chosen = self.columns if keys is None else {k: self.columns[c] for k, c in keys.items() if c in self.columns}
+        if not chosen:
+            return [{} for _ in self.indices]
+        rows = [dict(zip(chosen, values, strict=True)) for values in zip(*map(entries, chosen.values()), strict=True)]
+        if self.patchy:
+            return [{key: value for key, value in row.items() if value is not ABSENT} for row in rows]
+        return rows
+
+    def take(self, positions: Iterable[int]) -> "Chunk":
+        chosen = list(positions)
+        columns = {
+            key: column[chosen] if isinstance(column, torch.Tensor) else [column[i] for i in chosen]
+            for key, column in self.columns.items()
+        }
+        part = replace(self, indices=[self.indices[i] for i in chosen], columns=columns, patchy=set())
+        for key in self.patchy:
+            part.set_column(key, columns.pop(key))
+        return part
+
+    def set_column(self, key: str, column: Column) -> None:
+        """Store a column that may hold ABSENT. Those samples keep the value they had, if any."""
+        if any(value is ABSENT for value in column) and key in self.columns:
+            column = [
+                old if new is ABSENT else new for old, new in zip(entries(self.columns[key]), column, strict=True)
+            ]
+        absent = sum(value is ABSENT for value in column)
+        self.patchy.discard(key)
+        if absent < len(column):
+            self.columns[key] = column
+            if absent:
+                self.patchy.add(key)
+
+    def resolved(self) -> "Chunk":
+        """This chunk, with the files that no stage has read loaded."""
+        for key, column in self.columns.items():
+            if has_deferred(column):
+                self.columns[key] = [
+                    self._resolved(value, index) for value, index in zip(column, self.indices, strict=True)
+                ]
+        return self
+
+    def _resolved(self, value: Any, index: int) -> Any:
+        try:
+            return resolved(value)
+        except Exception as error:
+            raise_with_context(error, self.describe(index))
+
+    @staticmethod
+    def join(parts: Sequence["Chunk"]) -> "Chunk":
+        columns, patchy = columns_of([row for part in parts for row in part.rows()])
+        return replace(parts[0], indices=[i for part in parts for i in part.indices], columns=columns, patchy=patchy)

@@ -1,0 +1,218 @@
+"""Loading YAML configs: includes, overrides, and paths that are relative to the file that states them."""
+
+import re
+from collections.abc import Iterable, Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from .errors import ConfigError, located, suggest
+from .files import PathLike, first_existing, under
+from .plugins import load_user_dir
+
+_USER_DIR_KEYS = (("user_dir",), ("env", "user_dir"))
+Keys = tuple[str, ...]
+
+
+def load_config(path: PathLike, overrides: Iterable[str] | None = None) -> DictConfig:
+    """Read a YAML file or a shipped config (by name), apply `key.path=value` overrides, and load its plugins."""
+    file = _find_config(path, Path.cwd())
+    # For each key that holds a folder: the folder of the file that set it last.
+    origins: dict[Keys, Path] = {}
+    written = _read_with_includes(file, (), origins)
+    config = as_omegaconf(written)
+    overridden = _apply_overrides(config, [overrides] if isinstance(overrides, str) else list(overrides or ()))
+    for keys in _folder_keys(config):
+        from_override = ".".join(keys) in overridden or _raw(config, keys) != _raw(written, keys)
+        _anchor(config, keys, Path.cwd() if from_override else origins.get(keys, file.parent))
+    load_plugins(config)
+    return config
+
+
+def load_plugins(config: DictConfig) -> None:
+    for keys in _USER_DIR_KEYS:
+        if _raw(config, keys):
+            load_user_dir(str(OmegaConf.select(config, ".".join(keys))))
+
+
+def shipped_configs() -> dict[str, Path]:
+    return {path.stem: path for path in Path(str(resources.files("mmproc.configs"))).glob("*.yaml")}
+
+
+def as_omegaconf(config: Mapping[str, Any] | DictConfig) -> DictConfig:
+    if isinstance(config, DictConfig):
+        return config
+    if not isinstance(config, Mapping):
+        raise ConfigError(f"a config is a dict or the result of load_config(), not {config!r}")
+    try:
+        return OmegaConf.create(dict(config), flags={"allow_objects": True})
+    except OmegaConfBaseException as error:
+        raise _explained(error) from None
+
+
+def frozen_text(values: Mapping[str, Any]) -> DictConfig:
+    """A config object of values that are already resolved: a `${` in them stays text."""
+
+    def escape(value: Any) -> Any:
+        if isinstance(value, str):
+            return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+        if isinstance(value, Mapping):
+            return {key: escape(item) for key, item in value.items()}
+        return [escape(item) for item in value] if isinstance(value, list) else value
+
+    return as_omegaconf(escape(values))
+
+
+def to_plain(value: Any) -> Any:
+    """Dicts and lists in place of OmegaConf's containers, with `${...}` resolved. `???` is left for `require`."""
+    if OmegaConf.is_config(value):
+        try:
+            value = OmegaConf.to_container(value, resolve=True)
+        except OmegaConfBaseException as error:
+            raise _explained(error) from None
+    if isinstance(value, Mapping):
+        return {key: to_plain(item) for key, item in value.items()}
+    return [to_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def require(value: Any, *keys: object) -> None:
+    """Refuse a `???` anywhere in a plain config."""
+    if isinstance(value, str) and value == "???":
+        raise ConfigError(f"needs a value. Set it in the config, or override it: {located('', *keys)[:-2]}=...", *keys)
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            require(item, *keys, key)
+
+
+def merge(base: Any, override: Any) -> Any:
+    """Dicts merge and all else is replaced. A new `type` drops the `params` that were meant for the old one."""
+    if not (isinstance(base, dict) and isinstance(override, dict)):
+        return base if isinstance(override, str) and override == "???" and base is not None else override
+    if "type" in base and override.get("type", base["type"]) != base["type"]:
+        base = {key: value for key, value in base.items() if key != "params"}
+    return base | {key: merge(base.get(key), value) for key, value in override.items()}
+
+
+def _explained(error: OmegaConfBaseException) -> ConfigError:
+    explained = ConfigError("")
+    cause = "needs a value" if isinstance(error, MissingMandatoryValue) else str(error).splitlines()[0]
+    # OmegaConf's key is complete already.
+    explained.args = (f"{error.full_key}: {cause}" if error.full_key else cause,)
+    return explained
+
+
+def _find_config(name: PathLike, folder: Path, *keys: object) -> Path:
+    place = under(folder, name)
+    short_name = str(name).removeprefix("configs/").removesuffix(".yaml")
+    shipped = shipped_configs()
+    if not place.is_file() and short_name in shipped:
+        return shipped[short_name]
+    try:
+        return first_existing([place], *keys)
+    except ConfigError as error:
+        error.args = (f"{error} The shipped configs are: {', '.join(sorted(shipped))}.",)
+        raise
+
+
+def _read_yaml(file: Path) -> dict[str, Any]:
+    try:
+        with file.open("rb") as stream:
+            content = OmegaConf.to_container(OmegaConf.load(stream))
+    except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
+        raise ConfigError(f"{file} is not a valid config: {error}") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{file} must hold a mapping, such as `dataset_config: ...`, not a list")
+    return {str(key): value for key, value in content.items()}
+
+
+def _read_with_includes(file: Path, parents: tuple[Path, ...], origins: dict[Keys, Path]) -> dict[str, Any]:
+    if file.resolve() in parents:
+        raise ConfigError(f"these files include each other: {' -> '.join(map(str, (*parents, file)))}")
+    own = _read_yaml(file)
+    includes = own.pop("includes", None) or []
+    merged: dict[str, Any] = {}
+    for name in includes if isinstance(includes, list) else [includes]:
+        included = _find_config(str(name), file.parent, f"includes of {file}")
+        merged = merge(merged, _read_with_includes(included, (*parents, file.resolve()), origins))
+    origins.update({keys: file.parent for keys in _folder_keys(own) if _raw(own, keys) not in (None, "???")})
+    return merge(merged, own)
+
+
+def _raw(config: Any, keys: Keys) -> Any:
+    """The value under `keys` as it was written, or None."""
+    value = OmegaConf.to_container(config) if OmegaConf.is_config(config) else config
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _folder_keys(config: Any) -> list[Keys]:
+    found: list[Keys] = list(_USER_DIR_KEYS)
+    datasets = _raw(config, ("dataset_config",))
+    for name, entry in datasets.items() if isinstance(datasets, dict) else ():
+        if isinstance(entry, dict):
+            found.append(("dataset_config", name, "data_dir"))
+            splits = entry["splits"] if isinstance(entry.get("splits"), dict) else ()
+            found += [("dataset_config", name, "splits", split, "data_dir") for split in splits]
+    return found
+
+
+def _anchor(config: DictConfig, keys: Keys, folder: Path) -> None:
+    """Make the folder under `keys` absolute, so that the config means the same from any working directory."""
+    is_dataset_root = len(keys) == 3
+    if _raw(config, keys) is None and not is_dataset_root:
+        return
+    parent: Any = config
+    try:
+        for key in keys[:-1]:
+            parent = parent[key]
+        value = parent[keys[-1]] if _raw(config, keys) is not None else "."
+    except OmegaConfBaseException:
+        return  # Reported if and when this dataset is built.
+    place = under(folder, str(value or "."))
+    if keys[-1] == "data_dir" or (value and place.exists()):  # `user_dir` may be a module name
+        parent[keys[-1]] = str(place)
+
+
+def _apply_overrides(config: DictConfig, overrides: list[str]) -> set[str]:
+    """Returns the keys that were set."""
+    pairs = []
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key.strip():
+            raise ConfigError(f"the override {override!r} should look like key.path=value")
+        pairs.append((re.sub(r"\[(\d+)\]", r".\1", key.strip()), text))
+    # Types first, so that new params survive in whichever order they were typed.
+    for key, text in sorted(pairs, key=lambda pair: not pair[0].endswith(".type")):
+        _check_override_key(config, key)
+        try:
+            # YAML would make the number 7 of a folder named 007.
+            is_path = key.endswith(("_dir", ".dir", "_file")) and text not in ("", "null") and text[0] not in "'\""
+            _override(config, key, text if is_path else _raw(OmegaConf.from_dotlist([f"value={text}"]), ("value",)))
+        except (yaml.YAMLError, OmegaConfBaseException, TypeError, ValueError) as error:
+            raise ConfigError(f"cannot be set to {text!r}: {str(error).splitlines()[0]}", key) from None
+    return {key for key, _ in pairs}
+
+
+def _override(config: DictConfig, key: str, value: Any) -> None:
+    parent_key, _, last = key.rpartition(".")
+    if last == "type" and parent_key:
+        key, value = parent_key, {"type": value}
+    old = OmegaConf.select(config, key, throw_on_resolution_failure=False)
+    if isinstance(old, DictConfig | ListConfig):
+        old = OmegaConf.to_container(old)
+    OmegaConf.update(config, key, merge(old, value), merge=False)
+
+
+def _check_override_key(config: DictConfig, key: str) -> None:
+    """Deeper keys are checked when a dataset is built. A typo in these would never be read at all."""
+    first, *rest = key.split(".")
+    if first not in config.keys() and first not in ("user_dir", "env"):  # noqa: SIM118 (`in` skips `???`)
+        raise ConfigError(f"the config has no key {first!r} to override.{suggest(first, config.keys())}", key)
+    datasets = _raw(config, ("dataset_config",)) or {}
+    if first == "dataset_config" and len(rest) > 1 and rest[0] not in datasets:
+        raise ConfigError(f"the config has no dataset {rest[0]!r}.{suggest(rest[0], datasets)}", key)

@@ -1,0 +1,74 @@
+"""Our exceptions, and the wording that they share."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NoReturn
+
+_path: ContextVar[tuple[str, ...]] = ContextVar("config_path", default=())
+
+
+class MMProcError(Exception):
+    """Base of every error that mmproc raises on purpose."""
+
+
+class ConfigError(MMProcError, ValueError):
+    """A mistake in a config. The message starts with the path of the key that is being read."""
+
+    def __init__(self, message: str, *keys: object) -> None:
+        super().__init__(located(message, *keys))
+
+
+class MissingFileError(ConfigError, FileNotFoundError):
+    """A file that a config names is not there."""
+
+
+class DataError(MMProcError, ValueError):
+    """A record, image or model file that cannot be used."""
+
+
+class ProcessorError(MMProcError, RuntimeError):
+    """A processor broke the contract, or raised an exception that would have ended a loop silently."""
+
+
+@contextmanager
+def config_path(*keys: object) -> Iterator[None]:
+    """Config errors raised inside this block are about the config below `keys`."""
+    token = _path.set((*_path.get(), *map(str, keys)))
+    try:
+        yield
+    finally:
+        _path.reset(token)
+
+
+def located(message: str, *keys: object) -> str:
+    path = ".".join((*_path.get(), *map(str, keys)))
+    return f"{path}: {message}" if path else message
+
+
+def nearest(name: object, options: Iterable[object], cutoff: float = 0.6) -> str | None:
+    by_lower_case = {str(option).lower(): str(option) for option in options}
+    matches = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1, cutoff=cutoff)
+    return by_lower_case[matches[0]] if matches else None
+
+
+def suggest(name: object, options: Iterable[object]) -> str:
+    """The end of a message about an unknown name: the nearest valid one and, if there are few, all of them."""
+    names = sorted(set(map(str, options)))
+    match = nearest(name, names)
+    hint = f" Did you mean {match!r}?" if match else ""
+    if len(names) > 16:
+        return hint
+    return f"{hint} Choose from: {', '.join(names)}." if names else " There are none to choose from."
+
+
+def raise_with_context(error: Exception, where: str) -> NoReturn:
+    """Raise `error` again, told where it happened. One that would end a loop silently goes under one of ours."""
+    if isinstance(error, StopIteration | IndexError):
+        raise ProcessorError(f"{where}: {type(error).__name__}: {error}") from error
+    if isinstance(error, MMProcError):
+        error.args = (f"{where}: {error}",)
+    else:
+        error.add_note(f"Raised in {where}")
+    raise error

@@ -1,0 +1,71 @@
+"""Finding the files that a config names, and writing files safely."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from .errors import MissingFileError, nearest
+
+PathLike = str | os.PathLike[str]
+
+
+def cache_folder() -> Path:
+    """Where models and embeddings are kept."""
+    chosen = os.environ.get("MMPROC_CACHE_DIR") or os.environ.get("MMF_CACHE_DIR")
+    user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(chosen or Path(user_cache, "mmproc")).expanduser()
+
+
+def under(data_dir: PathLike | None, name: PathLike) -> Path:
+    return Path(data_dir or "").expanduser().joinpath(Path(name).expanduser()).absolute()
+
+
+def asset_places(name: PathLike, data_dir: PathLike | None) -> list[Path]:
+    return [under(folder, name) for folder in (None, data_dir, cache_folder())]
+
+
+def first_existing(places: list[Path], *keys: object, folders_too: bool = False) -> Path:
+    """The first of `places` that is a file. The error, about config key `keys`, lists them all."""
+    places = list(dict.fromkeys(places))
+    for place in places:
+        if place.is_file() or (folders_too and place.is_dir()):
+            return place
+    message = f"{places[0].name!r} was not found. Tried: {', '.join(map(str, places))}."
+    for place in places:
+        if place.is_dir():
+            raise MissingFileError(f"{place} is a folder, where a file is needed.", *keys)
+        if place.parent.is_dir() and (match := nearest(place.name, os.listdir(place.parent), cutoff=0.75)):
+            raise MissingFileError(f"{message} Did you mean {match!r}?", *keys)
+    raise MissingFileError(message, *keys)
+
+
+def find_data(name: PathLike, data_dir: PathLike | None, *keys: object, folders_too: bool = False) -> Path:
+    """A dataset's own file: under `data_dir`, or in the working directory if there is none."""
+    return first_existing([under(data_dir, name)], *keys, folders_too=folders_too)
+
+
+def find_asset(name: PathLike, data_dir: PathLike | None, *keys: object) -> Path:
+    """A model or embedding: as given, under `data_dir`, then in the cache folder."""
+    return first_existing(asset_places(name, data_dir), *keys)
+
+
+def signature(path: PathLike | int) -> tuple[int, int, int]:
+    """Changes whenever the file does, even if a tool puts the old modification time back."""
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@contextmanager
+def written_whole(path: Path) -> Iterator[BinaryIO]:
+    """A file that appears under `path` once it is complete, or never."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as stream:
+            yield stream
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,80 @@
+"""Stages in order."""
+
+from collections.abc import Iterable, Sequence
+from time import perf_counter
+
+from .chunk import Chunk
+from .errors import ConfigError, DataError, config_path, suggest
+from .processor import keys_read
+from .stage import Stage
+
+
+class Pipeline:
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        self.stages = list(stages)
+
+    def run(self, chunk: Chunk, start: int = 0) -> Chunk:
+        """The samples that every stage kept. The chunk that is passed in is used up."""
+        for position, stage in enumerate(self.stages[start:], start):
+            if not chunk.indices:
+                break
+            began = perf_counter()
+            chunk, rest = stage.run(chunk)
+            chunk.stats.seconds[stage.name] += perf_counter() - began
+            if rest is not None:
+                return Chunk.join([self.run(chunk, position + 1), self.run(rest, position)])
+        return chunk
+
+    def check_keys(self, fields: Iterable[str], all_known: bool) -> None:
+        """Refuse a stage that will lack its input, or would overwrite a result that it has not read."""
+        writers: dict[str, str | None] = dict.fromkeys(fields)
+        for stage in self.stages:
+            with config_path(stage.name):
+                read = _sources(stage, writers, all_known)
+                targets = _targets(stage)
+                for own_key, key in targets.items():
+                    if writers.get(key) and read is not None and key not in read:
+                        raise ConfigError(
+                            f"would overwrite {key!r}, the result of {writers[key]!r}, without having read it. "
+                            f"Send it elsewhere with `outputs: {{{own_key}: other_key}}`, discard it with "
+                            f"`outputs: {{{own_key}: null}}`, or leave one of the two out of `pipeline`."
+                        )
+            writers.update(dict.fromkeys(targets.values(), stage.name))
+            all_known = all_known and stage.writes is not None
+
+    def __str__(self) -> str:
+        lines = []
+        for stage in self.stages:
+            lines.append(str(stage))
+            lines += [f"  {line}" for line in str(getattr(stage.processor, "plan", "")).splitlines()]
+        return "\n".join(lines)
+
+
+def _sources(stage: Stage, present: Iterable[str], all_known: bool) -> list[str] | None:
+    """The sample keys that the stage reads, or None if that cannot be told."""
+    for key, source in (stage.inputs or {}).items():
+        if all_known and source not in present:
+            raise ConfigError(f"samples have no {source!r} at this point.{suggest(source, present)}", "inputs", key)
+    if stage.reads is None:
+        return None
+    visible = stage.inputs or {key: key for key in present}
+    try:
+        return [visible[key] for key in keys_read(stage.reads, visible)]
+    except DataError as error:
+        if all_known or stage.inputs:
+            raise ConfigError(
+                f"{error} Name the key in `fields`, or point the stage at another with `inputs`."
+            ) from None
+        return None
+
+
+def _targets(stage: Stage) -> dict[str, str]:
+    """For each key that the processor is known to return: where it goes in the sample."""
+    for key in stage.outputs:
+        if stage.writes is not None and key not in stage.writes:
+            raise ConfigError(f"the processor returns no {key!r}.{suggest(key, stage.writes)}", "outputs", key)
+    targets = {key: stage.outputs.get(key, key) for key in stage.writes or stage.outputs}
+    kept = {key: target for key, target in targets.items() if target is not None}
+    if len(set(kept.values())) < len(kept):
+        raise ConfigError(f"two results would go to the same key: {kept}", "outputs")
+    return kept

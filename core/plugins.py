@@ -1,0 +1,92 @@
+"""Importing users' code: the only way in which a config runs any."""
+
+import importlib
+import importlib.util
+import sys
+from importlib.metadata import entry_points
+from pathlib import Path
+
+from .errors import ConfigError, MissingFileError
+
+ENTRY_POINT_GROUP = "mmproc.plugins"
+
+_entry_points_loaded = False
+_imported: dict[str, Path] = {}
+
+
+def load_entry_points() -> None:
+    global _entry_points_loaded
+    if _entry_points_loaded:
+        return
+    _entry_points_loaded = True  # first, since a plugin may look something up while it is imported
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            entry.load()
+        except Exception as error:
+            _entry_points_loaded = False
+            error.add_note(f"Raised while loading the mmproc plugin {entry.name!r} ({entry.value})")
+            raise
+
+
+def load_user_dir(location: str) -> None:
+    """Import a folder, a .py file or a module name. Of a folder, only the files that register something."""
+    path = Path(location).expanduser()
+    if not path.exists():
+        _import_module_name(location)
+        return
+    path = path.resolve()
+    name = path.name if path.is_dir() else path.stem
+    _make_importable(name, path)
+    importlib.import_module(name)
+    for file in _registering_files(path) if path.is_dir() else ():
+        parts = file.relative_to(path).with_suffix("").parts
+        importlib.import_module(".".join((name, *parts)).removesuffix(".__init__"))
+
+
+def _import_module_name(name: str) -> None:
+    missing = MissingFileError(f"{name!r} is no folder, file or importable module", "user_dir")
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise missing
+    try:
+        importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if f"{name}.".startswith(f"{error.name}."):
+            raise missing from None
+        raise
+
+
+def _registering_files(folder: Path) -> list[Path]:
+    """Scripts that lie beside the plugins must not run, and neither must the one that is running."""
+    running = Path(getattr(sys.modules["__main__"], "__file__", "")).resolve()
+    files = []
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") or (path / "pyvenv.cfg").exists():
+            continue
+        if path.is_dir():
+            files += _registering_files(path)
+        elif path.suffix == ".py" and path != running:
+            source = path.read_bytes()
+            if b"register_processor" in source or b"register_dataset" in source:
+                files.append(path)
+    return files
+
+
+def _make_importable(name: str, path: Path) -> None:
+    """Put `path` on `sys.path` under its own name, which is how spawned workers find its classes again."""
+    if "." in name:
+        raise ConfigError(f"Python cannot import {path}, because its name has a dot. Rename it.", "user_dir")
+    earlier = _imported.get(name)
+    if earlier and earlier != path:
+        sys.path[:] = [entry for entry in sys.path if entry not in (str(earlier.parent), str(earlier))]
+        for module in [m for m in sys.modules if m == name or m.startswith(f"{name}.")]:
+            del sys.modules[module]
+    # At the end, so that nothing in these folders hides an installed package.
+    folders = (path.parent, path) if path.is_dir() else (path.parent,)
+    sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
+    importlib.invalidate_caches()
+
+    spec = importlib.util.find_spec(name)
+    found = list(spec.submodule_search_locations or [str(spec.origin)]) if spec else []
+    if path not in [Path(place).resolve() for place in found]:
+        raise ConfigError(f"the name of {path} is taken by the module at {found}. Rename it.", "user_dir")
+    _imported[name] = path

@@ -1,0 +1,65 @@
+"""What happened to the samples of an epoch."""
+
+from collections import Counter, defaultdict
+from contextvars import ContextVar
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol, Self
+
+
+class Statistic(Protocol):
+    """A processor's own statistics. `str()` of it is its message."""
+
+    def merge(self, other: Self) -> Self:
+        """Both together."""
+
+
+@dataclass
+class Stats:
+    """Counts that add up: over batches, workers, ranks and corpora. `read` is `kept` plus all of `dropped`."""
+
+    read: int = 0
+    kept: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    """Samples dropped, by member name."""
+    counters: Counter[str] = field(default_factory=Counter)
+    """Processors' own counters, as `member.counter`."""
+    custom: dict[str, Any] = field(default_factory=dict)
+    """Processors' own statistics objects, by member name."""
+    seconds: defaultdict[str, float] = field(default_factory=partial(defaultdict, float), compare=False, repr=False)
+    """Time spent in each stage, summed over workers."""
+
+    def report(self, member: str, statistic: Statistic) -> None:
+        earlier = self.custom.get(member)
+        self.custom[member] = deepcopy(statistic) if earlier is None else earlier.merge(statistic)
+
+    def __iadd__(self, other: "Stats") -> Self:
+        self.read += other.read
+        self.kept += other.kept
+        if other.dropped or other.counters:
+            self.dropped.update(other.dropped)
+            self.counters.update(other.counters)
+        for stage, spent in other.seconds.items():
+            self.seconds[stage] += spent
+        for member, statistic in other.custom.items():
+            self.report(member, statistic)
+        return self
+
+    def __add__(self, other: "Stats") -> "Stats":
+        return deepcopy(self).__iadd__(other)
+
+    def __radd__(self, other: int) -> "Stats":
+        """Lets `sum()` start from 0."""
+        return deepcopy(self) if other == 0 else NotImplemented
+
+    def __str__(self) -> str:
+        lines = [f"read {self.read:,}, kept {self.kept:,}"]
+        lines += [f"dropped by {member}: {count:,}" for member, count in self.dropped.items()]
+        lines += [f"{name}: {count:,}" for name, count in self.counters.items()]
+        lines += [f"{member}: {statistic}" for member, statistic in self.custom.items()]
+        return "\n".join(lines)
+
+
+running_stage: ContextVar[tuple[Stats, str] | None] = ContextVar("running_stage", default=None)
+"""Where a processor's counts go, and under which member name. None in a direct call."""

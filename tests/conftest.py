@@ -1,0 +1,27 @@
+import os
+
+import pytest
+
+import support.users  # noqa: F401 (registers them)
+from mmproc import registry
+from support import write_photos
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache_folder(tmp_path_factory):
+    os.environ["MMPROC_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def forget_what_a_test_registers():
+    tables = [(table, dict(table.users)) for table in (registry._processors, registry._datasets)]
+    yield
+    for table, users in tables:
+        table.users = users
+
+
+@pytest.fixture
+def photos(tmp_path):
+    """A folder with 12 captioned JPEGs, listed in train.jsonl."""
+    write_photos(tmp_path)
+    return tmp_path
