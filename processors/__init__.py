@@ -1,0 +1,32 @@
+"""The built-in processors, and the classes to derive your own from. Importing this package registers them."""
+
+from ..core.build import BatchProcessor
+from ..core.params import param
+from ..core.processor import KEEP, BaseProcessor, Columns, Padding
+from .image.adapters import as_transform
+from .image.bridge import TorchvisionTransforms
+from .image.channels import GrayScaleTo3Channels
+from .text.fasttext import FastTextProcessor, FastTextSentenceVectorProcessor
+from .text.simple import SimpleProcessor, SimpleSentenceProcessor, SimpleWordProcessor
+from .text.vocab import GloVeProcessor, VocabProcessor
+from .text.vocabulary import Vocab
+
+__all__ = [
+    "KEEP",
+    "BaseProcessor",
+    "BatchProcessor",
+    "Columns",
+    "FastTextProcessor",
+    "FastTextSentenceVectorProcessor",
+    "GloVeProcessor",
+    "GrayScaleTo3Channels",
+    "Padding",
+    "SimpleProcessor",
+    "SimpleSentenceProcessor",
+    "SimpleWordProcessor",
+    "TorchvisionTransforms",
+    "Vocab",
+    "VocabProcessor",
+    "as_transform",
+    "param",
+]

@@ -1,0 +1,73 @@
+"""Tokens or sentences to fastText vectors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ...core.errors import config_path
+from ...core.files import PathLike, find_asset
+from ...core.params import param
+from ...core.processor import BaseProcessor, Columns, missing_key
+from ...core.registry import registry
+from .fasttext_model import FastTextModel, open_model
+from .simple import strings
+from .vocab import TokenParams, VocabProcessor
+
+
+@registry.register_processor("fasttext")
+class FastTextProcessor(VocabProcessor):
+    """Like `vocab`, but `text` is a fastText vector per token. Subclasses find the model in `self.model`."""
+
+    @dataclass
+    class Params(TokenParams):
+        model_file: str = param("A fastText .bin or .ftz: as given, under `data_dir`, or in the cache folder.")
+        download_initially: bool = param("False puts off finding the file until the first call.", True)
+        unused: ClassVar = ("vocab",)
+
+    def _init_lookup(self) -> None:
+        self.model_file: str = self.params.model_file
+        self._loaded_file: PathLike | None = None
+        if self.params.download_initially:
+            self.model_file = str(find_asset(self.model_file, self.data_dir, "model_file"))
+            with config_path("model_file"):
+                self._load_fasttext_model(self.model_file)
+
+    @cached_property
+    def model(self) -> FastTextModel:
+        self._load_fasttext_model(self.model_file)
+        return self.model
+
+    def _load_fasttext_model(self, model_file: PathLike) -> None:
+        """Set `self.model`. Calling it again with the same file costs nothing."""
+        if model_file != getattr(self, "_loaded_file", None):
+            self.model = open_model(find_asset(model_file, self.data_dir))
+            self._loaded_file = model_file
+
+    def get_vocab_size(self) -> int | None:
+        return None
+
+    def _encode(self, tokens: list[str]) -> np.ndarray:
+        return self.model.token_vectors(tokens).numpy()
+
+
+@registry.register_processor("fasttext_sentence_vector")
+class FastTextSentenceVectorProcessor(FastTextProcessor):
+    """Turns `text`, or `tokens` joined by spaces, into the model's own sentence vector (`text`)."""
+
+    deterministic = thread_safe = True
+    reads = (("text", "tokens"),)
+    writes = ("text",)
+    padding = None
+
+    __call__ = BaseProcessor.__call__
+
+    def process_batch(self, columns: Columns) -> Mapping[str, Any]:
+        if "text" not in columns and "tokens" not in columns:
+            raise missing_key(["tokens", "text"], columns)
+        texts: Any = columns["text" if "text" in columns else "tokens"]
+        if set(map(type, texts)) != {str}:
+            texts = strings([" ".join(strings(t)) if isinstance(t, list | tuple) else t for t in texts])
+        return {"text": self.model.sentence_vectors(texts)}

@@ -1,0 +1,167 @@
+"""The layout of a binary fastText model: checked against the file's size, and mapped.
+
+A file is a header, a dictionary of `word NUL count(8) type(1)` entries, pairs of pruned buckets, and two
+matrices: input and output. Each matrix follows a byte that says whether it is quantised.
+"""
+
+import mmap
+import re
+import struct
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import NoReturn
+
+import numpy as np
+
+from ...core.errors import DataError, located
+
+_MAGIC = struct.pack("<i", 793712314)
+_HEADER = struct.Struct("<2i12id3i2q")
+_DENSE = struct.Struct("<?2q")
+_ENTRY = re.compile(rb"([^\0]*+)\0.{9}", re.DOTALL)
+_ENTRY_TAIL = 10
+_ENTRIES_AT_ONCE = 1 << 15
+_SUPERVISED = 3
+
+
+class FastTextFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with path.open("rb") as stream:
+            header = stream.read(_HEADER.size)
+            if not header.startswith(_MAGIC):
+                self._refuse(
+                    "is no binary fastText model, or is in the format from before 2017, which fastText itself "
+                    "no longer reads. Vectors in a text file go under `vocab.embedding_name`."
+                )
+            if len(header) < _HEADER.size:
+                self._refuse_damaged("it ends inside its header")
+            self._bytes = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+        (
+            _,
+            version,
+            self.dim,
+            _,
+            _,
+            _,
+            _,
+            self.word_ngrams,
+            _,
+            model,
+            self.buckets,
+            self.min_n,
+            self.max_n,
+            *rest,
+        ) = _HEADER.unpack(header)
+        _, _, self._entries, self.words, labels, _, self._pruned = rest
+        if version not in (11, 12):
+            self._refuse(f"has format version {version}; versions 11 and 12 can be read")
+        self.supervised = model == _SUPERVISED
+        if version == 11 and self.supervised:
+            self.max_n = 0
+        sane = self.dim > 0 and min(self.buckets, self.words, labels) >= 0 and model in (1, 2, _SUPERVISED)
+        if not sane or self._entries != self.words + labels or self._entries * _ENTRY_TAIL > len(self._bytes):
+            self._refuse_damaged("its header does not fit its size")
+        if not self.buckets and (self.max_n > 0 or (self.supervised and self.word_ngrams > 1)):
+            self._refuse_damaged("it uses n-grams but has no buckets for them")
+
+        self._output_rows = labels if self.supervised else self.words
+        self._input_at = self._locate_dense_input()
+        self.quantised = self._input_at < 0
+        if self.quantised:
+            self._check_quantised()
+
+    def rows(self, numbers: list[int]) -> np.ndarray:
+        """A copy of these rows of the input matrix."""
+        return self._input[numbers].view(np.float32)
+
+    def word_ids(self, words: list[bytes]) -> list[int]:
+        """Each word's place in the dictionary, or -1."""
+        hashes, ids = self._index
+        wanted = np.fromiter(map(hash, words), np.int64, len(words))
+        if not len(hashes):
+            return [-1] * len(words)
+        places = np.searchsorted(hashes, wanted).clip(max=len(hashes) - 1)
+        found: list[int] = np.where(hashes[places] == wanted, ids[places], -1).tolist()
+        return found
+
+    @cached_property
+    def _input(self) -> np.ndarray:
+        # As bytes, because the matrix starts wherever the dictionary ends and so is not aligned.
+        shape = self.words + self.buckets, 4 * self.dim
+        return np.frombuffer(self._bytes, np.uint8, shape[0] * shape[1], self._input_at + _DENSE.size).reshape(shape)
+
+    @cached_property
+    def _index(self) -> tuple[np.ndarray, np.ndarray]:
+        """Sorted 64-bit hashes, and their ids: 12 bytes a word, a tenth of what a dict takes."""
+        hashes = np.empty(self._entries, np.int64)
+        done, end = 0, _HEADER.size
+        for words, end in self._dictionary(self._input_at):  # noqa: B007
+            hashes[done : done + len(words)] = np.fromiter(map(hash, words), np.int64, len(words))
+            done += len(words)
+        if end != self._input_at:
+            self._refuse_damaged("its dictionary does not end where its vectors start")
+        ids = np.argsort(hashes).astype(np.int32)
+        return hashes[ids], ids
+
+    def _dictionary(self, limit: int) -> Iterator[tuple[list[bytes], int]]:
+        """The dictionary's words in blocks, each with the offset at which it ends."""
+        start, left = _HEADER.size, self._entries
+        while left:
+            count = min(left, _ENTRIES_AT_ONCE)
+            block = re.compile(rb"(?:[^\0]*+\0.{9}){%d}+" % count, re.DOTALL).match(self._bytes, start, limit)
+            if block is None:
+                self._refuse_damaged("it ends inside its dictionary")
+            yield _ENTRY.findall(self._bytes, start, block.end()), block.end()
+            start, left = block.end(), left - count
+
+    def _locate_dense_input(self) -> int:
+        """Where the input matrix starts, or -1. Measured from the end, so the dictionary is not read."""
+        output_at = len(self._bytes) - _DENSE.size - 4 * self._output_rows * self.dim
+        input_at = output_at - _DENSE.size - 4 * (self.words + self.buckets) * self.dim
+        fits = (
+            input_at >= _HEADER.size
+            and self._pruned < 0
+            and _DENSE.unpack_from(self._bytes, input_at) == (False, self.words + self.buckets, self.dim)
+            and _DENSE.unpack_from(self._bytes, output_at)[1:] == (self._output_rows, self.dim)
+        )
+        return input_at if fits else -1
+
+    def _check_quantised(self) -> None:
+        """fastText reads these itself, and would not notice that one is cut short."""
+        at = max((end for _, end in self._dictionary(len(self._bytes))), default=_HEADER.size)
+        at += 8 * max(self._pruned, 0)
+        if self._read("<?", at) == (True,):
+            at = self._skip_quantised(at + 1, self.words + (self.buckets if self._pruned < 0 else self._pruned))
+            if self._read("<?", at) == (True,):
+                at = self._skip_quantised(at + 1, self._output_rows)
+            elif self._read("<2q", at + 1) == (self._output_rows, self.dim):
+                at += _DENSE.size + 4 * self._output_rows * self.dim
+            if at == len(self._bytes):
+                return
+        self._refuse_damaged(f"its size, {len(self._bytes):,} bytes, is not what its header implies")
+
+    def _skip_quantised(self, at: int, rows: int) -> int:
+        has_norms, *shape, code_bytes = self._read("<?2qi", at)
+        if shape != [rows, self.dim] or code_bytes < 0:
+            self._refuse_damaged("a matrix does not fit the header")
+        at += 21
+        for width, codes in [(self.dim, code_bytes), (1, rows)][: 1 + has_norms]:
+            dim, parts, part_width, last_width = self._read("<4i", at + codes)
+            covered = (parts - 1) * part_width + last_width
+            if not (dim == covered == width and parts * rows == codes and 0 < last_width <= part_width):
+                self._refuse_damaged("a quantiser does not fit its matrix")
+            at += codes + 16 + 4 * 256 * width
+        return at
+
+    def _read(self, layout: str, at: int) -> tuple[int, ...]:
+        if at + struct.calcsize(layout) > len(self._bytes):
+            self._refuse_damaged("it ends before its vectors do")
+        return struct.unpack_from(layout, self._bytes, at)
+
+    def _refuse_damaged(self, cause: str) -> NoReturn:
+        self._refuse(f"is cut short or damaged: {cause}. Download or save it again.")
+
+    def _refuse(self, cause: str) -> NoReturn:
+        raise DataError(located(f"{self.path} {cause}"))

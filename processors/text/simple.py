@@ -1,0 +1,103 @@
+"""Cleaning and splitting text, with no vocabulary."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ...core.chunk import Column
+from ...core.errors import DataError
+from ...core.processor import BaseProcessor, Columns, missing_key
+from ...core.registry import registry
+
+_DELETED = (",", "?")
+_SPACED = ("'s",)
+# A run of word characters, or a run of other characters without the whitespace around it.
+_RUN = re.compile(r"\w+|[^\w\s](?:\W*[^\w\s])?")
+
+
+def strings(column: Column | Iterable[Any]) -> list[str]:
+    values = column if isinstance(column, list) else list(column)
+    if set(map(type, values)) != {str}:
+        for value in values:
+            if not isinstance(value, str):
+                raise DataError(f"the text must be a string, not {value!r:.80}")
+    return values
+
+
+def text_of(item: Mapping[str, Any]) -> str:
+    if not isinstance(item, dict | Mapping):
+        raise DataError(f'the input must be a dict such as {{"text": ...}}, not {item!r:.80}')
+    if "text" not in item:
+        raise missing_key(["text"], item)
+    text = item["text"]
+    return text if isinstance(text, str) else strings([text])[0]
+
+
+def clean_word(text: str, remove: Iterable[str] = _DELETED) -> str:
+    text = text.lower()
+    for unwanted in remove:
+        text = text.replace(unwanted, "")
+    return text.replace("'s", " 's").strip()
+
+
+def split_sentence(
+    text: str,
+    keep: Iterable[str] = _SPACED,
+    remove: Iterable[str] = _DELETED,
+    regex: re.Pattern[str] | str | None = None,
+) -> list[str]:
+    text = text.lower()
+    for ending in keep:
+        if ending in text:
+            text = text.replace(ending, f" {ending}")
+    for unwanted in remove:
+        if unwanted in text:
+            text = text.replace(unwanted, "")
+    if regex is not None:
+        return [piece for run in re.split(regex, text) if (piece := run.strip())]
+    # Most sentences are plain words and perhaps a full stop, for which str.split is several times faster.
+    body = text.removesuffix(".")
+    if body.replace(" ", "").encode("ascii", "replace").isalnum():
+        return body.split() if len(body) == len(text) else [*body.split(), "."]
+    return _RUN.findall(text)
+
+
+class TextToText(BaseProcessor):
+    """A function of one string, from `text` to `text`."""
+
+    deterministic = thread_safe = True
+    worth_caching = False
+    reads = writes = ("text",)
+
+    def __call__(self, item: Any, *args: Any, **kwargs: Any) -> Any:
+        return {"text": self._convert(text_of(item), *args, **kwargs)}
+
+    def process_batch(self, columns: Columns) -> Mapping[str, Any]:
+        return {"text": list(map(self._convert, strings(columns["text"])))}
+
+    @staticmethod
+    def _convert(text: str) -> Any:
+        raise NotImplementedError
+
+
+@registry.register_processor("simple_word")
+class SimpleWordProcessor(TextToText):
+    """Lower-cases `text`, deletes commas and question marks, and puts a space before `'s`."""
+
+    _convert = staticmethod(clean_word)
+
+
+@registry.register_processor("simple_sentence")
+class SimpleSentenceProcessor(TextToText):
+    """Lower-cases `text` and cuts it into words and runs of punctuation."""
+
+    _convert = staticmethod(split_sentence)
+
+
+@registry.register_processor("simple_processor")
+class SimpleProcessor(TextToText):
+    """Splits `text` at each single space and strips each piece."""
+
+    @staticmethod
+    def _convert(text: str) -> list[str]:
+        return [piece.strip() for piece in text.split(" ")]

@@ -1,0 +1,118 @@
+"""Word vectors in text files (GloVe, fastText's .vec, word2vec): parsed once, and mapped afterwards."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain, islice, takewhile
+from pathlib import Path
+
+import numpy as np
+from xxhash import xxh3_128_hexdigest
+
+from ...core.errors import DataError
+from ...core.files import PathLike, asset_places, cache_folder, first_existing, signature, written_whole
+
+SPECIAL_LEVELS = (0.0, 0.1, 0.2, 0.3)
+"""What fills the vectors of the four special tokens."""
+
+_FORMAT_VERSION = 1
+_ALIASES = {"fasttext.en.300d": "wiki.en.vec", "fasttext.simple.300d": "wiki.simple.vec"}
+_LINES_AT_ONCE = 4096
+
+Line = tuple[int, bytes]
+
+
+def find_embedding(name: str, data_dir: PathLike | None, *keys: object) -> Path:
+    """`name` is a file, or a torchtext alias such as `glove.6B.300d`."""
+    if name in _ALIASES:
+        names = [_ALIASES[name]]
+    else:
+        names = [name] if name.lower().endswith((".txt", ".vec", ".bin")) else [f"{name}.txt", name]
+    return first_existing([place for file in names for place in asset_places(file, data_dir)], *keys)
+
+
+def special_rows(width: int) -> np.ndarray:
+    return np.repeat(np.array(SPECIAL_LEVELS, np.float32)[:, None], width, axis=1)
+
+
+def load_vectors(path: Path) -> tuple[list[str], np.ndarray]:
+    """The file's words, and a matrix of the four special rows followed by theirs."""
+    key = xxh3_128_hexdigest(repr((_FORMAT_VERSION, path.resolve(), signature(path))).encode())
+    stored = cache_folder() / "vectors" / f"{path.stem}-{key}.npy"
+    with suppress(OSError, ValueError, EOFError):
+        return _mapped(stored)
+    words, matrix = _parse(path)
+    try:
+        with written_whole(stored.with_suffix(".json")) as stream:
+            stream.write(json.dumps(words).encode())
+        with written_whole(stored) as stream:
+            np.save(stream, matrix)
+        return _mapped(stored)
+    except OSError:  # A read-only or full cache folder costs only the next start's time.
+        return words, matrix
+
+
+def _mapped(stored: Path) -> tuple[list[str], np.ndarray]:
+    words = json.loads(stored.with_suffix(".json").read_bytes())
+    matrix = np.asarray(np.load(stored, mmap_mode="c"))
+    if len(matrix) != len(words) + len(SPECIAL_LEVELS):
+        raise ValueError(f"{stored} does not match its word list")
+    return words, matrix
+
+
+def _parse(path: Path) -> tuple[list[str], np.ndarray]:
+    with path.open("rb") as stream:
+        lines = ((n, line.rstrip().replace(b"\t", b" ")) for n, line in enumerate(stream, 1) if not line.isspace())
+        head = list(islice(lines, 32))
+        if not head:
+            raise DataError(f"{path} is empty")
+        head[0] = (head[0][0], head[0][1].removeprefix(b"\xef\xbb\xbf"))
+        promised = None
+        fields = head[0][1].split()
+        if len(fields) == 2 and all(field.isdigit() for field in fields):
+            promised, width = map(int, fields)
+            del head[0]
+        else:
+            width = Counter(_trailing_numbers(line) for _, line in head).most_common(1)[0][0]
+        if not width:
+            raise DataError(f"{path} is no vector file: its lines should be a word followed by numbers")
+
+        words: list[str] = []
+        remaining = chain(head, lines)
+        blocks = [_parse_block(block, width, words, path) for block in _blocks(remaining)]
+    if not words or promised not in (None, len(words)):
+        raise DataError(f"{path} promises {promised} vectors but has {len(words)}. It may be cut short.")
+    return words, np.concatenate([special_rows(width), *blocks])
+
+
+def _blocks(lines: Iterator[Line]) -> Iterator[list[Line]]:
+    while block := list(islice(lines, _LINES_AT_ONCE)):
+        yield block
+
+
+def _parse_block(block: list[Line], width: int, words: list[str], path: Path) -> np.ndarray:
+    """The last `width` fields of a line are its numbers. The rest, spaces and all, is the word."""
+    numbers = []
+    for _, line in block:
+        *pieces, rest = line.split(b" ", max(line.count(b" ") - width + 1, 1))
+        words.append(b" ".join(pieces).decode(errors="surrogateescape"))
+        numbers.append(rest or b"?")
+    with suppress(ValueError):
+        matrix = np.loadtxt(numbers, np.float32, comments=None, ndmin=2)
+        if matrix.shape == (len(block), width):
+            return matrix
+    number = next((n for n, line in block if _trailing_numbers(line) < width), block[0][0])
+    raise DataError(f"{path}, line {number}: expected a word and {width} numbers")
+
+
+def _trailing_numbers(line: bytes) -> int:
+    return len(list(takewhile(_is_number, reversed(line.split(b" ")[1:]))))
+
+
+def _is_number(field: bytes) -> bool:
+    try:
+        float(field)
+    except ValueError:
+        return False
+    return True

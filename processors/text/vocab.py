@@ -1,0 +1,172 @@
+"""Tokens to word indices or GloVe vectors."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, repeat
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...core.build import ProcessorSpec, build_processor
+from ...core.errors import DataError, config_path
+from ...core.params import param
+from ...core.processor import BaseProcessor, Columns, Padding, Reads, claim, missing_key
+from ...core.registry import registry
+from .simple import TextToText
+from .vocabulary import Vocab, VocabParams
+
+
+@dataclass
+class TokenParams:
+    max_length: int | None = param("Tokens are cut and padded to this many. Null does neither.", 50, minimum=1)
+    preprocessor: ProcessorSpec | None = param("The processor that turns `text` into tokens.", None)
+
+
+@registry.register_processor("vocab")
+class VocabProcessor(BaseProcessor):
+    """Turns `tokens`, or `text` through the preprocessor, into word indices (`text`), `tokens` and `length`.
+
+    A subclass that encodes tokens its own way overrides `_map_strings_to_indices`.
+    """
+
+    @dataclass
+    class Params(TokenParams):
+        vocab: VocabParams = param("The vocabulary.")
+
+    PAD_TOKEN = Vocab.PAD_TOKEN
+    PAD_INDEX = Vocab.PAD_INDEX
+    worth_caching = False
+    reads: Reads = (("tokens", "text"),)
+    writes: Sequence[str] = ("text", "tokens", "length")
+    padding: Padding | None = Padding(("text", "tokens"), "length")
+
+    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        self.max_length: int | None = self.params.max_length
+        self.preprocessor: Any = None
+        if self.params.preprocessor:
+            with config_path("preprocessor"):
+                self.preprocessor = build_processor(self.params.preprocessor, self.data_dir, training=self.training)
+        self._init_lookup()
+
+    def _init_lookup(self) -> None:
+        with config_path("vocab"):
+            self.vocab = Vocab(self.params.vocab, self.data_dir)
+
+    @property
+    def deterministic(self) -> bool:  # type: ignore[override]
+        return self.preprocessor is None or bool(claim(self.preprocessor, "deterministic"))
+
+    @property
+    def thread_safe(self) -> bool:  # type: ignore[override]
+        return self.deterministic and (self.preprocessor is None or bool(claim(self.preprocessor, "thread_safe")))
+
+    def get_vocab_size(self) -> int | None:
+        return self.vocab.get_size()
+
+    def get_pad_index(self) -> int:
+        return self.PAD_INDEX
+
+    def __call__(self, item: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(item, dict | Mapping):
+            raise DataError(f"the input must be a dict with `tokens` or `text`, not {item!r:.80}")
+        if "tokens" in item:
+            tokens = _token_list(item["tokens"], "`tokens`")
+        elif "text" in item:
+            tokens = self._tokenize(item["text"])
+        else:
+            raise missing_key(["tokens", "text"], item)
+        if tokens is None:
+            return None
+        tokens = tokens[: self.max_length]
+        result: dict[str, Any] = {"text": self._map_strings_to_indices(tokens)}
+        if "tokens" in self.writes:
+            result |= {"tokens": self._padded([tokens])[0], "length": torch.from_numpy(np.array(len(tokens)))}
+        return result
+
+    @property
+    def process_batch(self) -> Any:
+        """None with a user's preprocessor, which may draw or drop, and so has to run sample by sample."""
+        preprocessor = self.preprocessor
+        plain = preprocessor is None or (isinstance(preprocessor, TextToText) and claim(preprocessor, "process_batch"))
+        return self._process_columns if plain else None
+
+    def _process_columns(self, columns: Columns) -> Mapping[str, Any]:
+        rows = self._token_rows(columns)
+        limit = self.max_length
+        if limit is not None and max(map(len, rows)) > limit:
+            rows = [row[:limit] for row in rows]
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        encoded = self._encode(list(chain.from_iterable(rows)))
+        if limit is None:
+            text: Any = list(torch.from_numpy(encoded).split(lengths.tolist()))
+        else:
+            padded = np.zeros((len(rows), limit, *encoded.shape[1:]), encoded.dtype)
+            padded[np.arange(limit) < lengths[:, None]] = encoded
+            text = torch.from_numpy(padded)
+        if "tokens" not in self.writes:
+            return {"text": text}
+        return {"text": text, "tokens": self._padded(rows), "length": torch.from_numpy(lengths)}
+
+    def _token_rows(self, columns: Columns) -> list[list[str]]:
+        if "tokens" in columns:
+            return [_token_list(tokens, "`tokens`") for tokens in columns["tokens"]]
+        texts = columns["text"]
+        if self.preprocessor is None or set(map(type, texts)) != {str}:
+            return list(map(self._tokenize, texts))
+        rows = self.preprocessor.process_batch(Columns({"text": texts}, columns.size))["text"]
+        if set(map(type, rows)) != {list}:
+            rows = [_token_list(row, "the preprocessor's `text`") for row in rows]
+        return rows
+
+    def _tokenize(self, text: Any) -> Any:
+        if isinstance(text, list | tuple):  # An earlier stage has split it.
+            return _token_list(text, "`text`")
+        if self.preprocessor is None:
+            raise DataError("`text` needs a `preprocessor` to split it, such as {type: simple_sentence}")
+        result = self.preprocessor({"text": text})
+        return None if result is None else _token_list(result["text"], "the preprocessor's `text`")
+
+    def _encode(self, tokens: list[str]) -> np.ndarray:
+        """A row for each token."""
+        if self.vocab.type == "model":
+            return self.vocab.model.token_vectors(tokens).numpy()
+        return np.fromiter(map(self.vocab.stoi.get, tokens, repeat(Vocab.UNK_INDEX)), np.int64, len(tokens))
+
+    def _map_strings_to_indices(self, tokens: list[str]) -> torch.Tensor:
+        """The result's `text`, padded with zeros, for tokens that are already cut to `max_length`."""
+        encoded = self._encode(tokens)
+        padded = np.zeros((self.max_length or len(tokens), *encoded.shape[1:]), encoded.dtype)
+        padded[: len(tokens)] = encoded
+        return torch.from_numpy(padded)
+
+    def _padded(self, rows: list[list[str]]) -> list[list[str]]:
+        padding = [self.PAD_TOKEN] * (self.max_length or 0)
+        return [row + padding[len(row) :] for row in rows]
+
+
+def _token_list(tokens: Any, what: str) -> list[str]:
+    if isinstance(tokens, list | tuple | np.ndarray) and all(issubclass(t, str) for t in set(map(type, tokens))):
+        return tokens if type(tokens) is list else list(tokens)
+    raise DataError(f"{what} must be a list of strings, not {tokens!r:.80}")
+
+
+@registry.register_processor("glove")
+class GloVeProcessor(VocabProcessor):
+    """Like `vocab`, but `text` is each token's pretrained vector. Unknown words get a row of 0.3."""
+
+    writes = ("text",)
+    padding = Padding(("text",), None)
+
+    def _init_lookup(self) -> None:
+        params = self.params.vocab
+        with config_path("vocab"):
+            self.vocab = Vocab(
+                replace(params, type="intersected" if params.vocab_file else "pretrained"), self.data_dir
+            )
+            self.vocab.load_vectors()
+
+    def _encode(self, tokens: list[str]) -> np.ndarray:
+        rows: np.ndarray = self.vocab.vectors.numpy()[super()._encode(tokens)]
+        return rows

@@ -1,0 +1,228 @@
+"""Word vocabularies, with MMF's numbering."""
+
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from ...core.errors import ConfigError, DataError, located
+from ...core.files import PathLike, find_asset, find_data
+from ...core.params import param
+from .fasttext_model import FastTextModel, open_model
+from .vector_files import find_embedding, load_vectors, special_rows
+
+SPECIALS = ("<pad>", "<s>", "</s>", "<unk>")
+
+_NEEDS = {
+    "random": ("vocab_file",),
+    "custom": ("vocab_file", "embedding_file"),
+    "intersected": ("vocab_file", "embedding_name"),
+    "pretrained": ("embedding_name",),
+    "model": ("model_file",),
+    "extracted": ("base_path", "embedding_dim"),
+}
+
+
+@dataclass
+class VocabParams:
+    type: Literal["random", "custom", "intersected", "pretrained", "model", "extracted"] = param(
+        "Where the words and their vectors come from.", "pretrained"
+    )
+    vocab_file: str | None = param("One word per line, for `random`, `custom` and `intersected`.", None)
+    embedding_name: str | None = param("A vector file, or an alias such as `glove.6B.300d`.", None)
+    embedding_file: str | None = param("For `custom`: a .npy array with a row per line of `vocab_file`.", None)
+    embedding_dim: int | None = param("The width for `random` (300 if not given) and `extracted`.", None, minimum=1)
+    name: Literal["fasttext"] = param("For `model`: the kind of model.", "fasttext")
+    model_file: str | None = param("For `model`: a binary fastText model.", None)
+    base_path: str | None = param("For `extracted`: the folder of the vectors.", None)
+
+
+def read_lines(path: Path) -> list[str]:
+    """Every line, trimmed. Blank ones count, since trained models depend on the line numbers."""
+    try:
+        with path.open(encoding="utf-8-sig") as stream:
+            return [line.strip() for line in stream]
+    except UnicodeDecodeError as error:
+        raise DataError(located(f"{path} is not UTF-8 ({error.reason}). Save it as UTF-8.")) from None
+
+
+class WordIndex(dict[str, int]):
+    """Unknown words give the index of `<unk>`, and are not added."""
+
+    def __missing__(self, word: str) -> int:
+        return Vocab.UNK_INDEX
+
+
+class WordVectors:
+    """The `stoi` of a `model` vocabulary."""
+
+    def __init__(self, model: FastTextModel) -> None:
+        self.model = model
+
+    def __getitem__(self, token: str) -> np.ndarray:
+        return self.model.token_vectors([token])[0].numpy()
+
+
+class Vocab:
+    """Indices 0 to 3 are the specials, and line i of the file is index i + 4. Vectors load when asked for."""
+
+    PAD_TOKEN, SOS_TOKEN, EOS_TOKEN, UNK_TOKEN = SPECIALS
+    PAD_INDEX, SOS_INDEX, EOS_INDEX, UNK_INDEX = range(4)
+
+    def __init__(self, params: VocabParams, data_dir: PathLike | None = None) -> None:
+        self.params = params
+        self.type = params.type
+        self.data_dir = data_dir
+        self.base_path = params.base_path
+        self._check_params()
+        # The seed of torch.manual_seed, without using up any of the caller's draws.
+        self._seed = torch.initial_seed()
+        self._listed: list[str] = []
+        if "vocab_file" in _NEEDS[self.type]:
+            self._listed = read_lines(find_data(str(params.vocab_file), data_dir, "vocab_file"))
+            if not any(self._listed):
+                raise ConfigError(f"{params.vocab_file} has no words", "vocab_file")
+        if self.type == "custom":
+            self._array_file = find_data(str(params.embedding_file), data_dir, "embedding_file")
+            self._custom_rows()
+        elif self.type == "pretrained":
+            self.load_vectors()
+        elif self.type == "model":
+            self.model = open_model(find_asset(str(params.model_file), data_dir, "model_file"))
+
+    def _check_params(self) -> None:
+        needs = _NEEDS[self.type]
+        for key in needs:
+            if getattr(self.params, key) is None:
+                hint = " For a word list alone, use `type: random`." if self.params.vocab_file else ""
+                raise ConfigError(f"is required for a vocabulary of type {self.type!r}.{hint}", key)
+        if self.params.vocab_file and "vocab_file" not in needs:
+            warnings.warn(located(f"is ignored by a vocabulary of type {self.type!r}", "vocab_file"), stacklevel=2)
+
+    def load_vectors(self) -> None:
+        """Find and read the vectors now, not when they are first used."""
+        self.vectors  # noqa: B018
+
+    @cached_property
+    def _embedding_path(self) -> Path:
+        return find_embedding(str(self.params.embedding_name), self.data_dir, "embedding_name")
+
+    @cached_property
+    def _pretrained(self) -> tuple[list[str], np.ndarray]:
+        return load_vectors(self._embedding_path)
+
+    @cached_property
+    def itos(self) -> dict[int, str]:
+        return dict(enumerate([*SPECIALS, *(self._pretrained[0] if self.type == "pretrained" else self._listed)]))
+
+    @cached_property
+    def stoi(self) -> Any:
+        if self.type == "model":
+            return WordVectors(self.model)
+        index = WordIndex((word, i) for i, word in self.itos.items())
+        index.update((word, i) for i, word in enumerate(SPECIALS))
+        return index
+
+    @cached_property
+    def vectors(self) -> Any:
+        """float32 [size, width]; None for `model` and `extracted`."""
+        if self.type == "random":
+            shape = self.get_size(), self.params.embedding_dim or 300
+            return torch.randn(shape, generator=torch.Generator().manual_seed(self._seed))
+        if self.type == "custom":
+            rows = self._custom_rows()
+            return torch.from_numpy(np.concatenate([special_rows(rows.shape[1]), rows], dtype=np.float32))
+        if self.type == "pretrained":
+            return torch.from_numpy(self._pretrained[1])
+        if self.type == "intersected":
+            words, matrix = load_vectors(self._embedding_path)
+            row_of = {word: row for row, word in enumerate(words, len(SPECIALS))}
+            rows_used = [*range(len(SPECIALS)), *(row_of.get(word, self.UNK_INDEX) for word in self._listed)]
+            return torch.from_numpy(matrix[rows_used])
+        return None
+
+    def _custom_rows(self) -> np.ndarray:
+        try:
+            rows: np.ndarray = np.lib.format.open_memmap(self._array_file, mode="r")
+        except ValueError as error:
+            message = f"{self._array_file} is no .npy array of numbers ({error}). Write it with numpy.save."
+            raise ConfigError(message, "embedding_file") from None
+        if rows.ndim != 2 or len(rows) != len(self._listed):
+            message = f"has shape {list(rows.shape)}, but needs a row for each of the {len(self._listed)} words"
+            raise ConfigError(message, "embedding_file")
+        return rows
+
+    def __getstate__(self) -> dict[str, Any]:
+        reloaded = {"vectors", "_pretrained", *(("stoi", "itos") if self.type == "pretrained" else ())}
+        return {key: value for key, value in vars(self).items() if key not in reloaded}
+
+    def __len__(self) -> int:
+        return len(self.itos)
+
+    def get_size(self) -> int:
+        return len(self)
+
+    def get_stoi(self) -> Any:
+        return self.stoi
+
+    def get_itos(self) -> dict[int, str]:
+        return self.itos
+
+    def get_vectors(self) -> Any:
+        return self.vectors
+
+    def get_embedding_dim(self) -> int:
+        if self.type == "model":
+            return self.model.get_dimension()
+        return int(self.params.embedding_dim or 0) if self.type == "extracted" else self.vectors.shape[1]
+
+    get_dim = get_embedding_dim
+
+    def get_pad_index(self) -> int:
+        return self.PAD_INDEX
+
+    def get_start_index(self) -> int:
+        return self.SOS_INDEX
+
+    def get_end_index(self) -> int:
+        return self.EOS_INDEX
+
+    def get_unk_index(self) -> int:
+        return self.UNK_INDEX
+
+    def get_pad_token(self) -> str:
+        return self.PAD_TOKEN
+
+    def get_start_token(self) -> str:
+        return self.SOS_TOKEN
+
+    def get_end_token(self) -> str:
+        return self.EOS_TOKEN
+
+    def get_unk_token(self) -> str:
+        return self.UNK_TOKEN
+
+    def get_embedding(self, cls: type = torch.nn.Embedding, **kwargs: Any) -> torch.nn.Module:
+        """A trainable embedding that starts from `vectors`, followed by a projection if `embedding_dim` differs.
+
+        If `cls` is a module with an `embedding` member, it is that module, with the member replaced.
+        """
+        if self.vectors is None:
+            raise ConfigError(f"a vocabulary of type {self.type!r} has no matrix to start an embedding from")
+        size, width = self.vectors.shape
+        wanted = kwargs.pop("embedding_dim", None) or width
+        is_table = issubclass(cls, torch.nn.Embedding)
+        table = cls(size, width, **kwargs) if is_table else torch.nn.Embedding(size, width)
+        table.weight = torch.nn.Parameter(self.vectors.clone())
+        embedding = table if wanted == width else torch.nn.Sequential(table, torch.nn.Linear(width, wanted))
+        if is_table:
+            return embedding
+        module: torch.nn.Module = cls(vocab_size=size, embedding_dim=wanted, **kwargs)
+        if not hasattr(module, "embedding"):
+            raise TypeError(f"{cls.__name__} is no Embedding, and has no member `embedding` to replace")
+        module.embedding = embedding
+        return module

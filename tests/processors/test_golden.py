@@ -1,0 +1,14 @@
+import pytest
+
+from mmproc import build_processor
+from support import GOLDEN, assert_same
+from support.golden import load_golden
+
+
+@pytest.mark.parametrize("path", sorted(GOLDEN.glob("*.json")), ids=lambda path: path.stem)
+def test_gives_what_mmf_gave(path):
+    golden = load_golden(path)
+    processor = build_processor(golden["config"], data_dir=GOLDEN)
+    assert golden["cases"]
+    for case in golden["cases"]:
+        assert_same(processor(case["input"]), case["output"], atol=1e-5)
