@@ -1,0 +1,166 @@
+"""What geometric steps act on: a plan for pixels that is carried out once, or any value that torchvision takes."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision.transforms import functional as v1_functional
+from torchvision.transforms.v2 import functional as v2_functional
+
+from ...core.errors import DataError
+from . import kernels
+from .decoding import MOST_PIXELS, ImageFile, Jpeg
+
+_LEAST_OVERSAMPLING = 1.5
+"""A reduced decode keeps this many pixels, on each axis, for every pixel of the result."""
+
+
+class Resampling(NamedTuple):
+    method: int
+    as_torch: bool
+    """The step would have got a uint8 tensor, so torch's rounding applies, not Pillow's."""
+    is_v2: bool
+    interpolation: Any
+    antialias: bool | None
+
+
+class Canvas:
+    """Pixels, with a resize, a window on its result and a mirroring that are all still to come."""
+
+    def __init__(self, pixels: np.ndarray) -> None:
+        self._start_from(pixels)
+        self.mirrored = False
+
+    def _start_from(self, pixels: np.ndarray) -> None:
+        self._pixels = pixels
+        self._resize: tuple[Any, ...] | None = None
+        self.top = self.left = 0
+        self.height, self.width = pixels.shape[:2]
+
+    def crop(self, top: int, left: int, height: int, width: int) -> None:
+        self.top += top
+        self.left += self.width - left - width if self.mirrored else left
+        self.height, self.width = height, width
+
+    def pad(self, left: int, top: int, right: int, bottom: int) -> None:
+        pixels = self.settle()
+        _check_size(self.height + top + bottom, self.width + left + right)
+        padded = np.zeros((self.height + top + bottom, self.width + left + right, pixels.shape[2]), np.uint8)
+        padded[top:, right if self.mirrored else left :][: self.height, : self.width] = pixels
+        self._start_from(padded)
+
+    def mirror(self) -> None:
+        self.mirrored = not self.mirrored
+
+    def turn_over(self) -> None:
+        self._start_from(self.settle()[::-1])
+
+    def resize(self, size: tuple[int, int], how: Resampling) -> None:
+        self.settle()
+        if size != (self.height, self.width):
+            self._plan_resize((0.0, float(self.height)), (0.0, float(self.width)), size, how)
+
+    def _plan_resize(
+        self, rows: tuple[float, float], columns: tuple[float, float], size: tuple[int, int], how: Resampling
+    ) -> None:
+        _check_size(*size)
+        self._resize = rows, columns, self.mirrored, size, how
+        self.height, self.width = size
+
+    def settle(self) -> np.ndarray:
+        """Carry out all but the mirroring, and return the (height, width, channels) pixels."""
+        pixels, height, width = self._pixels, self.height, self.width
+        if self._resize is None:
+            self._start_from(pixels[self.top : self.top + height, self.left : self.left + width])
+        else:
+            *geometry, how = self._resize
+            channels, window = pixels.shape[2], (self.top, self.left, height, width)
+            resized = kernels.resize(_as_rows(pixels), channels, *geometry, window, how.method, how.as_torch)
+            self._start_from(resized[:height, : width * channels].reshape(height, width, channels))
+        return self._pixels
+
+    def to_image(self) -> Image.Image:
+        pixels = np.ascontiguousarray(self.settle())
+        image = Image.fromarray(pixels) if pixels.shape[2] == 3 else Image.fromarray(pixels[..., 0]).copy()
+        return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.mirrored else image
+
+    def write(self, table: np.ndarray, target: np.ndarray) -> None:
+        """Fill `target` (planes, height, width) with each level's entry in `table` (planes, 256)."""
+        pixels = self.settle()
+        kernels.write_planes(_as_rows(pixels), pixels.shape[2], self.mirrored, table, target)
+
+
+class ReducingCanvas(Canvas):
+    """A JPEG that is decoded at the first resize, at the smallest scale which that resize allows."""
+
+    def __init__(self, file: ImageFile, jpeg: Jpeg) -> None:
+        super().__init__(np.empty((*jpeg.upright_size, 0), np.uint8))
+        self._file = file
+        self._jpeg: Jpeg | None = jpeg
+
+    def _decode(self, jpeg: Jpeg, shrink: int) -> np.ndarray:
+        self._jpeg = None
+        return self._file.cached(f"1/{shrink}", lambda: self._file.decode_jpeg(jpeg, shrink))
+
+    def settle(self) -> np.ndarray:
+        if self._jpeg:
+            self._pixels = self._decode(self._jpeg, 1)
+        return super().settle()
+
+    def resize(self, size: tuple[int, int], how: Resampling) -> None:
+        room = min(self.height / size[0], self.width / size[1]) / _LEAST_OVERSAMPLING
+        shrink = next((factor for factor in (8, 4, 2) if factor <= room), 1)
+        if self._jpeg is None or shrink == 1:
+            super().resize(size, how)
+            return
+        above, beside = self._jpeg.overhang(shrink)
+        pixels = self._decode(self._jpeg, shrink)
+        # The window now starts and ends inside pixels.
+        (top, y), (left, x) = divmod(self.top + above, shrink), divmod(self.left + beside, shrink)
+        rows, columns = (y / shrink, (y + self.height) / shrink), (x / shrink, (x + self.width) / shrink)
+        self._start_from(pixels[top : top + math.ceil(rows[1]), left : left + math.ceil(columns[1])])
+        self._plan_resize(rows, columns, size, how)
+
+
+class PlainCanvas:
+    """A tensor, or a PIL image in a mode that the kernels do not take. torchvision does each step at once."""
+
+    def __init__(self, value: torch.Tensor | Image.Image) -> None:
+        self.value = value
+
+    @property
+    def height(self) -> int:
+        return int(v2_functional.get_size(self.value)[0])
+
+    @property
+    def width(self) -> int:
+        return int(v2_functional.get_size(self.value)[1])
+
+    def crop(self, top: int, left: int, height: int, width: int) -> None:
+        self.value = v2_functional.crop(self.value, top, left, height, width)
+
+    def pad(self, left: int, top: int, right: int, bottom: int) -> None:
+        self.value = v2_functional.pad(self.value, [left, top, right, bottom], fill=0)
+
+    def mirror(self) -> None:
+        self.value = v2_functional.horizontal_flip(self.value)
+
+    def turn_over(self) -> None:
+        self.value = v2_functional.vertical_flip(self.value)
+
+    def resize(self, size: tuple[int, int], how: Resampling) -> None:
+        resize = (v2_functional if how.is_v2 else v1_functional).resize
+        self.value = resize(self.value, list(size), how.interpolation, antialias=how.antialias)
+
+
+def _as_rows(pixels: np.ndarray) -> np.ndarray:
+    """(height, width × channels), with each row contiguous, as the kernels need it."""
+    rows = pixels.reshape(len(pixels), -1)
+    return rows if rows.strides[1] == 1 else np.ascontiguousarray(rows)
+
+
+def _check_size(height: int, width: int) -> None:
+    if not 0 < height * width <= MOST_PIXELS:
+        raise DataError(f"the image would become {width}×{height}; it must have 1 to {MOST_PIXELS:,} pixels")

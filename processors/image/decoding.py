@@ -1,0 +1,210 @@
+"""The one way from a file to upright RGB pixels. The content decides the format, never the extension."""
+
+import io
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import simplejpeg
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from ...core.chunk import Deferred
+from ...core.errors import DataError
+from ...core.params import param
+
+MOST_PIXELS = 178_956_970
+"""Pillow's own limit: half a gigabyte of RGB."""
+
+_ORIENTATION_TAG = 0x0112
+_APP1, _START_OF_SCAN = 0xE1, 0xDA
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+@dataclass(frozen=True)
+class DecodeParams:
+    orientation: bool = param("Turn photos upright. False suits boxes that refer to the stored pixels.", True)
+    background: tuple[int, int, int] = param(
+        "The colour that shows through transparent pixels.", (255, 255, 255), minimum=0, maximum=255
+    )
+
+
+DEFAULT_DECODING = DecodeParams()
+
+
+class PixelCache(Protocol):
+    def pixels(self, image: "ImageFile", recipe: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        """What `compute` gives, or gave before for this file and recipe."""
+
+
+class ImageFile(Deferred):
+    """An image that has not been decoded: a path, or the bytes of a file."""
+
+    __slots__ = ("_kept", "cache", "params", "source")
+
+    def __init__(
+        self, source: str | bytes, params: DecodeParams = DEFAULT_DECODING, cache: PixelCache | None = None
+    ) -> None:
+        self.source = source
+        self.params = params
+        self.cache = cache
+        self._kept: np.ndarray | None = None
+
+    def __str__(self) -> str:
+        return self.source if isinstance(self.source, str) else f"an image of {len(self.source):,} bytes"
+
+    @property
+    def held_bytes(self) -> int:  # type: ignore[override]
+        return 0 if self._kept is None else self._kept.nbytes
+
+    def resolve(self) -> Image.Image:
+        # Kept, so that a stage which only looks at the picture does not make the next one decode it again.
+        self._kept = self.pixels()
+        return Image.fromarray(self._kept)
+
+    def pixels(self) -> np.ndarray:
+        """uint8 (height, width, 3). It may be shared, so it must not be changed."""
+        return self._kept if self._kept is not None else self.cached("", self.decode)
+
+    def cached(self, recipe: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        return compute() if self.cache is None else self.cache.pixels(self, recipe, compute)
+
+    def uncached(self) -> "ImageFile":
+        return ImageFile(self.source, self.params)
+
+    def decode(self) -> np.ndarray:
+        data = self.read()
+        jpeg = self.as_jpeg(data)
+        return self._decode_any(data, self.params) if jpeg is None else self.decode_jpeg(jpeg)
+
+    def read(self) -> bytes:
+        if isinstance(self.source, bytes):
+            return self.source
+        try:
+            with open(self.source, "rb", buffering=0) as stream:
+                return stream.read()
+        except (OSError, ValueError) as error:
+            cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else error
+            raise DataError(f"cannot read the image {self}: {cause}") from None
+
+    def as_jpeg(self, data: bytes) -> "Jpeg | None":
+        """The file as a JPEG that needs no conversion of its colours, if it is one."""
+        if not data.startswith(b"\xff\xd8"):
+            return None
+        try:
+            height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+            if colours in ("CMYK", "YCCK") or height * width > MOST_PIXELS:
+                return None
+            return Jpeg(data, height, width, _jpeg_orientation(data) if self.params.orientation else 1)
+        except (ValueError, KeyError, OSError, SyntaxError):
+            return None
+
+    def decode_jpeg(self, jpeg: "Jpeg", shrink: int = 1) -> np.ndarray:
+        """`shrink`, which is 1, 2, 4 or 8, divides each side."""
+        height, width = (0, 0) if shrink == 1 else (-(-jpeg.height // shrink), -(-jpeg.width // shrink))
+        try:
+            pixels: np.ndarray = simplejpeg.decode_jpeg(jpeg.data, "RGB", min_height=height, min_width=width)
+        except ValueError:
+            # simplejpeg also stops at harmless oddities. Pillow tells those from damage.
+            stored = self._decode_any(jpeg.data, replace(self.params, orientation=False))
+            pixels = np.asarray(Image.fromarray(stored).reduce(shrink))
+        if jpeg.orientation in _TURNS:
+            return np.asarray(Image.fromarray(pixels).transpose(_TURNS[jpeg.orientation]))
+        return pixels
+
+    def _decode_any(self, data: bytes, params: DecodeParams) -> np.ndarray:
+        try:
+            with Image.open(io.BytesIO(data)) as image:
+                if image.format == "EPS":  # Pillow would hand it to Ghostscript to run.
+                    raise UnidentifiedImageError
+                return np.asarray(upright_rgb(image, params))
+        except UnidentifiedImageError:
+            cause = f"it is in no known image format; it starts with {data[:16]!r}" if data else "the file is empty"
+        except Image.DecompressionBombError:
+            cause = f"it has more than the limit of {MOST_PIXELS:,} pixels"
+        except MemoryError:
+            raise
+        except Exception as error:  # Pillow's plugins raise many types for damaged files.
+            cause = str(error)
+        raise DataError(f"cannot decode the image {self}: {cause}")
+
+
+class Jpeg(NamedTuple):
+    data: bytes
+    height: int
+    width: int
+    orientation: int
+
+    @property
+    def upright_size(self) -> tuple[int, int]:
+        return (self.width, self.height) if self.orientation in (5, 6, 7, 8) else (self.height, self.width)
+
+    def overhang(self, shrink: int) -> tuple[int, int]:
+        """A reduced decode rounds its size up. Once it is upright, that much lies above and left of the picture."""
+        rows, columns = (-side % shrink for side in self.upright_size)
+        return rows * (self.orientation in (3, 4, 7, 8)), columns * (self.orientation in (2, 3, 6, 7))
+
+
+def _jpeg_orientation(data: bytes) -> int:
+    """Asks Pillow only if a segment names an orientation, since opening a file costs as much as resizing it."""
+    at = 2
+    while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] not in (_START_OF_SCAN, 0xFF):
+        end = at + 2 + int.from_bytes(data[at + 2 : at + 4])
+        if data[at + 1] == _APP1 and _may_be_turned(data[at:end]):
+            break
+        at = end
+    if data[at : at + 2] == bytes((0xFF, _START_OF_SCAN)):
+        return 1
+    with Image.open(io.BytesIO(data)) as image:
+        return int(image.getexif().get(_ORIENTATION_TAG, 1))
+
+
+def _may_be_turned(segment: bytes) -> bool:
+    return b"\x01\x12\x00" in segment or b"\x12\x01" in segment or b"tiff:Orientation" in segment
+
+
+def upright_rgb(image: Image.Image, params: DecodeParams = DEFAULT_DECODING) -> Image.Image:
+    """The picture as a viewer shows it: upright, 8 bits a channel, on the background, and its first frame."""
+    image = _with_usable_transparency(image)
+    if params.orientation:
+        image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I") or image.mode == "F":
+        image = _to_8_bits(image)
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    picture = image.convert("RGBA")
+    page = Image.new("RGB", image.size, params.background)
+    page.paste(picture, mask=picture)
+    return page
+
+
+def _with_usable_transparency(image: Image.Image) -> Image.Image:
+    """Pillow scales a PNG's pixels to 8 bits, but not the colour that the file names as transparent."""
+    tiles, key = getattr(image, "tile", None), image.info.get("transparency")
+    stored = tiles[0].args if tiles and image.format == "PNG" else None
+    if key is not None and stored in ("L;2", "L;4"):
+        image.info["transparency"] = key * 255 // (3 if stored == "L;2" else 15)
+    elif key is not None and stored == "RGB;16B":
+        image.info["transparency"] = tuple(level >> 8 for level in key)
+    return image
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's `convert` would clip these."""
+    values = np.asarray(image)
+    top = 1 if image.mode == "F" else 65535
+    if not 0 <= values.min() <= values.max() <= top:
+        raise DataError(f"its {values.dtype} values run from {values.min()} to {values.max()}, not within 0 to {top}")
+    grey = Image.fromarray((np.rint(values * 255) if image.mode == "F" else values >> 8).astype(np.uint8))
+    if "transparency" in image.info:
+        grey.putalpha(Image.fromarray(values != image.info["transparency"]))
+    return grey

@@ -1,0 +1,60 @@
+"""A step that runs as it is."""
+
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ...core.chunk import resolved
+from ...core.errors import DataError
+from ...core.processor import claim
+from .adapters import OnImage, ProcessorTransform
+from .steps import native_name
+from .values import array_to_image
+
+_DETERMINISTIC = {
+    *(
+        "CenterCrop",
+        "ConvertImageDtype",
+        "FiveCrop",
+        "Grayscale",
+        "Identity",
+        "LinearTransformation",
+        "Normalize",
+    ),
+    *("Pad", "PILToTensor", "Resize", "RGB", "TenCrop", "ToDtype", "ToImage", "ToPILImage", "ToPureTensor"),
+    *("ToTensor", "ClampBoundingBoxes", "ConvertBoundingBoxFormat", "SanitizeBoundingBoxes"),
+}
+_TAKE_ARRAYS = {"ToImage", "ToPILImage", "ToTensor"}
+_NEED_TENSORS = {"ConvertImageDtype", "Normalize", "ToDtype"}
+
+
+class PlainStep:
+    def __init__(self, step: Any) -> None:
+        self.step = step
+        inner = step.step if isinstance(step, OnImage) else step
+        self._native = native_name(inner)
+        self.name = self._native or (repr(inner) if isinstance(inner, ProcessorTransform) else type(inner).__name__)
+        if isinstance(inner, ProcessorTransform):
+            self.deterministic = bool(claim(inner.processor, "deterministic"))
+            self.thread_safe = self.deterministic and bool(claim(inner.processor, "thread_safe"))
+        else:
+            self.deterministic = self.thread_safe = self._native in _DETERMINISTIC
+        self.uses_globals = not self.deterministic
+
+    def __str__(self) -> str:
+        return f"as it is: {self.name}"
+
+    def run(self, value: Any, dice: object) -> Any:
+        value = resolved(value)
+        if isinstance(value, np.ndarray) and self._native and self._native not in _TAKE_ARRAYS:
+            value = array_to_image(value)
+        if self._native in _NEED_TENSORS and isinstance(value, Image.Image):
+            raise DataError(f"{self.name} needs a tensor but got a PIL image. Put ToTensor or ToImage before it.")
+        return self.step(value)
+
+
+def may_change_input(step: Any) -> bool:
+    if native_name(step) is None:
+        return True
+    return bool(getattr(step, "inplace", False)) or any(map(may_change_input, getattr(step, "transforms", ())))

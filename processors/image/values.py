@@ -1,0 +1,47 @@
+"""The forms that an image arrives in, made into what a step takes."""
+
+import os
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ...core.errors import DataError
+from .decoding import ImageFile
+
+
+def accepted(value: Any, protect: bool) -> Any:
+    """The input of a chain. With `protect` it is a copy, for steps that may work in place."""
+    if isinstance(value, ImageFile):
+        return value
+    if isinstance(value, Image.Image | np.ndarray):
+        return value.copy() if protect else value
+    if isinstance(value, torch.Tensor):
+        return value.clone() if protect else value
+    if isinstance(value, str | bytes | os.PathLike):
+        return ImageFile(os.fspath(value))
+    raise DataError(f"the image must be a PIL image, a tensor, an array or a file, not {value!r:.80}")
+
+
+def is_picture(array: np.ndarray) -> bool:
+    return array.dtype == np.uint8 and (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4)))
+
+
+def array_to_image(array: np.ndarray) -> Image.Image:
+    """torchvision's v2 steps would pass an array through untouched."""
+    if not is_picture(array):
+        raise DataError(
+            f"an image array must be uint8 of shape [height, width] or [height, width, 1, 3 or 4], not {array.dtype} "
+            f"{list(array.shape)}. Start the chain with ToTensor or ToImage to take other arrays."
+        )
+    return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+
+
+def kernel_pixels(value: Any) -> np.ndarray | None:
+    """uint8 (height, width, 1 or 3), if the value is a grey or RGB picture."""
+    if isinstance(value, Image.Image) and value.mode in ("RGB", "L"):
+        value = np.asarray(value)
+    if not (isinstance(value, np.ndarray) and is_picture(value) and value.size) or value.shape[2:] == (4,):
+        return None
+    return value if value.ndim == 3 else value[..., None]

@@ -1,0 +1,69 @@
+import io
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from mmproc import DataError, build_loader
+from support import chain, dataset_in, dataset_of, noise
+
+
+def saved(image, kind="PNG", **options):
+    stream = io.BytesIO()
+    image.save(stream, kind, **options)
+    return stream.getvalue()
+
+
+def pixels(data, **decode):
+    """What user code sees, checked to be what the fused and the plain path see."""
+    source = [{"image": data}]
+    seen = dataset_of(source, decode=decode)[0].image
+    assert seen.mode == "RGB"
+    for fuse in (True, False):
+        tensor = dataset_of(source, decode=decode, processors={"p": chain("PILToTensor", fuse=fuse)})[0].image
+        np.testing.assert_array_equal(tensor.permute(1, 2, 0), seen)
+    return np.asarray(seen)
+
+
+def test_16_bit_grey_is_scaled():
+    assert pixels(saved(Image.fromarray(np.full((2, 2), 32768, np.uint16))))[0, 0].tolist() == [128] * 3
+
+
+def test_transparency_is_blended_on_the_background():
+    data = saved(Image.fromarray(np.array([[[255, 0, 0, 0], [255, 0, 0, 128]]], np.uint8)))
+    assert pixels(data).tolist() == [[[255, 255, 255], [255, 127, 127]]]
+    assert pixels(data, background=[0, 0, 9])[0, 0].tolist() == [0, 0, 9]
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_orientation(kind, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = saved(noise(4, 8), kind, exif=exif)
+    stored = Image.open(io.BytesIO(data))
+    np.testing.assert_array_equal(pixels(data), ImageOps.exif_transpose(stored))
+    np.testing.assert_array_equal(pixels(data, orientation=False), stored)
+
+
+@pytest.mark.parametrize(("mode", "kind"), [("CMYK", "JPEG"), ("L", "JPEG"), ("P", "GIF"), ("1", "BMP")])
+def test_colour_models(mode, kind):
+    data = saved(noise(9, 7).convert(mode), kind)
+    np.testing.assert_array_equal(pixels(data), Image.open(io.BytesIO(data)).convert("RGB"))
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:1200]), "truncated"),
+        (lambda path: path.write_text("<html>404</html>"), "no known image format"),
+        (lambda path: path.write_bytes(b""), "the file is empty"),
+        (lambda path: path.unlink(), "No such file"),
+    ],
+)
+def test_a_bad_image_names_its_file_and_record(photos, fuse, damage, cause):
+    damage(photos / "img" / "3.jpg")
+    dataset = dataset_in(photos, processors={"resize": chain("ToTensor", fuse=fuse)})
+    with pytest.raises(DataError, match=rf"'resize'.*train\.jsonl, line 4.*3\.jpg.*{cause}"):
+        list(build_loader(dataset, 4, num_workers=2))
