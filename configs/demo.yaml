@@ -1,0 +1,23 @@
+# What `mmproc demo` runs, on drawn shapes with captions.
+dataset_config:
+  demo:
+    data_dir: ???
+    annotations: {train: captions.jsonl}
+    images: images
+    fields: {image: file, text: caption, targets: shape}
+    processors:
+      word_processor:
+        type: simple_processor
+        outputs: {text: words}
+      text_processor:
+        type: fasttext_sentence_vector
+        params: {model_file: vectors.bin}
+      image_processor:
+        type: torchvision_transforms
+        params:
+          transforms:
+            - {type: RandomResizedCrop, params: {size: 224, scale: [0.5, 1.0]}}
+            - RandomHorizontalFlip
+            - ToTensor
+            - GrayScale
+            - {type: Normalize, params: {mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}}

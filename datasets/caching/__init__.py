@@ -1,0 +1,1 @@
+"""The disk cache of decoded pixels and of results that cannot change."""

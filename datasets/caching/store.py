@@ -1,0 +1,155 @@
+"""Values on disk under 128-bit keys, shared by any number of processes without a lock.
+
+`entries` is only ever appended to. `index` is a hash table of (key, offset, size, checksum). Nothing is trusted
+until its checksum, which covers the key too, has matched. So a crash, a full disk, a race between writers or a
+flipped bit can only lose an entry, which is then computed again.
+"""
+
+import fcntl
+import logging
+import mmap
+import os
+import re
+import shutil
+import struct
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+logger = logging.getLogger("mmproc")
+
+FORMAT_VERSION = 1
+_SLOT = struct.Struct("<16s3Q")
+_SLOTS_PER_BUCKET = 12
+_BUCKET = 512
+_OUR_FOLDERS = re.compile(r"mmproc-v\d+-[0-9a-f]{32}")
+_SURVEY_EVERY = 1 / 1024
+"""After writing this share of the cap, a process looks again at what the other stores take."""
+
+
+class Store:
+    def __init__(self, root: Path, name: str, capacity: int, most_bytes: int) -> None:
+        """`name` is 32 hex digits. `capacity` is about how many entries will be stored."""
+        self._root, self._most_bytes = root, most_bytes
+        self._buckets = capacity // 3 + 4
+        self._folder = root / f"mmproc-v{FORMAT_VERSION}-{name}"
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._index, self._entries = self._open("index"), self._open("entries")
+        with suppress(OSError):
+            fcntl.flock(self._index, fcntl.LOCK_SH)  # Marks the store as in use, so that it is not evicted.
+            os.utime(self._folder)
+        self._mapped = memoryview(b"")
+        self._verified = np.zeros((self._buckets, _SLOTS_PER_BUCKET), np.int64)
+        self._room = 0
+        self._written = most_bytes
+        self._stopped = False
+
+    @classmethod
+    def open(cls, root: Path, name: str, capacity: int, most_bytes: int) -> "Store | None":
+        """None if it cannot be made, which costs only speed."""
+        try:
+            return cls(root, name, capacity, most_bytes)
+        except OSError as error:
+            logger.warning("The cache in %s cannot be used: %s", root, error)
+            return None
+
+    def _open(self, name: str) -> int:
+        try:
+            handle = os.open(self._folder / name, os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError:  # A cache that someone else filled can still be read.
+            handle = os.open(self._folder / name, os.O_RDONLY)
+        weakref.finalize(self, os.close, handle)
+        return handle
+
+    def _bucket(self, key: bytes) -> tuple[int, list[tuple[bytes, int, int, int]]]:
+        number = int.from_bytes(key[:8]) % self._buckets
+        size = _SLOT.size * _SLOTS_PER_BUCKET
+        return number, list(_SLOT.iter_unpack(os.pread(self._index, size, number * _BUCKET).ljust(size, b"\0")))
+
+    def get(self, key: bytes) -> memoryview | None:
+        """A read-only view of the file itself."""
+        number, slots = self._bucket(key)
+        for position, (found, offset, size, checksum) in enumerate(slots):
+            if found != key:
+                continue
+            # Checked every time, because reading a mapping past the end of its file kills the process.
+            status = os.fstat(self._entries)
+            if not 0 < size <= status.st_size - offset:
+                return None
+            if offset + size > len(self._mapped):
+                self._mapped = memoryview(mmap.mmap(self._entries, 0, access=mmap.ACCESS_READ))
+            value = self._mapped[offset : offset + size]
+            # Only again after the file was written to, since the check takes as long as all the other work.
+            stamp = hash((checksum, offset, size, status.st_ctime_ns))
+            if self._verified[number, position] != stamp:
+                if xxh3_64_intdigest(value, int.from_bytes(key[8:])) != checksum:
+                    return None
+                self._verified[number, position] = stamp
+            return value
+        return None
+
+    def put(self, key: bytes, parts: Sequence[Any]) -> None:
+        """Store the bytes of `parts`, one after another, if there is room."""
+        if self._stopped:
+            return
+        value = b"".join(parts)
+        try:
+            if self._has_room(len(value)):
+                self._append(key, value)
+            else:
+                self._stop(f"it has reached its cap of {self._most_bytes / 1e9:g} GB (`max_gb`)")
+        except OSError as error:
+            self._stop(str(error))
+
+    def _append(self, key: bytes, value: bytes) -> None:
+        # A handle of its own: workers and threads would otherwise share the position that says where this went.
+        with open(self._folder / "entries", "ab", buffering=0) as stream:
+            if stream.write(value) != len(value):
+                raise OSError("the disk is full")
+            offset = stream.tell() - len(value)
+        self._written += len(value)
+        number, slots = self._bucket(key)
+        keys = [slot[0] for slot in slots]
+        # A full bucket loses one of its entries, which is likely to be of a file that has since changed.
+        position = next((keys.index(k) for k in (key, bytes(16)) if k in keys), key[8] % _SLOTS_PER_BUCKET)
+        slot = _SLOT.pack(key, offset, len(value), xxh3_64_intdigest(value, int.from_bytes(key[8:])))
+        os.pwrite(self._index, slot, number * _BUCKET + position * _SLOT.size)
+
+    def _has_room(self, size: int) -> bool:
+        needed = os.fstat(self._entries).st_size + self._buckets * _BUCKET + size
+        if needed > self._room or self._written > self._most_bytes * _SURVEY_EVERY:
+            self._room, self._written = self._make_room(needed), 0
+        return needed <= self._room
+
+    def _make_room(self, needed: int) -> int:
+        """Evict stores that no process has open, least recently used first. Returns the bytes left for this one."""
+        others = {}
+        for folder in self._root.iterdir():
+            if folder != self._folder and _OUR_FOLDERS.fullmatch(folder.name):
+                with suppress(OSError):  # Another process may be evicting it.
+                    others[folder] = (
+                        folder.stat().st_mtime,
+                        sum(file.stat().st_size for file in folder.iterdir()),
+                    )
+        room = self._most_bytes - sum(size for _, size in others.values())
+        for folder, (_, size) in sorted(others.items(), key=lambda other: other[1]):
+            if needed <= room:
+                break
+            with suppress(OSError), open(folder / "index", "ab") as index:
+                fcntl.flock(index, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(folder)
+                room += size
+        return room
+
+    def _stop(self, reason: str) -> None:
+        self._stopped = True
+        logger.warning(
+            "The cache in %s takes no more samples, because %s. The rest are computed each epoch.",
+            self._root,
+            reason,
+        )

@@ -1,0 +1,115 @@
+"""A worker's job: one task to one finished batch."""
+
+from collections.abc import Iterable
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from ...core.batch_stage import run_on_batch
+from ...core.chunk import Chunk
+from ...core.collation import Collation
+from ...core.randomness import Draws
+from ...core.sample import SampleList
+from ...core.stage import Stage
+from ...core.stats import Stats
+from ..members import members_of
+from ..sources.objects import as_record
+from .fetching import WHOLE, chunk_of, fetch, innermost, thread_hazard
+from .lengths import fit_padding, paddings_of
+from .schedule import Task
+
+
+class Loaded(NamedTuple):
+    batch: Any
+    """None if every sample was dropped."""
+    stats: Stats
+
+
+class Finisher:
+    """Collates a chunk and runs the batch processors."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        extra_stages: list[Stage],
+        cut_padding: bool,
+        masked: bool = False,
+        pad_to: int | None = None,
+    ) -> None:
+        """`masked` adds the field `valid`. `pad_to` fills short batches with repeats that it marks as false."""
+        first = next(innermost(dataset))
+        members = members_of(first)
+        self.stages = (members.batch_stages(first) if members else []) + extra_stages
+        self._label = getattr(first, "dataset_name", type(first).__name__), getattr(first, "dataset_type", "")
+        self._paddings = paddings_of(dataset) if cut_padding else []
+        self._masked, self._pad_to = masked or pad_to is not None, pad_to
+
+    def __call__(self, chunk: Chunk, is_filler: bool = False) -> Any:
+        began = perf_counter()
+        real = 0 if is_filler else len(chunk)
+        size = self._pad_to or (1 if is_filler else len(chunk))
+        if size != len(chunk):
+            chunk = chunk.take(position % len(chunk) for position in range(size))
+        fit_padding(chunk, self._paddings)
+        batch = self._collate(chunk.resolved())
+        valid = torch.arange(size, device="cpu") < real if self._masked else None
+        if isinstance(batch, SampleList):
+            batch.label(*self._label)
+            if valid is not None:
+                batch["valid"] = valid
+        chunk.stats.seconds["collating"] += perf_counter() - began
+        for stage in self.stages:
+            batch = run_on_batch(stage, batch, chunk)
+        return batch if valid is None or isinstance(batch, SampleList) else self._marked(batch, valid)
+
+    def _collate(self, chunk: Chunk) -> Any:
+        collation = Collation(SampleList.of, lambda position: chunk.describe(chunk.indices[position]))
+        if WHOLE not in chunk.columns:
+            return collation.columns(chunk.columns, chunk.patchy)
+        batch = collation.samples(list(chunk.columns[WHOLE]))
+        return SampleList.of(as_record(batch)) if self.stages else batch
+
+    def _marked(self, batch: Any, valid: torch.Tensor) -> Any:
+        """A tuple has no place for a name. Padded, it gets the mask as its last part; a filler gets no rows."""
+        parts = batch if isinstance(batch, tuple) else (batch,)
+        if any(part is valid for part in parts):
+            return batch
+        if self._pad_to:
+            return (*parts, valid)
+        return batch if valid.any() else tree_map_only(torch.Tensor, lambda t: t[:0] if t.ndim else t, batch)
+
+
+class BatchMaker:
+    def __init__(self, dataset: Any, finisher: Finisher) -> None:
+        self._dataset, self._finisher = dataset, finisher
+
+    def __call__(self, task: Task) -> Loaded:
+        stats = Stats(read=len(task.samples))
+        if not task.samples:
+            return Loaded(None, stats)
+        chunk = fetch(self._dataset, task.samples, task.draws, stats)
+        stats.kept = len(chunk)
+        return Loaded(self._finisher(chunk, task.is_filler) if chunk.indices else None, stats)
+
+    def thread_hazard(self) -> str | None:
+        unsafe = [stage.name for stage in self._finisher.stages if not stage.thread_safe]
+        return thread_hazard(self._dataset) or (f"{unsafe[0]!r} is not known to be safe in threads" if unsafe else None)
+
+
+class Collator:
+    """A plain DataLoader's `collate_fn` that also runs the dataset's batch processors.
+
+    With `cut_padding`, padded fields are cut to the batch's longest sample.
+    """
+
+    def __init__(self, dataset: Any, *, cut_padding: bool = False) -> None:
+        self._finisher = Finisher(dataset, [], cut_padding)
+
+    def __call__(self, samples: Iterable[Any]) -> Any:
+        samples = list(samples)
+        # It cannot know the epoch or the samples, so it draws as a direct call does: from the caller's generator.
+        draws = Draws(int(torch.randint(1 << 62, ())) if self._finisher.stages else 0)
+        chunk = chunk_of(list(range(len(samples))), samples, draws, Stats())
+        return self._finisher(chunk) if chunk.indices else SampleList()

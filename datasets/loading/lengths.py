@@ -1,0 +1,175 @@
+"""Samples' unpadded lengths: measuring them for buckets, and cutting a batch's padding to fit."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from ...core.chunk import ABSENT, Chunk, Column, Deferred, entries, has_deferred
+from ...core.errors import ConfigError, DataError, suggest
+from ...core.pipeline import Pipeline
+from ...core.processor import Padding
+from ...core.randomness import Draws
+from ...core.registry import is_built_in
+from ...core.stage import Stage
+from ...core.stats import Stats
+from ..members import members_of
+from ..sources.objects import as_record
+from .fetching import WHOLE, fetch, innermost, is_built_in_reader, is_concatenation, is_subset
+
+DROPPED = -1
+"""The length of a sample that a filter dropped while it was measured."""
+
+_AT_ONCE = 1024
+
+
+def paddings_of(dataset: Any) -> list[Padding]:
+    """The padded fields of the dataset's samples, under the keys that the samples have."""
+    found: dict[Padding, None] = {}
+    for part in innermost(dataset):
+        members = members_of(part)
+        for stage in members.stages(part) if members else ():
+            if padding := getattr(stage.processor, "padding", None):
+                keys = tuple(target for key in padding.keys if (target := stage.outputs.get(key, key)))
+                found[Padding(keys, padding.length and stage.outputs.get(padding.length, padding.length))] = None
+    return list(found)
+
+
+def measure(dataset: Any, field: str) -> np.ndarray:
+    if is_subset(dataset):
+        return measure(dataset.dataset, field)[np.asarray(dataset.indices)]
+    if is_concatenation(dataset):
+        return np.concatenate([measure(part, field) for part in dataset.datasets])
+    lengths = np.empty(len(dataset), np.int32)
+    ruler = Ruler(dataset, field)
+    # A dataset that reads for itself gives whole samples, images and all.
+    step = _AT_ONCE if is_built_in_reader(dataset) else 32
+    for start in range(0, len(lengths), step):
+        indices = list(range(start, min(start + step, len(lengths))))
+        lengths[start : start + step] = ruler.lengths(indices, indices)
+    return lengths
+
+
+class _ImageNeeded(BaseException):
+    """No Exception, so that it passes through the handlers of pipelines and users."""
+
+
+class _Unopened(Deferred):
+    def resolve(self) -> Any:
+        raise _ImageNeeded
+
+
+class Ruler:
+    """Runs as little of a dataset's pipeline as it takes to learn the length of one field."""
+
+    def __init__(self, dataset: Any, field: str) -> None:
+        self._dataset, self._field = dataset, field
+        self._paddings = paddings_of(dataset)
+        self._stages = list(self._needed_stages(dataset)) if is_built_in_reader(dataset) else None
+
+    def _needed_stages(self, dataset: Any) -> Iterator[Stage]:
+        for stage in dataset.pipeline.stages:
+            targets = {stage.outputs.get(key, key) for key in stage.writes or ()}
+            only_perturbs = (
+                is_built_in(type(stage.processor))
+                and not stage.deterministic
+                and stage.writes is not None
+                and targets <= {*stage.sources(filter(None, targets))}
+                and not getattr(stage.processor, "padding", None)
+            )
+            if not (stage.takes_files or only_perturbs):
+                yield stage
+
+    def lengths(self, samples: list[Any], numbers: list[int]) -> np.ndarray:
+        draws = Draws(getattr(self._dataset, "seed", 0))
+        chunk = fetch(self._dataset, samples, draws, Stats()) if self._stages is None else self._run(samples, draws)
+        if WHOLE in chunk.columns:
+            chunk.columns = {
+                self._field: [as_record(sample).get(self._field, ABSENT) for sample in chunk.columns[WHOLE]]
+            }
+        if chunk.indices and (self._field not in chunk.columns or self._field in chunk.patchy):
+            raise ConfigError(
+                f"not every sample has {self._field!r}.{suggest(self._field, chunk.columns)}", "bucket_by"
+            )
+        found = dict(zip(chunk.indices, self._lengths_in(chunk), strict=True))
+        return np.array([found.get(number, DROPPED) for number in numbers], np.int32)
+
+    def _run(self, samples: list[Any], draws: Draws) -> Chunk:
+        chunk: Chunk = self._dataset.read(samples, draws, Stats())
+        for key in [key for key, column in chunk.columns.items() if has_deferred(column)]:
+            chunk.columns[key] = [_Unopened()] * len(chunk)
+        for stage in self._stages or ():
+            with suppress(_ImageNeeded):
+                chunk = Pipeline([stage]).run(replace(chunk, columns=dict(chunk.columns), patchy=set(chunk.patchy)))
+        return chunk
+
+    def _lengths_in(self, chunk: Chunk) -> list[int]:
+        if not chunk.indices:
+            return []
+        for padding in self._paddings:
+            if self._field in padding.keys and (lengths := _unpadded(chunk, padding)) is not None:
+                return lengths
+        try:
+            return [_length(value) for value in entries(chunk.columns[self._field])]
+        except TypeError:
+            raise ConfigError(
+                f"{self._field!r} has no length: it must be a text, list, tensor or whole number", "bucket_by"
+            ) from None
+
+
+def _length(value: Any) -> int:
+    if isinstance(value, str):
+        return len(value.split())
+    length = len(value) if getattr(value, "ndim", not isinstance(value, int)) else value.__index__()
+    if length < 0:
+        raise DataError(f"a length cannot be {length}")
+    return int(length)
+
+
+def _unpadded(chunk: Chunk, padding: Padding) -> list[int] | None:
+    """None if the processor did not return what it declares, as a subclass may not."""
+    if padding.length is not None:
+        column = chunk.columns.get(padding.length)
+        if column is None or padding.length in chunk.patchy:
+            return None
+        if isinstance(column, torch.Tensor):
+            return column.reshape(len(column), -1).sum(1).tolist()
+        return [int(torch.as_tensor(value).sum()) for value in column]
+    column = chunk.columns.get(padding.keys[0]) if padding.keys else None
+    if column is None or not all(isinstance(value, torch.Tensor) and value.ndim for value in entries(column)):
+        return None
+    return [int(value.nonzero()[:, 0].max()) + 1 if value.any() else 0 for value in entries(column)]
+
+
+def fit_padding(chunk: Chunk, paddings: list[Padding]) -> None:
+    """Make each padded field as long as its longest sample, and never shorter than 1."""
+    for padding in paddings:
+        lengths = _unpadded(chunk, padding)
+        if lengths is None:
+            continue
+        keys = [key for key in padding.keys if key in chunk.columns and key not in chunk.patchy]
+        fitted = {key: _fitted(chunk.columns[key], max(*lengths, 1)) for key in keys}
+        if all(column is not None for column in fitted.values()):
+            chunk.columns.update(fitted)  # type: ignore[arg-type]
+
+
+def _fitted(column: Column, longest: int) -> Column | None:
+    """None if more than padding would be cut off: a later stage has made something else of the field."""
+    if isinstance(column, list) and all(isinstance(value, list) for value in column):
+        return (
+            [value[:longest] for value in column]
+            if all(len(set(map(repr, value[longest:]))) < 2 for value in column)
+            else None
+        )
+    if isinstance(column, list):
+        if not all(isinstance(value, torch.Tensor) and value.ndim for value in column):
+            return None
+        column = pad_sequence(column, batch_first=True)
+    if column.ndim < 2:
+        return None
+    excess = column[:, longest:]
+    return column[:, :longest].contiguous() if not excess.numel() or (excess == excess.flatten()[0]).all() else None

@@ -1,0 +1,223 @@
+"""The loader: epochs, counts, keeping ranks in step, and resuming."""
+
+import operator
+import warnings
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import torch
+import torch.distributed
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from ...core.errors import DataError
+from ...core.randomness import Draws
+from ...core.stats import Stats
+from . import state
+from .batching import Loaded
+from .schedule import IndexSchedule, Ranks, Task
+from .streaming import StreamSchedule
+from .workers import Processes, Threads, Workers
+
+_WARN_IF_KEPT_UNDER = 0.1
+
+
+@dataclass
+class WorkerChoice:
+    """How a loader does its work, and why."""
+
+    kind: str
+    count: int
+    reason: str
+    prefetch: int = 2
+    context: Any = None
+
+    def start(self, job: Any) -> Workers:
+        if self.kind == "processes":
+            return Processes(job, self.count, self.prefetch, self.context)
+        return Threads(job, self.count, self.prefetch) if self.kind == "threads" else Workers(job)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.count} {self.kind}, because {self.reason}" if self.count else f"no workers, because {self.reason}"
+        )
+
+
+@dataclass(eq=False, repr=False)
+class Loader:
+    """Each loop over it is one epoch. `build_loader` makes one."""
+
+    dataset: Any
+    workers: WorkerChoice
+    seed: int
+    training: bool
+    steps_per_epoch: int | None
+    pin_memory: bool
+    _ranks: Ranks
+    _schedule: IndexSchedule | StreamSchedule
+    _job: Any
+    _settings: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        self._progress = state.Progress()
+        self._begun = False
+        self._loops = 0
+
+    @cached_property
+    def _running(self) -> Workers:
+        return self.workers.start(self._job)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in ("_running", "_agreement_group")}
+
+    def close(self) -> None:
+        """Stop the workers now, not when the loader is collected. Another loop starts them again."""
+        self._loops += 1
+        if "_running" in vars(self):
+            vars(self).pop("_running").close()
+
+    @property
+    def rank(self) -> int:
+        return self._ranks.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._ranks.world_size
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that is under way, or the next one if the last loop ran to its end."""
+        return self._progress.epoch + self._progress.finished
+
+    @property
+    def stats(self) -> Stats:
+        """This rank's counts, for the batches given out so far in the latest epoch."""
+        return deepcopy(self._progress.stats)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next loop. After `load_state_dict`, the saved epoch keeps its position."""
+        if self._begun or self._progress.finished or epoch != self._progress.epoch:
+            self._progress, self._begun = state.Progress(operator.index(epoch)), False
+
+    def __len__(self) -> int:
+        """The steps that are planned. On a single rank, a batch that is wholly dropped is left out."""
+        if self.steps_per_epoch is not None:
+            return self.steps_per_epoch
+        if isinstance(self._schedule, StreamSchedule):
+            raise TypeError("a loader over a stream has no length, unless it is given `steps_per_epoch`")
+        return self._schedule.steps(Draws(self.seed, self.epoch))
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._begun or self._progress.finished:
+            self._progress = state.Progress(self._progress.epoch + 1)
+        self._begun = True
+        loop = self._loops = self._loops + 1
+        progress = self._progress
+        for batch in self._batches(progress):
+            yield pin_memory(batch) if self.pin_memory else batch
+            if loop != self._loops:
+                raise RuntimeError(
+                    "this loop over the loader has been replaced by a later one, or the loader was closed"
+                )
+        progress.finished = True
+        self._check_counts(progress.stats)
+
+    def _batches(self, progress: state.Progress) -> Iterator[Any]:
+        draws = Draws(self.seed, progress.epoch)
+        tasks = self._schedule.tasks(draws)
+        results = self._running.run(islice(tasks, progress.step, self.steps_per_epoch))
+        spares = islice(self._spares(draws), progress.spares, None)
+        needs_every_step = self.world_size > 1 or self.steps_per_epoch is not None
+        while True:
+            loaded = next(results, None)
+            if not self._takes_step(progress.step, has_own=loaded is not None):
+                break
+            batch, stats = loaded or Loaded(None, Stats())
+            if batch is None and needs_every_step:
+                batch = self._spare_batch(spares, progress)
+            progress.step += 1
+            progress.stats += stats
+            if batch is not None:
+                yield batch
+        if self.steps_per_epoch and not self.training and next(tasks, None) is not None:
+            warnings.warn(
+                f"steps_per_epoch={self.steps_per_epoch} ended this evaluation before the data did",
+                stacklevel=3,
+            )
+
+    def _takes_step(self, step: int, has_own: bool) -> bool:
+        if self.steps_per_epoch is not None:
+            return step < self.steps_per_epoch
+        if self.world_size == 1 or isinstance(self._schedule, IndexSchedule):
+            return has_own
+        anyone_has = torch.tensor(int(has_own), device="cpu")
+        torch.distributed.all_reduce(anyone_has, torch.distributed.ReduceOp.MAX, self._agreement_group)
+        return bool(anyone_has)
+
+    @cached_property
+    def _agreement_group(self) -> Any:
+        """A group of our own on the CPU, so that this neither waits for the GPU nor mixes with the trainer's calls."""
+        return torch.distributed.new_group(backend="gloo")
+
+    def _spares(self, draws: Draws) -> Iterator[Task | None]:
+        """Without end. None marks each time that all the samples have come."""
+        while True:
+            yield from self._schedule.spares(draws)
+            yield None
+            draws = draws.branch("again")
+
+    def _spare_batch(self, spares: Iterator[Task | None], progress: state.Progress) -> Any:
+        """Other samples in training, and a filler in evaluation. Neither is counted."""
+        tried, rounds = Stats(), 0
+        while rounds < 2:  # The first may have been nearly used up.
+            task = next(spares)
+            progress.spares += 1
+            if task is None:
+                rounds += 1
+                tried = tried if rounds == 2 else Stats()
+                continue
+            batch, stats = self._running.do(task._replace(is_filler=not self.training))
+            if batch is not None:
+                return batch
+            tried += stats
+        raise _nothing_left(tried)
+
+    def _check_counts(self, stats: Stats) -> None:
+        if stats.read and not stats.kept and self.world_size == 1:
+            raise _nothing_left(stats)
+        if stats.kept < stats.read * _WARN_IF_KEPT_UNDER:
+            warnings.warn(f"Nearly all samples were dropped: {'; '.join(str(stats).splitlines())}", stacklevel=3)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch given out. Plain values: it goes into any checkpoint, or into JSON."""
+        return state.save(self._progress, self.rank, self._traits(self._progress.epoch))
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """The next loop gives the rest of the saved epoch. The number and kind of workers may differ."""
+        progress, traits = state.read(saved, self.rank)
+        state.require_same(traits, self._traits(progress.epoch))
+        self._progress, self._begun = progress, False
+        self._loops += 1
+
+    @cached_property
+    def _dataset_traits(self) -> dict[str, Any]:
+        return state.describe_dataset(self.dataset)
+
+    def _traits(self, epoch: int) -> dict[str, Any]:
+        traits = self._settings | self._dataset_traits
+        if isinstance(self._schedule, IndexSchedule) and not self._schedule.splits_itself:
+            traits["the order of the samples"] = self._schedule.order_digest(Draws(self.seed, epoch))
+        return traits
+
+    def __repr__(self) -> str:
+        return f"Loader({self.dataset!r}; {self.workers})"
+
+
+def _nothing_left(stats: Stats) -> DataError:
+    if not stats.read:
+        return DataError("the dataset has no samples")
+    causes = ", ".join(f"{count:,} by {member!r}" for member, count in stats.dropped.items())
+    return DataError(f"all {stats.read:,} samples were dropped: {causes}")

@@ -1,0 +1,147 @@
+"""A loader's position as plain values, and the check that it is resumed on the same data."""
+
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest
+
+from ...core.errors import ConfigError
+from ...core.stats import Stats
+from ..base import BaseDataset
+from ..members import members_of
+from .fetching import is_built_in_reader, is_concatenation, is_subset
+
+FORMAT_VERSION = 1
+# A run may move to another machine, and these change no batch.
+_LOCATIONS = ("data_dir", "cache", "annotations", "images")
+
+
+@dataclass
+class Progress:
+    epoch: int = 0
+    step: int = 0
+    """Tasks done in this epoch."""
+    spares: int = 0
+    """Spare tasks used up, and with them the place of the next."""
+    finished: bool = False
+    stats: Stats = field(default_factory=Stats)
+
+
+def digest(value: Any) -> str:
+    return xxh3_64_hexdigest(value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode())
+
+
+def describe_dataset(dataset: Any, name: str = "the dataset") -> dict[str, Any]:
+    """What a resumed run must have in common with the saved one, under names that explain a difference."""
+    if is_subset(dataset):
+        return {f"the subset of {name}": digest(np.asarray(dataset.indices))} | describe_dataset(dataset.dataset, name)
+    if is_concatenation(dataset):
+        parts = [describe_dataset(part, f"part {i} of {name}") for i, part in enumerate(dataset.datasets)]
+        return {f"the weights of {name}": getattr(dataset, "weights", None)} | {
+            k: v for part in parts for k, v in part.items()
+        }
+    traits: dict[str, Any] = {}
+    source = dataset.records if is_built_in_reader(dataset) else dataset
+    traits[f"the number of samples in {name}"] = len(source) if hasattr(source, "__len__") else None
+    if is_built_in_reader(dataset):
+        traits[f"the content of the records of {name}"] = digest(source.fingerprint())
+    if isinstance(dataset, BaseDataset):
+        traits[f"the split of {name}"] = dataset.dataset_type
+        for key, value in vars(dataset.entry).items():
+            if key not in (*_LOCATIONS, "processors", "batch_processors"):
+                traits[f"`{key}` in the config of {name}"] = digest(value)
+    if members := members_of(dataset):
+        specs = members.specs | members.batch_specs
+        traits[f"the processors of {name}"] = list(specs)
+        traits |= {
+            f"the config of {member!r} in {name}": digest(_portable(vars(spec))) for member, spec in specs.items()
+        }
+    return traits
+
+
+def _portable(value: Any) -> Any:
+    """Config values without the folders of absolute paths, or the addresses of objects."""
+    if isinstance(value, dict):
+        return sorted((str(key), _portable(item)) for key, item in value.items())
+    if isinstance(value, list):
+        return list(map(_portable, value))
+    if isinstance(value, str | PurePath):
+        return PurePath(value).name if PurePath(value).is_absolute() else str(value)
+    return value if isinstance(value, int | float | None) else type(value).__qualname__
+
+
+def save(progress: Progress, rank: int, traits: Mapping[str, Any]) -> dict[str, Any]:
+    stats = progress.stats
+    return {
+        "version": FORMAT_VERSION,
+        "epoch": progress.epoch,
+        "step": progress.step,
+        "spares": progress.spares,
+        "finished": progress.finished,
+        "rank": rank,
+        "stats": {
+            "read": stats.read,
+            "kept": stats.kept,
+            "dropped": dict(stats.dropped),
+            "counters": dict(stats.counters),
+            "custom": {
+                member: {
+                    "module": type(own).__module__,
+                    "class": type(own).__qualname__,
+                    "fields": deepcopy(vars(own)),
+                }
+                for member, own in stats.custom.items()
+            },
+        },
+        "traits": dict(traits),
+    }
+
+
+def read(state: Any, rank: int) -> tuple[Progress, dict[str, Any]]:
+    """The position and traits. Another rank's state has the same position, but its counts are that rank's."""
+    version = state.get("version") if isinstance(state, Mapping) else None
+    if not isinstance(version, int):
+        raise ConfigError("this is not the state of an mmproc loader: it has no `version`")
+    if version > FORMAT_VERSION:
+        raise ConfigError(f"the loader's state has format version {version}, from a later mmproc. Upgrade mmproc.")
+    try:
+        progress = Progress(int(state["epoch"]), int(state["step"]), finished=bool(state["finished"]))
+        if state["rank"] == rank:
+            saved = state["stats"]
+            custom = {member: _statistic(own) for member, own in saved["custom"].items()}
+            progress.stats = Stats(
+                saved["read"], saved["kept"], Counter(saved["dropped"]), Counter(saved["counters"]), custom
+            )
+            progress.spares = int(state["spares"])
+        return progress, dict(state["traits"])
+    except (KeyError, TypeError) as error:
+        raise ConfigError(f"the loader's state is damaged: {type(error).__name__}: {error}") from None
+
+
+def _statistic(saved: Mapping[str, Any]) -> Any:
+    """Of a class that is loaded already. A state imports nothing and calls no constructor."""
+    cls: Any = sys.modules.get(saved["module"].replace("__mp_main__", "__main__"))
+    for name in saved["class"].split("."):
+        cls = getattr(cls, name, None)
+    if not (isinstance(cls, type) and hasattr(cls, "merge")):
+        raise ConfigError(
+            f"the loader's state has statistics of {saved['module']}.{saved['class']}. Import that first."
+        )
+    statistic: Any = object.__new__(cls)
+    vars(statistic).update(deepcopy(saved["fields"]))
+    return statistic
+
+
+def require_same(saved: Mapping[str, Any], current: Mapping[str, Any]) -> None:
+    for name in (*current, *saved):
+        before, now = saved.get(name), current.get(name)
+        if before != now:
+            is_digest = isinstance(now, str) and len(now) == 16
+            detail = "has changed" if is_digest else f"was {before!r} and is now {now!r}"
+            raise ConfigError(f"the loader cannot resume from this state: {name} {detail}")

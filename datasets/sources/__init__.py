@@ -1,0 +1,1 @@
+"""Reading records from files. A record is a dict of plain values."""

@@ -1,0 +1,134 @@
+"""What every source of records offers."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import accumulate, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from xxhash import xxh3_64_hexdigest
+
+from ...core.errors import DataError
+
+Record = Mapping[Any, Any]
+_HEAD = 100
+
+
+class Source:
+    default_fields: Mapping[str, str | int] | None = None
+    """Sample key: column, for a config without `fields`. None takes every column under its own name."""
+    runs_user_code = False
+
+    def head(self) -> list[tuple[str, Record]]:
+        """The first readable records, each with its place: enough to tell which columns there are."""
+        raise NotImplementedError
+
+    def fingerprint(self) -> Any:
+        """Plain values that change with the content, and not with where the files lie."""
+        return None
+
+
+class Records(Source):
+    """Records by number. They sit in flat memory, which forked workers share without copying."""
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def read(self, indices: Sequence[int]) -> list[Record]:
+        raise NotImplementedError
+
+    def where(self, index: int) -> str:
+        """The file and line, for an error."""
+        raise NotImplementedError
+
+    def __getitem__(self, index: int) -> Record:
+        return self.read([range(len(self))[index]])[0]
+
+    def head(self) -> list[tuple[str, Record]]:
+        found, failures = [], []
+        # A user's dataset may take long over each sample.
+        for index in range(min(len(self), 1 if self.runs_user_code else _HEAD)):
+            try:
+                found.append((self.where(index), self[index]))
+            except DataError as error:  # Unless all are bad, it is reported when its turn comes.
+                failures.append(DataError(f"{self.where(index)}: {error}"))
+        if failures and not found:
+            raise failures[0]
+        return found
+
+
+class Streamed(NamedTuple):
+    """A record of a stream. It is parsed only by the worker that gets it."""
+
+    number: int
+    """Unique in the stream, whatever the order of its files. The sample's draws go by it."""
+    where: str
+    raw: Any
+
+
+class Stream(Source):
+    """Records that can only be read front to back."""
+
+    shard_count = 1
+
+    def scan(self, shard: int) -> Iterator[Streamed]:
+        raise NotImplementedError
+
+    def parse(self, item: Streamed) -> Any:
+        return item.raw
+
+    def set_epoch(self, epoch: int) -> None:
+        pass
+
+    def head(self) -> list[tuple[str, Record]]:
+        found = []
+        for item in islice(self.scan(0), _HEAD):
+            with suppress(DataError):
+                found.append((item.where, self.parse(item)))
+        return found
+
+
+class FileStream(Stream):
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._paths = paths
+        self.shard_count = len(paths)
+
+    def fingerprint(self) -> Any:
+        """Only the start of each file is hashed, since shards may come to terabytes."""
+        found = []
+        for path in self._paths:
+            with path.open("rb") as stream:
+                found.append((path.stat().st_size, xxh3_64_hexdigest(stream.read(1 << 16))))
+        return found
+
+
+class JoinedRecords(Records):
+    """Several files, one after the other."""
+
+    def __init__(self, parts: Sequence[Records]) -> None:
+        self._parts = parts
+        self._starts = list(accumulate(map(len, parts), initial=0))
+        self.default_fields = parts[0].default_fields
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def fingerprint(self) -> Any:
+        return [part.fingerprint() for part in self._parts]
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        part = bisect_right(self._starts, index) - 1
+        return part, index - self._starts[part]
+
+    def read(self, indices: Sequence[int]) -> list[Record]:
+        places = list(map(self._locate, indices))
+        by_part: dict[int, list[int]] = {}
+        for part, index in places:
+            by_part.setdefault(part, []).append(index)
+        records = {part: iter(self._parts[part].read(wanted)) for part, wanted in by_part.items()}
+        return [next(records[part]) for part, _ in places]
+
+    def where(self, index: int) -> str:
+        part, index = self._locate(index)
+        return self._parts[part].where(index)

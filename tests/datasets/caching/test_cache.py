@@ -1,0 +1,269 @@
+import importlib
+import multiprocessing
+import os
+import random
+import shutil
+import signal
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from mmproc import Sample, build_loader, registry
+from mmproc.datasets.caching import encoding, fingerprint
+from mmproc.datasets.caching.store import Store
+from mmproc.processors import BaseProcessor
+from mmproc.processors.image.decoding import ImageFile
+from support import NORMALIZE, assert_same, chain, dataset_in, differ, noise, spec
+
+CACHE = {"dir": ".cache"}
+EVAL = chain(spec("Resize", size=24), spec("CenterCrop", size=20), "ToTensor", NORMALIZE)
+TRAIN = chain(spec("RandomResizedCrop", size=20), "RandomHorizontalFlip", "ToTensor")
+MIXED = chain(spec("Resize", size=24), spec("RandomCrop", size=20), spec("ColorJitter", hue=0.2), "ToTensor")
+REDUCED = chain(spec("RandomResizedCrop", size=6), "ToTensor", reduced_decode=True)
+COSTLY = """
+from mmproc import registry
+from mmproc.processors import BaseProcessor
+
+CALLS = []
+
+def helper(text):
+    return len(text) + {offset}
+
+@registry.register_processor("costly", replace=True)
+class Costly(BaseProcessor):
+    deterministic = True
+
+    def __call__(self, item):
+        CALLS.append(item["id"])
+        words = (self.data_dir + "/" + self.config.word_file)
+        with open(words) as file:
+            size = len(file.read())
+        return None if item["id"] == 3 else {{"n": helper(item["text"]) + self.config.add + size + item["image"].width}}
+"""
+
+
+def epochs(folder, processors, count=2, cache=CACHE, **options):
+    loader = build_loader(dataset_in(folder, processors=processors, cache=cache), 5, shuffle=True, **options)
+    return [list(loader) for _ in range(count)]
+
+
+def stored_bytes(folder):
+    return sum(file.stat().st_size for file in (folder / ".cache").rglob("*") if file.is_file())
+
+
+@pytest.fixture
+def decodes(monkeypatch):
+    calls, decode = [], ImageFile.decode_jpeg
+    monkeypatch.setattr(ImageFile, "decode_jpeg", lambda self, *args: calls.append(str(self)) or decode(self, *args))
+    return calls
+
+
+@pytest.mark.parametrize("steps", [EVAL, TRAIN, MIXED, REDUCED])
+def test_results_equal_the_uncached_ones_and_later_runs_decode_nothing(photos, decodes, steps):
+    processors = {"draw": {"type": "draw_from_all"}, "p": steps}
+    expected = epochs(photos, processors, cache=None)
+    assert_same(epochs(photos, processors, num_workers=2), expected)
+    decodes.clear()
+    assert_same(epochs(photos, processors), expected)
+    assert decodes == []
+
+
+def test_pixels_are_stored_as_uint8_after_the_fixed_steps(photos):
+    epochs(photos, {"p": EVAL})
+    (entries,) = photos.glob(".cache/*/entries")
+    assert entries.stat().st_size == 12 * (20 * 20 * 3 + 24)
+
+
+def test_spawned_workers_share_it(photos, decodes):
+    expected = epochs(photos, {"p": EVAL}, num_workers=1, multiprocessing_context="spawn")
+    assert_same(epochs(photos, {"p": EVAL}), expected)
+    assert decodes == []
+
+
+def test_an_edited_image_is_decoded_again_even_with_its_old_date(photos, decodes):
+    path = photos / "img" / "2.jpg"
+    before, status = epochs(photos, {"p": EVAL}), path.stat()
+    noise(46, 68, seed=99).save(path)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    decodes.clear()
+    after = epochs(photos, {"p": EVAL})
+    assert decodes == [str(path)] and differ(after, before)
+    assert_same(after, epochs(photos, {"p": EVAL}, cache=None))
+
+
+def test_other_params_and_library_versions_get_other_entries(photos, decodes, monkeypatch):
+    epochs(photos, {"p": EVAL})
+    bicubic = {"p": chain(spec("Resize", size=24, interpolation="bicubic"), *EVAL["params"]["transforms"][1:])}
+    assert_same(epochs(photos, bicubic), epochs(photos, bicubic, cache=None))
+    decodes.clear()
+    monkeypatch.setattr(fingerprint, "version", lambda name: "99")
+    fingerprint.environment.cache_clear()
+    epochs(photos, {"p": EVAL})
+    fingerprint.environment.cache_clear()
+    assert len(decodes) == 12
+
+
+def test_a_deterministic_stage_runs_once_until_anything_it_depends_on_changes(photos, monkeypatch):
+    monkeypatch.syspath_prepend(photos)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def calls(add=0, offset=0):
+        (photos / "costly_plugin.py").write_text(COSTLY.format(offset=offset))
+        sys.modules.pop("costly_plugin", None)
+        importlib.invalidate_caches()
+        plugin = importlib.import_module("costly_plugin")
+        processors = {"costly": spec("costly", add=add, word_file="words.txt"), "p": EVAL}
+        result, count = epochs(photos, processors), len(plugin.CALLS)
+        assert_same(result, epochs(photos, processors, cache=None))
+        return count
+
+    (photos / "words.txt").write_text("a")
+    assert [calls(), calls(), calls(add=1), calls(offset=1), calls()] == [12, 0, 12, 12, 0]
+    (photos / "words.txt").write_text("ab")
+    assert calls() == 12
+    noise(9, 9).save(photos / "img" / "0.jpg")
+    (photos / "train.jsonl").write_text((photos / "train.jsonl").read_text().replace('"id": 5', '"id": 55'))
+    assert calls() == 2
+
+
+def test_a_notebook_class_is_told_apart_by_its_code_and_constants():
+    def of(body, factor=2):
+        scope = {"__name__": "notebook", "BaseProcessor": BaseProcessor, "FACTOR": factor}
+        exec(f"class Mine(BaseProcessor):\n def __call__(self, item): return {body}", scope)
+        return fingerprint.processor_fingerprint(scope["Mine"](), {}, None)
+
+    assert of("item * FACTOR") == of("item * FACTOR")
+    assert (
+        len(
+            {
+                of("item * FACTOR"),
+                of("item + FACTOR"),
+                of("item * FACTOR", 3),
+                of("item in {1, 2}"),
+                of("item in {1, 3}"),
+            }
+        )
+        == 5
+    )
+
+
+def test_counts_and_stages_after_a_random_one_are_not_cached(photos):
+    @registry.register_processor("counting")
+    class Counting(BaseProcessor):
+        deterministic = True
+
+        def __call__(self, item):
+            self.count("seen")
+            return {}
+
+    counting = {"type": "counting"}
+    dataset = dataset_in(
+        photos, cache=CACHE, processors={"a": counting, "draw": {"type": "draw_from_all"}, "b": counting}
+    )
+    loader = build_loader(dataset, 5)
+    assert [list(loader) and loader.stats.counters["a.seen"] for _ in range(2)] == [12, 12]
+    assert ["cached" in str(stage) for stage in dataset.pipeline.stages] == [True, False, False]
+
+
+def test_values_come_back_as_they_were():
+    value = {
+        "plain": [None, True, 1, 2.5, "é\ud800", (1, ["list"])],
+        "tensors": Sample(a=torch.ones(2, 3, dtype=torch.bfloat16).T, b=torch.tensor(3), c=torch.empty(0, 4)),
+        "numpy": [np.arange(6, dtype=np.int16).reshape(2, 3).T, np.float32(2)],
+        7: noise(3, 2),
+    }
+    again = encoding.decode(memoryview(b"".join(encoding.encode(value))))
+    assert_same(again, value)
+    assert [type(part) for part in (again["plain"][5], again["tensors"], again["numpy"][1])] == [
+        tuple,
+        Sample,
+        np.float32,
+    ]
+    with pytest.raises(encoding.NotStorable):
+        encoding.encode({"set": {1}})
+
+
+def test_damage_of_any_kind_is_recomputed(photos):
+    expected = epochs(photos, {"p": EVAL}, count=1)
+    for seed in range(40):
+        rng = random.Random(seed)
+        path = rng.choice(sorted(photos.glob(".cache/*/*")))
+        data = bytearray(path.read_bytes())
+        used = np.flatnonzero(np.frombuffer(data, np.uint8)).tolist()
+        for at in rng.sample(used, min(len(used), 5)):
+            data[at] ^= 1 << rng.randrange(8)
+        path.write_bytes(data[: rng.choice([len(data), rng.randrange(len(data))])])
+        assert_same(epochs(photos, {"p": EVAL}, count=1), expected)
+
+
+@pytest.mark.parametrize("damage", ["overwrite", "truncate", "delete"])
+def test_damage_between_epochs(photos, damage):
+    loader = build_loader(dataset_in(photos, processors={"p": EVAL}, cache=CACHE), 12)
+    expected, _ = list(loader), list(loader)
+    (entries,) = photos.glob(".cache/*/entries")
+    if damage == "delete":
+        shutil.rmtree(photos / ".cache")
+    else:
+        entries.write_bytes(bytes(entries.stat().st_size if damage == "overwrite" else 0))
+    assert_same(list(loader), expected)
+
+
+def test_the_cap_holds_and_unused_stores_make_room(photos, caplog, decodes):
+    cache = CACHE | {"max_gb": 0.00024}
+    assert_same(epochs(photos, {"p": TRAIN}, cache=cache), epochs(photos, {"p": TRAIN}, cache=None))
+    assert 100_000 < stored_bytes(photos) <= 240_000 and "reached its cap" in caplog.text
+    decodes.clear()
+    epochs(photos, {"p": EVAL}, cache=cache)
+    assert len(decodes) == 12 and stored_bytes(photos) <= 240_000
+
+
+def value_of(number):
+    return np.random.default_rng(number).bytes(20_000)
+
+
+def write_entries(root, numbers, started=None, file_limit=None):
+    if file_limit:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_FSIZE, (file_limit, file_limit))
+    store = Store(root, "0" * 32, 1024, 10**9)
+    for number in numbers:
+        store.put(value_of(number)[:16], [value_of(number)])
+        if started and number == 20:
+            started.set()
+
+
+def intact_entries(root, count):
+    store = Store(root, "0" * 32, 1024, 10**9)
+    found = {number: store.get(value_of(number)[:16]) for number in range(count)}
+    assert all(value is None or value == value_of(number) for number, value in found.items())
+    return sum(value is not None for value in found.values())
+
+
+def test_two_writers_of_which_one_is_killed(tmp_path):
+    context = multiprocessing.get_context("fork")
+    started = context.Event()
+    doomed = context.Process(target=write_entries, args=(tmp_path, list(range(300)) * 50, started))
+    other = context.Process(target=write_entries, args=(tmp_path, range(599, 299, -1)))
+    doomed.start()
+    other.start()
+    assert started.wait(60)
+    os.kill(doomed.pid, signal.SIGKILL)
+    doomed.join()
+    other.join()
+    assert intact_entries(tmp_path, 600) > 300
+    write_entries(tmp_path, range(600))
+    assert intact_entries(tmp_path, 600) == 600
+
+
+def test_a_full_disk_stops_the_writing_and_nothing_else(tmp_path):
+    writer = multiprocessing.get_context("fork").Process(
+        target=write_entries, args=(tmp_path, range(30), None, 250_000)
+    )
+    writer.start()
+    writer.join()
+    assert (writer.exitcode, intact_entries(tmp_path, 30)) == (0, 12)
+    write_entries(tmp_path, range(30))
+    assert intact_entries(tmp_path, 30) == 30

@@ -1,0 +1,204 @@
+import random
+from collections import Counter
+from itertools import chain as flatten
+
+import pytest
+import torch
+from torch.utils import data
+
+from mmproc import ConfigError, DataError, build_loader, registry
+from mmproc.datasets import BatchSampler, Collator, Mix
+from mmproc.processors import BaseProcessor
+from mmproc.processors.image.decoding import ImageFile
+from support import (
+    assert_same,
+    chain,
+    dataset_in,
+    dataset_of,
+    differ,
+    ids,
+    numbered,
+    numbered_records,
+    public,
+    spec,
+    vocab_spec,
+)
+
+DRAW = {"type": "draw_from_all"}
+
+
+def all_ids(batches):
+    return list(flatten.from_iterable(ids(batches)))
+
+
+def test_the_last_batch_is_kept_dropped_or_padded():
+    dataset = numbered(5)
+    assert ids(build_loader(dataset, 2)) == [[0, 1], [2, 3], [4]]
+    assert ids(loader := build_loader(dataset, 2, drop_last=True)) == [[0, 1], [2, 3]] and len(loader) == 2
+    padded = list(loader := build_loader(dataset, 3, pad_last=True))
+    assert (ids(padded)[1], padded[1].valid.tolist(), loader.stats.kept) == ([3, 4, 3], [True, True, False], 5)
+    *_, (x, valid) = build_loader(data.TensorDataset(torch.arange(5)), 3, pad_last=True)
+    assert x[valid].tolist() == [3, 4]
+
+
+def test_each_epoch_has_its_own_order_unless_it_is_set():
+    loader = build_loader(numbered(30), 4, shuffle=True)
+    first, second = all_ids(loader), all_ids(loader)
+    assert sorted(first) == sorted(second) == list(range(30)) and first != second and loader.epoch == 2
+    loader.set_epoch(0)
+    assert all_ids(loader) == first
+
+
+@pytest.mark.parametrize("name", ["multi30k_captions.en.txt", "vqa2_questions.txt"])
+def test_buckets_leave_little_padding_and_differ_each_epoch(name):
+    path = public(f"text/{name}")
+    dataset = dataset_in(path.parent, annotations=name, processors={"words": vocab_spec()})
+    loader = build_loader(dataset, 64, shuffle=True, bucket_by="text")
+    first, second = list(loader), list(loader)
+    assert sum(len(batch.length) for batch in first) == len(dataset)
+    assert sum(batch.length.sum() for batch in first) > 0.95 * sum(batch.text.numel() for batch in first)
+    contents = [{frozenset(map(tuple, batch.tokens)) for batch in epoch} for epoch in (first, second)]
+    assert len(contents[0] & contents[1]) < 0.01 * len(first)
+    widths = [batch.text.shape[1] for batch in first]
+    assert widths not in (sorted(widths), sorted(widths, reverse=True))
+
+
+def test_random_plans_keep_every_promise():
+    for seed in range(150):
+        rng = random.Random(seed)
+        count, world_size = rng.randint(1, 60), rng.randint(1, 4)
+        options = {
+            "batch_size": rng.choice([None, 1, 3, 8]),
+            "max_tokens": rng.choice([None, 12, 40]),
+            "bucket_edges": rng.choice([None, [2, 5]]),
+            "shuffle": rng.random() < 0.7,
+        }
+        dataset = numbered(count, "val", words=vocab_spec(max_length=rng.choice([None, 20])))
+        loaders = [
+            build_loader(dataset, bucket_by="text", rank=r, world_size=world_size, **options) for r in range(world_size)
+        ]
+        epochs = [list(loader) for loader in loaders]
+        assert {len(epoch) for epoch in epochs} == {len(loaders[0])}
+        batches = list(flatten.from_iterable(epochs))
+        assert sorted(i for batch in batches for i in batch.id[batch.valid].tolist()) == list(range(count))
+        for batch in batches:
+            assert batch.text.shape[1] == batch.length.max()
+            assert batch.text.numel() <= (options["max_tokens"] or 999)
+            assert len(batch.id) <= (options["batch_size"] or 999)
+            assert not options["bucket_edges"] or len(torch.bucketize(batch.length, torch.tensor([2, 5])).unique()) == 1
+            for row, number in zip(batch.text, batch.id, strict=True):
+                whole = dataset[number].text
+                assert row[row > 0].tolist() == whole[whole > 0].tolist()
+
+
+def test_drop_last_does_not_always_drop_the_same_lengths():
+    loader = build_loader(numbered(23, words=vocab_spec()), 5, shuffle=True, drop_last=True, bucket_by="length")
+    seen = Counter(number for _ in range(30) for number in all_ids(loader))
+    assert len(seen) == 23 and seen.total() == 30 * 20
+
+
+def test_lengths_are_measured_once_and_decode_no_image(photos, monkeypatch):
+    calls = []
+
+    @registry.register_processor("looks")
+    class Looks(BaseProcessor):
+        def __call__(self, item):
+            return {"width": item["image"].width}
+
+    @registry.register_processor("letters")
+    class Letters(BaseProcessor):
+        def __call__(self, item):
+            calls.append(item["id"])
+            return {"letters": list(item["text"])}
+
+    processors = {
+        "a": {"type": "looks"},
+        "b": chain(spec("RandomResizedCrop", size=4), "ToTensor"),
+        "c": {"type": "letters"},
+    }
+    with monkeypatch.context() as patch:
+        patch.delattr(ImageFile, "read")
+        loader = build_loader(dataset_in(photos, processors=processors), 4, bucket_by="letters")
+    lengths = [len(letters) for _ in range(2) for batch in loader for letters in batch.letters]
+    assert lengths[:12] == sorted(lengths[:12], reverse=True) and len(calls) == 36
+
+
+def test_a_later_stages_work_is_not_cut_off_as_padding():
+    @registry.register_processor("end_marker")
+    class EndMarker(BaseProcessor):
+        def __call__(self, item):
+            return {"text": item["text"].index_fill(0, item["length"], 2)}
+
+    loader = build_loader(numbered(6, words=vocab_spec(), end={"type": "end_marker"}), 1, bucket_by="text")
+    assert all((batch.text == 2).sum() == 1 for batch in loader)
+
+
+def test_a_sample_past_the_budget_is_refused_unless_it_is_filtered(photos):
+    with pytest.raises(DataError, match=r"line 5.* length 6, more than max_tokens \(5\)"):
+        build_loader(dataset_in(photos), bucket_by="text", max_tokens=5)
+    dataset = dataset_in(photos, processors={"filter": spec("drop_ids", ids=[4, 9])})
+    loader = build_loader(dataset, bucket_by="text", max_tokens=5)
+    assert len(all_ids(loader)) == 10 and loader.stats.dropped == {"filter": 2}
+
+
+def test_subsets_and_weights():
+    loader = build_loader(numbered(50), 4, num_samples=10)
+    first, second = all_ids(loader), all_ids(loader)
+    assert len(set(first)) == 10 and first == sorted(first) and first != second
+    (batch,) = build_loader(numbered(3, draw=DRAW), 4000, weights=[1, 0, 3], num_samples=4000)
+    assert batch.id.bincount().tolist() == pytest.approx([1000, 0, 3000], abs=110)
+    assert len(batch.draws.unique(dim=0)) == 4000
+
+
+def test_a_mix_draws_by_weight_and_each_part_keeps_its_processors():
+    small = dataset_of(
+        [{"id": -1, "text": "A"}, {"id": -2, "text": "A"}], processors={"lower": {"type": "simple_word"}}
+    )
+    loader = build_loader(
+        Mix([small, numbered(98, filter=spec("drop_ids"))], [1, 4]), 10, bucket_by="text", shuffle=True
+    )
+    batches = list(loader)
+    seen = Counter(all_ids(batches))
+    assert (seen[-1], seen[-2], len(seen), loader.stats.counters["filter.seen"]) == (10, 10, 82, 80)
+    assert sum(batch.text.count("a") for batch in batches) == 20
+
+
+def test_a_users_sampler():
+    dataset = numbered(9)
+    assert ids(build_loader(dataset, 2, sampler=[8, 1, -9])) == [[8, 1], [0]]
+    assert ids(build_loader(dataset, batch_sampler=[[1], [2, 3]])) == [[1], [2, 3]]
+    one, other = (build_loader(dataset, 9, sampler=data.RandomSampler(dataset)) for _ in range(2))
+    assert ids(one) == ids(other) != ids(one)
+    distributed = data.DistributedSampler(dataset, num_replicas=3, rank=1)
+    assert all_ids(build_loader(dataset, 2, sampler=distributed, rank=1, world_size=3)) == list(distributed)
+
+
+def test_the_sampler_and_collation_work_in_a_plain_data_loader():
+    dataset = numbered(40, words=vocab_spec(), draw=DRAW)
+    options = {"shuffle": True, "seed": 0, "bucket_by": "text", "max_tokens": 30}
+    collator = Collator(dataset, cut_padding=True)
+    plain = data.DataLoader(dataset, batch_sampler=BatchSampler(dataset, **options), collate_fn=collator, num_workers=2)
+    ours = build_loader(dataset, **options)
+    first, second = list(plain), list(plain)
+    assert_same([first, second], [list(ours), list(ours)])
+    assert differ(first, second)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batch_size": 0}, "batch_size: must be a whole number"),
+        ({"num_workers": -1}, "num_workers: must be"),
+        ({"max_tokens": 9}, "max_tokens: needs `bucket_by`"),
+        ({"bucket_by": "txt"}, "bucket_by: .*Did you mean 'text'"),
+        ({"bucket_by": "text", "bucket_edges": [5, 2]}, "must rise"),
+        ({"weights": [1]}, "for each of the 4 samples"),
+        ({"rank": 2, "world_size": 2}, "rank: must be below"),
+        ({"world_size": 2}, "rank: is needed"),
+        ({"pad_last": True, "drop_last": True}, "pad_last"),
+        ({"sampler": [4]}, "the dataset has 4"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises(ConfigError, match=message):
+        list(build_loader(numbered_records(4), **options))
