@@ -1,0 +1,30 @@
+"""`mmproc profile`: the plan, and where the time goes."""
+
+from itertools import islice
+from textwrap import indent
+from time import perf_counter
+
+from mmproc.datasets import Loader
+from mmproc.datasets.loading.fetching import is_built_in_reader
+
+from .terminal import print_table
+
+
+def profile_stages(loader: Loader, most_batches: int) -> None:
+    plan = str(loader.dataset.pipeline) if is_built_in_reader(loader.dataset) else "the dataset's own __getitem__"
+    print(f"Plan:\n{indent(plan or 'no processors', '  ')}\nWorkers: {loader.workers}\n")
+
+    began = perf_counter()
+    next(iter(loader), None)
+    start_up = perf_counter() - began
+    began = perf_counter()
+    for _ in islice(loader, most_batches):
+        pass
+    seconds, stats = perf_counter() - began, loader.stats
+    loader.close()
+
+    total, samples = sum(stats.seconds.values()), max(stats.read, 1)
+    rows = [(stage, f"{spent / samples * 1e6:,.1f}", f"{spent / total:.0%}") for stage, spent in stats.seconds.items()]
+    print_table(("stage", "µs per sample", "share"), rows)
+    print("\nDecoding counts towards the first stage that reads the image.")
+    print(f"{stats.read:,} samples at {stats.read / seconds:,.0f} a second, after {start_up:.2f} s to start.")

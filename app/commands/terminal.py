@@ -1,0 +1,38 @@
+"""Progress bars and tables. Users' text is printed as it is, never read as markup."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+
+console = Console(markup=False, highlight=False, emoji=False)
+
+
+def with_progress(items: Iterable[Any], label: str) -> Iterator[Any]:
+    """The bar goes to standard error."""
+    try:
+        total = len(items)  # type: ignore[arg-type]
+    except TypeError:
+        total = None
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    # No thread to refresh it: worker processes are forked while it shows.
+    with Progress(*columns, console=Console(stderr=True), auto_refresh=False) as progress:
+        task, shown = progress.add_task(label, total=total), 0.0
+        for item in items:
+            yield item
+            progress.advance(task)
+            if progress.get_time() - shown > 0.1:
+                progress.refresh()
+                shown = progress.get_time()
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(*header, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        table.add_row(*row)
+    console.print(table)
