@@ -1,0 +1,101 @@
+"""JPEG files to batches: with no cache, cached, with a step of the user's, and from 12-megapixel photos."""
+
+import json
+import shutil
+from itertools import cycle, islice
+
+import torch
+from harness import Row, dataset_from, race, ratio_row, spec
+from image_peers import BATCH, MEAN, PILLOW, STD, WORKERS, data_loader, peers, pillow_chain
+from PIL import ImageOps
+from torchvision import transforms as v1
+
+from mmproc import build_loader, registry
+from mmproc.processors import BaseProcessor
+
+JITTER = {"brightness": 0.4, "contrast": 0.4, "saturation": 0.4, "hue": 0.1}
+
+
+@registry.register_processor("posterize")
+class Posterize(BaseProcessor):
+    def __call__(self, item):
+        return {"image": posterize(item["image"])}
+
+
+def posterize(image):
+    return ImageOps.posterize(image, 6)
+
+
+def chain(train, *extra, **params):
+    crop = [spec("RandomResizedCrop", size=224), "RandomHorizontalFlip"]
+    steps = crop if train else [spec("Resize", size=256), spec("CenterCrop", size=224)]
+    steps += [*extra, "ToTensor", spec("Normalize", mean=MEAN, std=STD)]
+    return {"image_processor": spec("torchvision_transforms", transforms=steps, **params)}
+
+
+def copies(sources, count, folder):
+    """Files of their own, so that no cache gets by on a few photos."""
+    folder.mkdir()
+    paths = [str(shutil.copy(source, folder / f"{i}.jpg")) for i, source in enumerate(islice(cycle(sources), count))]
+    (folder / "train.jsonl").write_text("".join(json.dumps({"image": path}) + "\n" for path in paths))
+    return paths
+
+
+def ours(folder, processors, batch_size=BATCH, worker_type="auto", **entry):
+    dataset = dataset_from(folder, "train.jsonl", processors, **entry)
+    return build_loader(dataset, batch_size, num_workers=WORKERS, worker_type=worker_type)
+
+
+def rows(setting):
+    folder = setting.scratch / "photos"
+    paths = copies(sorted((setting.data / "captions" / "images").glob("*.jpg")), 32 * BATCH, folder)
+    for train in (False, True):
+        yield from _plain_rows(setting, folder, paths, train)
+
+    contenders = {
+        "mmproc": ours(folder, chain(True, spec("ColorJitter", **JITTER), "posterize")),
+        PILLOW: data_loader(paths, pillow_chain(True, v1.ColorJitter(**JITTER), posterize)),
+    }
+    speeds, _ = race(contenders, len(paths), setting.rounds)
+    yield ratio_row("ColorJitter and a custom step", speeds["mmproc"], PILLOW, speeds[PILLOW], 1.1, 2)
+    del contenders
+    yield from _large_photo_rows(setting)
+
+
+def _plain_rows(setting, folder, paths, train):
+    name = "Train chain" if train else "Eval chain"
+    others = peers(paths, train)
+    contenders = {
+        "mmproc": ours(folder, chain(train)),
+        "processes": ours(folder, chain(train), worker_type="processes"),
+        "cached": ours(folder, chain(train), cache={"dir": "cache"}),
+    }
+    speeds, first_pass = race(contenders | others, len(paths), setting.rounds)
+    fastest = max(others, key=speeds.get)
+    bars = {contender: speeds[contender] for contender in ("mmproc", *others)}
+    yield Row(
+        name, f"{speeds['mmproc']:,.0f}/s", "; ".join(f"{peer}: {speeds[peer]:,.0f}/s" for peer in others), bars=bars
+    )
+    yield ratio_row(f"{name}, against Pillow", speeds["mmproc"], PILLOW, speeds[PILLOW], 2.4, 3.5)
+    yield ratio_row(f"{name}, against the fastest peer", speeds["mmproc"], fastest, speeds[fastest], 1.4, 2)
+    yield ratio_row(f"{name}, in processes", speeds["processes"], fastest, speeds[fastest], None)
+    yield ratio_row(
+        f"{name}, the epoch that fills the cache", len(paths) / first_pass["cached"], fastest, speeds[fastest], None
+    )
+    yield ratio_row(f"{name}, cached", speeds["cached"], fastest, speeds[fastest], *((5, 8) if train else (10, 20)))
+
+
+def _large_photo_rows(setting):
+    folder = setting.scratch / "large"
+    paths = copies(sorted((setting.data / "large_photos").glob("Ultra*.jpg")), 48, folder)
+    for train in (False, True):
+        name = f"12 megapixels, {'train' if train else 'eval'} chain"
+        exact, reduced = (ours(folder, chain(train, reduced_decode=on), 8) for on in (False, True))
+        contenders = {"exact": exact, "reduced": reduced, PILLOW: data_loader(paths, pillow_chain(train), 8)}
+        speeds, _ = race(contenders, len(paths), setting.rounds)
+        yield ratio_row(name, speeds["exact"], PILLOW, speeds[PILLOW], None)
+        yield ratio_row(f"{name}, reduced decode", speeds["reduced"], PILLOW, speeds[PILLOW], 3, 5)
+        gaps = torch.cat([one.image - other.image for one, other in zip(exact, reduced, strict=True)])
+        levels = (gaps.abs() * 255 * torch.tensor(STD)[:, None, None]).flatten()
+        error = f"mean {levels.mean():.2f}, 99% within {levels.quantile(0.99):.0f}, worst {levels.max():.0f}"
+        yield Row(f"{name}, reduced decode's error in 8-bit levels", error)
