@@ -6,7 +6,7 @@ The names here are imported when they are first used, so `import mmproc` and `mm
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from mmproc.core.errors import ConfigError, DataError, MMProcError, ProcessorError
+from mmproc.core.errors import BadSample, ConfigError, DataError, MMProcError, ProcessorError
 from mmproc.core.registry import registry
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "BadSample",
     "ConfigError",
     "DataError",
     "MMProcError",

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .errors import raise_with_context
+from .errors import BadSample, raise_with_context
 from .randomness import Draws
 from .stats import Stats
 
@@ -70,6 +70,7 @@ class Chunk:
     stats: Stats = field(default_factory=Stats)
     describe: Callable[[int], str] = _by_number
     """Names a sample, with its file and line, in an error."""
+    skips_faults: bool = False
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -110,18 +111,22 @@ class Chunk:
 
     def resolved(self) -> "Chunk":
         """This chunk, with the files that no stage has read loaded."""
-        for key, column in self.columns.items():
-            if has_deferred(column):
-                self.columns[key] = [
-                    self._resolved(value, index) for value, index in zip(column, self.indices, strict=True)
-                ]
-        return self
+        keys = [key for key, column in self.columns.items() if has_deferred(column)]
+        intact = []
+        for position, index in enumerate(self.indices if keys else ()):
+            try:
+                for key in keys:
+                    self.columns[key][position] = resolved(self.columns[key][position])
+                intact.append(position)
+            except Exception as error:
+                self.skip_or_raise(error, self.describe(index))
+        return self.take(intact) if keys else self
 
-    def _resolved(self, value: Any, index: int) -> Any:
-        try:
-            return resolved(value)
-        except Exception as error:
-            raise_with_context(error, self.describe(index))
+    def skip_or_raise(self, error: Exception, where: str) -> None:
+        """If this returns, the fault has been counted, and the caller leaves the sample out."""
+        if not (self.skips_faults and isinstance(error, BadSample)):
+            raise_with_context(error, where)
+        self.stats.skip(where, error)
 
     @staticmethod
     def join(parts: Sequence["Chunk"]) -> "Chunk":

@@ -28,6 +28,14 @@ class DataError(MMProcError, ValueError):
     """A record, image or model file that cannot be used."""
 
 
+class BadSample(DataError):
+    """The fault lies in this one sample, so `on_error: skip` may leave it out. It is counted under `cause`."""
+
+    def __init__(self, message: str, cause: str = "bad sample") -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
 class ProcessorError(MMProcError, RuntimeError):
     """A processor broke the contract, or raised an exception that would have ended a loop silently."""
 

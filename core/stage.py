@@ -1,13 +1,14 @@
 """One processor at work on a chunk: key mapping, seeding, merging, dropping and blame."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 
-from .chunk import Chunk, Column, Deferred, columns_of, entries, has_deferred, resolved
-from .errors import ProcessorError, raise_with_context
+from .chunk import Chunk, Column, columns_of, entries, has_deferred, resolved
+from .errors import BadSample, ProcessorError, raise_with_context
+from .item import Item
 from .processor import KEEP, Columns, checked_columns, claim, keys_read
 from .randomness import borrowed_globals, seed_globals
 from .stats import Stats, running_stage
@@ -16,52 +17,8 @@ MOST_DECODED_BYTES = 1 << 28
 """Past this many decoded pixels, the samples so far finish the pipeline before any more are decoded."""
 
 Result = dict[str, Any] | None
-
-
-class Item(dict[str, Any]):
-    """The dict that user code gets. Images are decoded when they are read, so a text stage decodes none."""
-
-    __slots__ = ("read",)
-
-    def __init__(self, row: Mapping[str, Any]) -> None:
-        super().__init__(row)
-        self.read: list[str] = []
-
-    def __getitem__(self, key: str) -> Any:
-        value = super().__getitem__(key)
-        self.read.append(key)
-        if isinstance(value, Deferred):
-            value = self[key] = value.resolve()
-        return value
-
-    def __iter__(self) -> Iterator[str]:
-        # Defining this makes dict(item) and {**item} go through __getitem__.
-        return super().__iter__()
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
-
-    def setdefault(self, key: str, default: Any = None) -> Any:
-        super().setdefault(key, default)
-        return self[key]
-
-    def pop(self, key: str, *default: Any) -> Any:
-        return resolved(super().pop(key, *default))
-
-    def copy(self) -> "Item":
-        return Item(self.undecoded())
-
-    def items(self) -> Any:
-        return dict(self).items()
-
-    def values(self) -> Any:
-        return dict(self).values()
-
-    def undecoded(self) -> dict[str, Any]:
-        return dict(super().items())
-
-    def __reduce__(self) -> Any:
-        return dict, (dict(self),)
+_SKIPPED: dict[str, Any] = {}
+"""The result for a sample whose fault has been counted already."""
 
 
 class Stage:
@@ -114,6 +71,9 @@ class Stage:
         rest = None
         if len(results) < len(chunk):
             chunk, rest = chunk.take(range(len(results))), chunk.take(range(len(results), len(chunk)))
+        if chunk.skips_faults and any(result is _SKIPPED for result in results):
+            chunk = chunk.take(position for position, result in enumerate(results) if result is not _SKIPPED)
+            results = [result for result in results if result is not _SKIPPED]
         chunk = self._keep(chunk, [result is not None for result in results])
         for key, column in columns_of([result for result in results if result is not None])[0].items():
             chunk.set_column(key, column)
@@ -127,13 +87,19 @@ class Stage:
         return kept
 
     def _try_whole(self, chunk: Chunk) -> dict[str, Any] | None:
-        """The batch path's columns, or None if the samples differ in their keys."""
+        """The batch path's columns, or None if the samples have to go through it singly."""
         if chunk.patchy and self.sources(chunk.patchy):
             return None
         try:
-            return self._call_batch(chunk, chunk.stats)
+            if not chunk.skips_faults:
+                return self._call_batch(chunk, chunk.stats)
+            columns = self._call_batch(chunk, counts := Stats())
+            chunk.stats += counts  # Only now, since a batch that fails is run again.
+            return columns
         except Exception as error:
             failure = error
+        if chunk.skips_faults and isinstance(failure, BadSample):
+            return None
         # Going through them singly raises for the sample that is at fault, if it is any one's.
         self._one_by_one(chunk)
         raise_with_context(
@@ -179,21 +145,24 @@ class Stage:
         token = running_stage.set((chunk.stats, self.name))
         try:
             with borrowed_globals() if seeds else nullcontext():
-                for position in range(len(chunk)):
-                    if self.batched:
-                        results += _split(self._call_batch(chunk.take([position]), chunk.stats), 1)
-                        continue
+                for position, index in enumerate(chunk.indices):
                     if seeds:
                         seed_globals(seeds[position])
-                    results.append(self._call(rows[position]))
-                    held += sum(getattr(column[position], "held_bytes", 0) for column in files)
-                    if held > MOST_DECODED_BYTES:
+                    try:
+                        results.append(
+                            self._call_singly(chunk, position) if self.batched else self._call(rows[position])
+                        )
+                    except Exception as error:
+                        chunk.skip_or_raise(error, f"stage {self.name!r}, {chunk.describe(index)}")
+                        results.append(_SKIPPED)
+                    if files and (held := held + _held_bytes(files, position)) > MOST_DECODED_BYTES:
                         break
-        except Exception as error:
-            raise_with_context(error, f"stage {self.name!r}, {chunk.describe(chunk.indices[len(results)])}")
         finally:
             running_stage.reset(token)
         return results
+
+    def _call_singly(self, chunk: Chunk, position: int) -> Result:
+        return _split(self._call_batch(chunk.take([position]), chunk.stats), 1)[0]
 
     def _call(self, row: dict[str, Any]) -> Result:
         item = Item(row)
@@ -230,6 +199,10 @@ class Stage:
             raise ProcessorError(f"`outputs` names {sorted(lacking)}, but the result has only {list(result)}")
         renamed = {key: value for key, value in result.items() if key not in self.outputs}
         return renamed | {target: result[key] for key, target in self.outputs.items() if target is not None}
+
+
+def _held_bytes(columns: list[Column], position: int) -> int:
+    return sum(getattr(column[position], "held_bytes", 0) for column in columns)
 
 
 def _split(columns: dict[str, Any], size: int) -> list[Result]:

@@ -27,6 +27,10 @@ class Stats:
     """Processors' own counters, as `member.counter`."""
     custom: dict[str, Any] = field(default_factory=dict)
     """Processors' own statistics objects, by member name."""
+    skipped: Counter[str] = field(default_factory=Counter)
+    """Samples that `on_error: skip` left out, by cause. In `dropped` they count under `on_error`."""
+    faults: list[str] = field(default_factory=list, compare=False, repr=False)
+    """What was wrong with each of those, and in which file."""
     seconds: defaultdict[str, float] = field(default_factory=partial(defaultdict, float), compare=False, repr=False)
     """Time spent in each stage, summed over workers."""
 
@@ -34,12 +38,19 @@ class Stats:
         earlier = self.custom.get(member)
         self.custom[member] = deepcopy(statistic) if earlier is None else earlier.merge(statistic)
 
+    def skip(self, where: str, error: Exception) -> None:
+        self.dropped["on_error"] += 1
+        self.skipped[getattr(error, "cause", "bad record")] += 1
+        self.faults.append(f"{where}: {error}")
+
     def __iadd__(self, other: "Stats") -> Self:
         self.read += other.read
         self.kept += other.kept
         if other.dropped or other.counters:
             self.dropped.update(other.dropped)
             self.counters.update(other.counters)
+            self.skipped.update(other.skipped)
+            self.faults += other.faults
         for stage, spent in other.seconds.items():
             self.seconds[stage] += spent
         for member, statistic in other.custom.items():
@@ -56,6 +67,7 @@ class Stats:
     def __str__(self) -> str:
         lines = [f"read {self.read:,}, kept {self.kept:,}"]
         lines += [f"dropped by {member}: {count:,}" for member, count in self.dropped.items()]
+        lines += [f"skipped for {cause}: {count:,}" for cause, count in self.skipped.items()]
         lines += [f"{name}: {count:,}" for name, count in self.counters.items()]
         lines += [f"{member}: {statistic}" for member, statistic in self.custom.items()]
         return "\n".join(lines)

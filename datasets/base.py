@@ -21,9 +21,9 @@ from ..core.stats import Stats
 from .entry import Entry, is_training, with_split_files, with_split_overrides
 from .fields import Fields
 from .members import Members
-from .reading import read_indexed, read_streamed
+from .reading import Reader, report_faults
 from .sources.opening import open_source
-from .sources.records import Records, Source, Stream, Streamed
+from .sources.records import Records, Source, Stream
 from .visits import Visits
 
 _outer: ContextVar[tuple[Draws, Stats] | None] = ContextVar("outer", default=None)
@@ -61,6 +61,7 @@ class BaseDataset(Dataset[Any]):
         self.dataset_name, self.dataset_type, self.training = name, split, is_training(split)
         self._block = block
         self._visits = Visits()
+        self._faults: set[str] = set()
         if source is not None:
             self.records = source
         # A class that reads for itself may give `annotations` and other keys a meaning of its own.
@@ -123,19 +124,19 @@ class BaseDataset(Dataset[Any]):
         """Fix the epoch of `dataset[i]`, and of a plain DataLoader. `build_loader` keeps its own."""
         self._visits.set_epoch(operator.index(epoch))
 
-    def read(self, samples: list[int] | list[Streamed], draws: Draws, stats: Stats) -> Chunk:
-        """The samples before any processor has run."""
-        reader: Any = read_streamed if isinstance(self.records, Stream) else read_indexed
-        chunk: Chunk = reader(self.records, self.fields, samples, draws, stats)
-        return chunk
+    @cached_property
+    def reader(self) -> Reader:
+        return Reader(self.records, self.fields, self.entry.on_error == "skip")
 
-    def run(self, samples: list[int] | list[Streamed], draws: Draws, stats: Stats) -> Chunk:
+    def run(self, samples: list[Any], draws: Draws, stats: Stats) -> Chunk:
+        """The finished samples for these indices, or items of the stream."""
         pipeline = self.pipeline
-        return pipeline.run(self.read(samples, draws, stats))
+        return pipeline.run(self.reader.read(samples, draws, stats)).resolved()
 
     def raw_sample(self, index: int) -> Sample:
         """A record's fields, with its image decoded, before any processor has run."""
-        return _samples(self.read([self._position(index)], *self._context()))[0]
+        strict = Reader(self.records, self.fields, skips_faults=False)
+        return _samples(strict.read([self._position(index)], *self._context()).resolved())[0]
 
     def __len__(self) -> int:
         if not isinstance(self.records, Records | Sequence):
@@ -159,7 +160,7 @@ class BaseDataset(Dataset[Any]):
         """The samples that are kept."""
         if not self.has_own_getitem and isinstance(self.records, Stream):
             items = (item for shard in range(self.records.shard_count) for item in self.records.scan(shard))
-            return (sample for item in items for sample in _samples(self.run([item], *self._context())))
+            return (sample for item in items for sample in self._kept([item], None).values())
         return (sample for index in range(len(self)) if (sample := self[index]) is not None)
 
     def _several(self, index: Any) -> Sequence[int] | None:
@@ -191,8 +192,11 @@ class BaseDataset(Dataset[Any]):
             return [self._kept([index], epoch).get(index) for index, epoch in zip(indices, epochs, strict=True)]
         return list(map(self._kept(indices, epochs[0]).get, indices))
 
-    def _kept(self, indices: list[int], epoch: int | None) -> dict[int, Sample]:
-        chunk = self.run(indices, *self._context(epoch))
+    def _kept(self, samples: list[Any], epoch: int | None) -> dict[int, Sample]:
+        chunk = self.run(samples, *self._context(epoch))
+        if chunk.stats.faults and not _outer.get():  # A loader does this for itself.
+            self._faults.update(chunk.stats.faults)
+            report_faults(chunk.stats.faults, len(self._faults), self.entry.max_errors)
         return dict(zip(chunk.indices, _samples(chunk), strict=True))
 
     def _own_sample(self, getitem: Callable[..., Any], index: int, counts_as_visit: bool) -> Any:
@@ -220,4 +224,4 @@ def _seeded(getitem: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _samples(chunk: Chunk) -> list[Sample]:
-    return [Sample(row) for row in chunk.resolved().rows()]
+    return [Sample(row) for row in chunk.rows()]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from ..core.config import as_omegaconf, load_plugins, merge, to_plain
 from ..core.errors import ConfigError, nearest, suggest
@@ -45,6 +45,9 @@ class Entry:
     decode: DecodeParams = param("How image files become RGB pictures.", DEFAULT_DECODING)
     cache: CacheParams | None = param("Keep decoded pixels and costly results on disk.", None)
     stream: bool = param("Read the records front to back, with no index. Tar shards always are.", False)
+    collate: dict[str, Any] | None = param("Field: how its values of unlike sizes are put into a batch.", None)
+    on_error: Literal["raise", "skip"] = param("What to do with a bad record or image.", "raise")
+    max_errors: int = param("With `skip`: more faults than this in one epoch are an error.", 100, minimum=0)
     seed: int = param("The seed of all draws, unless the loader is given one.", 0)
 
 

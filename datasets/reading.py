@@ -1,8 +1,8 @@
-"""The built-in way to make samples: read records, choose their fields, and run the pipeline."""
+"""From records to a chunk, with the blame for a bad one put on its file and line."""
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -12,55 +12,76 @@ from ..core.randomness import Draws, borrowed_globals, seed_globals
 from ..core.stats import Stats
 from .fields import Fields
 from .sources.objects import SequenceRecords, as_record
-from .sources.records import Record, Records, Stream, Streamed
+from .sources.records import Record, Streamed
+
+logger = logging.getLogger("mmproc")
 
 REPEAT = 1 << 40
 """A sample that comes up twice in an epoch is asked for as index + REPEAT, so that it gets other draws."""
 
 
-def read_indexed(records: Records, fields: Fields, indices: list[int], draws: Draws, stats: Stats) -> Chunk:
-    def read(wanted: Sequence[int]) -> list[Record]:
-        if not records.runs_user_code:
-            return records.read([index % REPEAT for index in wanted] if max(wanted) >= REPEAT else wanted)
-        found = []
+class Reader:
+    def __init__(self, source: Any, fields: Fields, skips_faults: bool) -> None:
+        self._source, self._fields, self._skips_faults = source, fields, skips_faults
+
+    def read(self, samples: list[Any], draws: Draws, stats: Stats) -> Chunk:
+        """`samples` are indices, or the items of a stream."""
+        chunk = Chunk(samples, {}, set(), draws, stats, self.describe, self._skips_faults)
+        if not isinstance(samples[0], Streamed):
+            return self._fill(chunk, lambda indices: self._indexed(indices, draws))
+        items = {item.number: item for item in samples}
+        chunk.indices, chunk.describe = list(items), lambda number: items[number].where
+        return self._fill(chunk, lambda numbers: [as_record(self._source.parse(items[n])) for n in numbers])
+
+    def describe(self, index: int) -> str:
+        """The sample's number, the file and line of its record, and its image files."""
+        index %= REPEAT
+        places = [] if isinstance(self._source, SequenceRecords) else [self._source.where(index)]
+        if not self._source.runs_user_code:
+            with suppress(DataError):
+                places += self._fields.image_files(self._source[index])
+        return f"sample {index} ({'; '.join(places)})" if places else f"sample {index}"
+
+    def _indexed(self, indices: Sequence[int], draws: Draws) -> list[Record]:
+        records: list[Record] = []
+        if not self._source.runs_user_code:
+            records = self._source.read([index % REPEAT for index in indices] if max(indices) >= REPEAT else indices)
+            return records
         with borrowed_globals():
-            for index, seed in zip(wanted, draws.for_samples("source", wanted), strict=True):
+            for index, seed in zip(indices, draws.for_samples("source", indices), strict=True):
                 seed_globals(seed)
-                found += records.read([index % REPEAT])
-        return found
+                records += self._source.read([index % REPEAT])
+        return records
 
-    return _fill(Chunk(indices, {}, set(), draws, stats, partial(describe_record, records, fields)), read, fields)
+    def _fill(self, chunk: Chunk, read: Callable[[Sequence[int]], list[Record]]) -> Chunk:
+        began = perf_counter()
+        try:
+            chunk.columns, chunk.patchy = self._fields.columns(read(chunk.indices))
+        except Exception as error:
+            failure = error
+        else:
+            chunk.stats.seconds["reading records"] += perf_counter() - began
+            return chunk
+        intact = [index for index in chunk.indices if self._is_intact(chunk, index, read)]
+        if len(intact) == len(chunk):
+            raise_with_context(failure, f"the batch that starts with {chunk.describe(intact[0])}")
+        chunk.indices = intact
+        return self._fill(chunk, read) if intact else chunk
 
-
-def read_streamed(stream: Stream, fields: Fields, items: list[Streamed], draws: Draws, stats: Stats) -> Chunk:
-    by_number = {item.number: item for item in items}
-
-    def read(wanted: Sequence[int]) -> list[Record]:
-        return [as_record(stream.parse(by_number[number])) for number in wanted]
-
-    return _fill(Chunk(list(by_number), {}, set(), draws, stats, lambda number: by_number[number].where), read, fields)
-
-
-def describe_record(records: Records, fields: Fields, index: int) -> str:
-    """The sample's number, the file and line of its record, and its image files."""
-    index %= REPEAT
-    places = [] if isinstance(records, SequenceRecords) else [records.where(index)]
-    if not records.runs_user_code:
-        with suppress(DataError):
-            places += fields.image_files(records[index])
-    return f"sample {index} ({'; '.join(places)})" if places else f"sample {index}"
-
-
-def _fill(chunk: Chunk, read: Callable[[Sequence[int]], list[Any]], fields: Fields) -> Chunk:
-    began = perf_counter()
-    try:
-        chunk.columns, chunk.patchy = fields.columns(read(chunk.indices))
-    except Exception:
-        for index in chunk.indices:  # to find the record that is at fault
-            try:
-                fields.columns(read([index]))
-            except Exception as error:
+    def _is_intact(self, chunk: Chunk, index: int, read: Callable[[Sequence[int]], list[Record]]) -> bool:
+        try:
+            self._fields.columns(read([index]))
+        except Exception as error:
+            if not (self._skips_faults and isinstance(error, DataError)):
                 raise_with_context(error, chunk.describe(index))
-        raise
-    chunk.stats.seconds["reading records"] += perf_counter() - began
-    return chunk
+            chunk.stats.skip(chunk.describe(index), error)
+            return False
+        return True
+
+
+def report_faults(new: Sequence[str], total: int, most: int) -> None:
+    """Log the samples that were just skipped, and stop if there have been too many."""
+    for fault in new:
+        logger.warning("Skipped %s", fault)
+    if new and total > most:
+        raise DataError(f"{total:,} samples were skipped, more than `max_errors` ({most:,}). The last: {new[-1]}")

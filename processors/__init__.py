@@ -3,6 +3,7 @@
 from ..core.build import BatchProcessor
 from ..core.params import param
 from ..core.processor import KEEP, BaseProcessor, Columns, Padding
+from . import answers, batch, detection, parallel, regions, transformer, video  # noqa: F401 (registers them)
 from .image.adapters import as_transform
 from .image.bridge import TorchvisionTransforms
 from .image.channels import GrayScaleTo3Channels

@@ -101,7 +101,7 @@ class CachedStage(Stage):
         part.stats = Stats()
         results = self.results(part)
         chunk.stats += part.stats
-        if part.stats.counters or part.stats.custom:
+        if part.stats.counters or part.stats.custom or part.stats.skipped:
             return results  # Read back, they would not be counted again.
         for position, result in zip(positions, results, strict=False):
             row = rows[position]
@@ -110,17 +110,16 @@ class CachedStage(Stage):
             }
             with suppress(NotStorable):
                 if key := keys[position]:
-                    store.put(key, encode(changed))
+                    store.put(key, [encode(changed)])
         return results
 
 
 def _row_key(row: dict[str, Any]) -> bytes | None:
     files = {key: _file_key(value) for key, value in row.items() if isinstance(value, ImageFile)}
     try:
-        parts = encode(row | {key: ["file", found and found.hex()] for key, found in files.items()})
+        return xxh3_128_digest(encode(row | {key: ["file", found and found.hex()] for key, found in files.items()}))
     except NotStorable:
         return None
-    return xxh3_128_digest(b"".join(parts))
 
 
 def attach_cache(pipeline: Pipeline, fields: Fields, entry: Entry, params: CacheParams, samples: int) -> Pipeline:

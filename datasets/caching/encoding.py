@@ -29,10 +29,10 @@ def decode_pixels(data: memoryview) -> np.ndarray:
     return np.ndarray(_SHAPE.unpack_from(data), np.uint8, data, _SHAPE.size)
 
 
-def encode(value: Any) -> list[bytes]:
+def encode(value: Any) -> bytes:
     blocks: list[bytes] = []
     description = json.dumps([_describe(value, blocks), list(map(len, blocks))]).encode()
-    return [_LENGTH.pack(len(description)), description, *blocks]
+    return b"".join([_LENGTH.pack(len(description)), description, *blocks])
 
 
 def decode(data: memoryview) -> Any:

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 logger = logging.getLogger("mmproc")
 
@@ -97,27 +97,30 @@ class Store:
         """Store the bytes of `parts`, one after another, if there is room."""
         if self._stopped:
             return
-        value = b"".join(parts)
+        size = sum(memoryview(part).nbytes for part in parts)
         try:
-            if self._has_room(len(value)):
-                self._append(key, value)
+            if self._has_room(size):
+                self._append(key, parts, size)
             else:
                 self._stop(f"it has reached its cap of {self._most_bytes / 1e9:g} GB (`max_gb`)")
         except OSError as error:
             self._stop(str(error))
 
-    def _append(self, key: bytes, value: bytes) -> None:
+    def _append(self, key: bytes, parts: Sequence[Any], size: int) -> None:
         # A handle of its own: workers and threads would otherwise share the position that says where this went.
         with open(self._folder / "entries", "ab", buffering=0) as stream:
-            if stream.write(value) != len(value):
+            if os.writev(stream.fileno(), parts) != size:
                 raise OSError("the disk is full")
-            offset = stream.tell() - len(value)
-        self._written += len(value)
+            offset = stream.tell() - size
+        self._written += size
+        checksum = xxh3_64(seed=int.from_bytes(key[8:]))
+        for part in parts:
+            checksum.update(part)
         number, slots = self._bucket(key)
         keys = [slot[0] for slot in slots]
         # A full bucket loses one of its entries, which is likely to be of a file that has since changed.
         position = next((keys.index(k) for k in (key, bytes(16)) if k in keys), key[8] % _SLOTS_PER_BUCKET)
-        slot = _SLOT.pack(key, offset, len(value), xxh3_64_intdigest(value, int.from_bytes(key[8:])))
+        slot = _SLOT.pack(key, offset, size, checksum.intdigest())
         os.pwrite(self._index, slot, number * _BUCKET + position * _SLOT.size)
 
     def _has_room(self, size: int) -> bool:

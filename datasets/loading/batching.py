@@ -53,7 +53,7 @@ class Finisher:
         if size != len(chunk):
             chunk = chunk.take(position % len(chunk) for position in range(size))
         fit_padding(chunk, self._paddings)
-        batch = self._collate(chunk.resolved())
+        batch = self._collate(chunk)
         valid = torch.arange(size, device="cpu") < real if self._masked else None
         if isinstance(batch, SampleList):
             batch.label(*self._label)

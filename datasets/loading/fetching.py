@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Subset
 
 from ...core.chunk import Chunk, columns_of
-from ...core.errors import ConfigError, raise_with_context
+from ...core.errors import BadSample, ConfigError, raise_with_context
 from ...core.randomness import Draws, seed_globals
 from ...core.stats import Stats
 from ..base import BaseDataset, fetching_for
@@ -100,14 +100,18 @@ def _fetch_singly(dataset: Any, indices: list[int], draws: Draws, stats: Stats) 
     if only_stores(dataset):
         samples = [dataset[index % REPEAT] for index in indices]
     else:
-        samples = []
+        samples, skips_faults = [], isinstance(dataset, BaseDataset) and dataset.entry.on_error == "skip"
         with fetching_for(draws, stats):
             for index, seed in zip(indices, draws.for_samples("__getitem__", indices), strict=True):
                 seed_globals(seed)
                 try:
                     samples.append(dataset[index % REPEAT])
                 except Exception as error:
-                    raise_with_context(error, f"{type(dataset).__name__}.__getitem__, sample {index % REPEAT}")
+                    where = f"{type(dataset).__name__}.__getitem__, sample {index % REPEAT}"
+                    if not (skips_faults and isinstance(error, BadSample)):
+                        raise_with_context(error, where)
+                    stats.skip(where, error)
+                    samples.append(None)
     # One of our datasets inside the user's has counted its own drops and time.
     uncounted = sum(sample is None for sample in samples) - (stats.dropped.total() - before[0])
     if uncounted > 0:

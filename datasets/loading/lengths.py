@@ -99,7 +99,7 @@ class Ruler:
         return np.array([found.get(number, DROPPED) for number in numbers], np.int32)
 
     def _run(self, samples: list[Any], draws: Draws) -> Chunk:
-        chunk: Chunk = self._dataset.read(samples, draws, Stats())
+        chunk: Chunk = self._dataset.reader.read(samples, draws, Stats())
         for key in [key for key, column in chunk.columns.items() if has_deferred(column)]:
             chunk.columns[key] = [_Unopened()] * len(chunk)
         for stage in self._stages or ():

@@ -16,8 +16,12 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from ...core.errors import DataError
 from ...core.randomness import Draws
 from ...core.stats import Stats
+from ..base import BaseDataset
+from ..entry import Entry
+from ..reading import report_faults
 from . import state
 from .batching import Loaded
+from .fetching import innermost
 from .schedule import IndexSchedule, Ranks, Task
 from .streaming import StreamSchedule
 from .workers import Processes, Threads, Workers
@@ -140,6 +144,8 @@ class Loader:
                 batch = self._spare_batch(spares, progress)
             progress.step += 1
             progress.stats += stats
+            if stats.faults:
+                report_faults(stats.faults, progress.stats.skipped.total(), self._most_faults())
             if batch is not None:
                 yield batch
         if self.steps_per_epoch and not self.training and next(tasks, None) is not None:
@@ -147,6 +153,10 @@ class Loader:
                 f"steps_per_epoch={self.steps_per_epoch} ended this evaluation before the data did",
                 stacklevel=3,
             )
+
+    def _most_faults(self) -> int:
+        entries = [part.entry for part in innermost(self.dataset) if isinstance(part, BaseDataset)]
+        return sum(entry.max_errors for entry in entries if entry.on_error == "skip") if entries else Entry.max_errors
 
     def _takes_step(self, step: int, has_own: bool) -> bool:
         if self.steps_per_epoch is not None:
@@ -220,4 +230,5 @@ def _nothing_left(stats: Stats) -> DataError:
     if not stats.read:
         return DataError("the dataset has no samples")
     causes = ", ".join(f"{count:,} by {member!r}" for member, count in stats.dropped.items())
-    return DataError(f"all {stats.read:,} samples were dropped: {causes}")
+    example = f". The first fault: {stats.faults[0]}" if stats.faults else ""
+    return DataError(f"all {stats.read:,} samples were dropped: {causes}{example}")

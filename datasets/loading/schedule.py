@@ -11,7 +11,7 @@ from xxhash import xxh3_64_hexdigest
 
 from ...core.errors import ConfigError
 from ...core.randomness import Draws, borrowed_globals, seed_globals
-from ..reading import REPEAT, describe_record
+from ..reading import REPEAT
 from .fetching import is_built_in_reader
 from .lengths import measure
 from .sampling import Batches, Grouping, Selection, generator_for, require_count, told_apart
@@ -85,11 +85,7 @@ class IndexSchedule:
         return lengths
 
     def _describe(self, index: int) -> str:
-        return (
-            describe_record(self._dataset.records, self._dataset.fields, index)
-            if is_built_in_reader(self._dataset)
-            else f"sample {index}"
-        )
+        return self._dataset.reader.describe(index) if is_built_in_reader(self._dataset) else f"sample {index}"
 
     def plan(self, draws: Draws) -> Batches:
         if self._last is None or self._last[0] != draws:

@@ -11,15 +11,17 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
+from ...core.config import to_plain
 from ...core.errors import ConfigError
 from ...core.stats import Stats
 from ..base import BaseDataset
+from ..entry import Entry
 from ..members import members_of
 from .fetching import is_built_in_reader, is_concatenation, is_subset
 
 FORMAT_VERSION = 1
-# A run may move to another machine, and these change no batch.
-_LOCATIONS = ("data_dir", "cache", "annotations", "images")
+# A run may move to another machine, or be resumed to get past a bad file.
+_FREE_TO_CHANGE = ("data_dir", "cache", "annotations", "images", "on_error", "max_errors")
 
 
 @dataclass
@@ -54,8 +56,9 @@ def describe_dataset(dataset: Any, name: str = "the dataset") -> dict[str, Any]:
     if isinstance(dataset, BaseDataset):
         traits[f"the split of {name}"] = dataset.dataset_type
         for key, value in vars(dataset.entry).items():
-            if key not in (*_LOCATIONS, "processors", "batch_processors"):
-                traits[f"`{key}` in the config of {name}"] = digest(value)
+            # Defaults are left out, so that a state outlives a release that adds a key.
+            if key not in (*_FREE_TO_CHANGE, "processors", "batch_processors") and value != getattr(Entry, key, None):
+                traits[f"`{key}` in the config of {name}"] = digest(_portable(to_plain(dataset.config[key])))
     if members := members_of(dataset):
         specs = members.specs | members.batch_specs
         traits[f"the processors of {name}"] = list(specs)
@@ -90,6 +93,7 @@ def save(progress: Progress, rank: int, traits: Mapping[str, Any]) -> dict[str, 
             "kept": stats.kept,
             "dropped": dict(stats.dropped),
             "counters": dict(stats.counters),
+            "skipped": dict(stats.skipped),
             "custom": {
                 member: {
                     "module": type(own).__module__,
@@ -116,7 +120,12 @@ def read(state: Any, rank: int) -> tuple[Progress, dict[str, Any]]:
             saved = state["stats"]
             custom = {member: _statistic(own) for member, own in saved["custom"].items()}
             progress.stats = Stats(
-                saved["read"], saved["kept"], Counter(saved["dropped"]), Counter(saved["counters"]), custom
+                saved["read"],
+                saved["kept"],
+                Counter(saved["dropped"]),
+                Counter(saved["counters"]),
+                custom,
+                Counter(saved["skipped"]),
             )
             progress.spares = int(state["spares"])
         return progress, dict(state["traits"])
@@ -142,6 +151,6 @@ def require_same(saved: Mapping[str, Any], current: Mapping[str, Any]) -> None:
     for name in (*current, *saved):
         before, now = saved.get(name), current.get(name)
         if before != now:
-            is_digest = isinstance(now, str) and len(now) == 16
+            is_digest = any(isinstance(value, str) and len(value) == 16 for value in (before, now))
             detail = "has changed" if is_digest else f"was {before!r} and is now {now!r}"
             raise ConfigError(f"the loader cannot resume from this state: {name} {detail}")

@@ -9,9 +9,10 @@ from PIL import Image
 from torchvision.transforms import functional as v1_functional
 from torchvision.transforms.v2 import functional as v2_functional
 
-from ...core.errors import DataError
+from ...core.errors import BadSample
 from . import kernels
-from .decoding import MOST_PIXELS, ImageFile, Jpeg
+from .decoding import MOST_PIXELS, ImageFile
+from .jpeg import Jpeg
 
 _LEAST_OVERSAMPLING = 1.5
 """A reduced decode keeps this many pixels, on each axis, for every pixel of the result."""
@@ -92,36 +93,46 @@ class Canvas:
         kernels.write_planes(_as_rows(pixels), pixels.shape[2], self.mirrored, table, target)
 
 
-class ReducingCanvas(Canvas):
-    """A JPEG that is decoded at the first resize, at the smallest scale which that resize allows."""
+class JpegCanvas(Canvas):
+    """A JPEG that is decoded last of all, and only down to the lowest row that is used.
 
-    def __init__(self, file: ImageFile, jpeg: Jpeg) -> None:
+    With `may_reduce`, also at the smallest scale that the first resize allows.
+    """
+
+    def __init__(self, file: ImageFile, jpeg: Jpeg, may_reduce: bool) -> None:
         super().__init__(np.empty((*jpeg.upright_size, 0), np.uint8))
-        self._file = file
+        self._file, self._may_reduce = file, may_reduce
         self._jpeg: Jpeg | None = jpeg
-
-    def _decode(self, jpeg: Jpeg, shrink: int) -> np.ndarray:
-        self._jpeg = None
-        return self._file.cached(f"1/{shrink}", lambda: self._file.decode_jpeg(jpeg, shrink))
-
-    def settle(self) -> np.ndarray:
-        if self._jpeg:
-            self._pixels = self._decode(self._jpeg, 1)
-        return super().settle()
+        self._shrink, self._rows, self._columns = 1, slice(0, self.height), slice(0, self.width)
 
     def resize(self, size: tuple[int, int], how: Resampling) -> None:
-        room = min(self.height / size[0], self.width / size[1]) / _LEAST_OVERSAMPLING
-        shrink = next((factor for factor in (8, 4, 2) if factor <= room), 1)
-        if self._jpeg is None or shrink == 1:
+        if self._jpeg is None or self._resize is not None or size == (self.height, self.width):
             super().resize(size, how)
             return
+        room = min(self.height / size[0], self.width / size[1]) / _LEAST_OVERSAMPLING if self._may_reduce else 1
+        shrink = self._shrink = next((factor for factor in (8, 4, 2) if factor <= room), 1)
         above, beside = self._jpeg.overhang(shrink)
-        pixels = self._decode(self._jpeg, shrink)
-        # The window now starts and ends inside pixels.
+        # At a reduced scale, the window starts and ends inside pixels.
         (top, y), (left, x) = divmod(self.top + above, shrink), divmod(self.left + beside, shrink)
         rows, columns = (y / shrink, (y + self.height) / shrink), (x / shrink, (x + self.width) / shrink)
-        self._start_from(pixels[top : top + math.ceil(rows[1]), left : left + math.ceil(columns[1])])
+        self._rows, self._columns = slice(top, top + math.ceil(rows[1])), slice(left, left + math.ceil(columns[1]))
+        self.top = self.left = 0
         self._plan_resize(rows, columns, size, how)
+
+    def settle(self) -> np.ndarray:
+        if (jpeg := self._jpeg) is not None:
+            self._jpeg = None
+            rows = None if self._file.cache else min(self._rows.start + self._rows_used(), self._rows.stop)
+            pixels = self._file.cached(f"1/{self._shrink}", lambda: self._file.decode_jpeg(jpeg, self._shrink, rows))
+            self._pixels = pixels[self._rows, self._columns]
+        return super().settle()
+
+    def _rows_used(self) -> int:
+        if self._resize is None:
+            return self.top + self.height
+        (first, last), _, _, size, _ = self._resize
+        scale = (last - first) / size[0]
+        return math.ceil(float(first + (self.top + self.height) * scale + 2 * max(scale, 1)))  # 2 is bicubic's reach
 
 
 class PlainCanvas:
@@ -163,4 +174,6 @@ def _as_rows(pixels: np.ndarray) -> np.ndarray:
 
 def _check_size(height: int, width: int) -> None:
     if not 0 < height * width <= MOST_PIXELS:
-        raise DataError(f"the image would become {width}×{height}; it must have 1 to {MOST_PIXELS:,} pixels")
+        raise BadSample(
+            f"the image would become {width}×{height}; it must have 1 to {MOST_PIXELS:,} pixels", "unfit image size"
+        )

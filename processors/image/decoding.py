@@ -1,24 +1,23 @@
 """The one way from a file to upright RGB pixels. The content decides the format, never the extension."""
 
+import errno
 import io
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
-import simplejpeg
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ...core.chunk import Deferred
-from ...core.errors import DataError
+from ...core.errors import BadSample, DataError
 from ...core.params import param
+from .jpeg import Jpeg
 
 MOST_PIXELS = 178_956_970
 """Pillow's own limit: half a gigabyte of RGB."""
 
-_ORIENTATION_TAG = 0x0112
-_APP1, _START_OF_SCAN = 0xE1, 0xDA
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -78,13 +77,18 @@ class ImageFile(Deferred):
     def cached(self, recipe: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
         return compute() if self.cache is None else self.cache.pixels(self, recipe, compute)
 
+    @property
+    def is_at_hand(self) -> bool:
+        """Its pixels were decoded already, or will be stored whole."""
+        return self._kept is not None or self.cache is not None
+
     def uncached(self) -> "ImageFile":
         return ImageFile(self.source, self.params)
 
     def decode(self) -> np.ndarray:
         data = self.read()
         jpeg = self.as_jpeg(data)
-        return self._decode_any(data, self.params) if jpeg is None else self.decode_jpeg(jpeg)
+        return self.decode_any(data, self.params) if jpeg is None else self.decode_jpeg(jpeg)
 
     def read(self) -> bytes:
         if isinstance(self.source, bytes):
@@ -93,35 +97,27 @@ class ImageFile(Deferred):
             with open(self.source, "rb", buffering=0) as stream:
                 return stream.read()
         except (OSError, ValueError) as error:
+            if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+                raise  # no fault of the file's
             cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else error
-            raise DataError(f"cannot read the image {self}: {cause}") from None
+            raise BadSample(f"cannot read the image {self}: {cause}", "missing image") from None
 
-    def as_jpeg(self, data: bytes) -> "Jpeg | None":
-        """The file as a JPEG that needs no conversion of its colours, if it is one."""
-        if not data.startswith(b"\xff\xd8"):
-            return None
-        try:
-            height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-            if colours in ("CMYK", "YCCK") or height * width > MOST_PIXELS:
-                return None
-            return Jpeg(data, height, width, _jpeg_orientation(data) if self.params.orientation else 1)
-        except (ValueError, KeyError, OSError, SyntaxError):
-            return None
+    def as_jpeg(self, data: bytes) -> Jpeg | None:
+        return Jpeg.parse(data, self.params.orientation, MOST_PIXELS)
 
-    def decode_jpeg(self, jpeg: "Jpeg", shrink: int = 1) -> np.ndarray:
-        """`shrink`, which is 1, 2, 4 or 8, divides each side."""
-        height, width = (0, 0) if shrink == 1 else (-(-jpeg.height // shrink), -(-jpeg.width // shrink))
+    def decode_jpeg(self, jpeg: Jpeg, shrink: int = 1, rows: int | None = None) -> np.ndarray:
+        """`shrink`, which is 1, 2, 4 or 8, divides each side. Only the first `rows` of the result need be right."""
         try:
-            pixels: np.ndarray = simplejpeg.decode_jpeg(jpeg.data, "RGB", min_height=height, min_width=width)
+            pixels = jpeg.decode(shrink, rows)
         except ValueError:
             # simplejpeg also stops at harmless oddities. Pillow tells those from damage.
-            stored = self._decode_any(jpeg.data, replace(self.params, orientation=False))
+            stored = self.decode_any(jpeg.data, replace(self.params, orientation=False))
             pixels = np.asarray(Image.fromarray(stored).reduce(shrink))
         if jpeg.orientation in _TURNS:
             return np.asarray(Image.fromarray(pixels).transpose(_TURNS[jpeg.orientation]))
         return pixels
 
-    def _decode_any(self, data: bytes, params: DecodeParams) -> np.ndarray:
+    def decode_any(self, data: bytes, params: DecodeParams) -> np.ndarray:
         try:
             with Image.open(io.BytesIO(data)) as image:
                 if image.format == "EPS":  # Pillow would hand it to Ghostscript to run.
@@ -135,41 +131,7 @@ class ImageFile(Deferred):
             raise
         except Exception as error:  # Pillow's plugins raise many types for damaged files.
             cause = str(error)
-        raise DataError(f"cannot decode the image {self}: {cause}")
-
-
-class Jpeg(NamedTuple):
-    data: bytes
-    height: int
-    width: int
-    orientation: int
-
-    @property
-    def upright_size(self) -> tuple[int, int]:
-        return (self.width, self.height) if self.orientation in (5, 6, 7, 8) else (self.height, self.width)
-
-    def overhang(self, shrink: int) -> tuple[int, int]:
-        """A reduced decode rounds its size up. Once it is upright, that much lies above and left of the picture."""
-        rows, columns = (-side % shrink for side in self.upright_size)
-        return rows * (self.orientation in (3, 4, 7, 8)), columns * (self.orientation in (2, 3, 6, 7))
-
-
-def _jpeg_orientation(data: bytes) -> int:
-    """Asks Pillow only if a segment names an orientation, since opening a file costs as much as resizing it."""
-    at = 2
-    while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] not in (_START_OF_SCAN, 0xFF):
-        end = at + 2 + int.from_bytes(data[at + 2 : at + 4])
-        if data[at + 1] == _APP1 and _may_be_turned(data[at:end]):
-            break
-        at = end
-    if data[at : at + 2] == bytes((0xFF, _START_OF_SCAN)):
-        return 1
-    with Image.open(io.BytesIO(data)) as image:
-        return int(image.getexif().get(_ORIENTATION_TAG, 1))
-
-
-def _may_be_turned(segment: bytes) -> bool:
-    return b"\x01\x12\x00" in segment or b"\x12\x01" in segment or b"tiff:Orientation" in segment
+        raise BadSample(f"cannot decode the image {self}: {cause}", "damaged image")
 
 
 def upright_rgb(image: Image.Image, params: DecodeParams = DEFAULT_DECODING) -> Image.Image:

@@ -11,7 +11,7 @@ from torchvision import tv_tensors
 
 from ...core import buffers
 from ...core.chunk import Column
-from .canvas import Canvas, PlainCanvas, ReducingCanvas
+from .canvas import Canvas, JpegCanvas, PlainCanvas
 from .decoding import ImageFile
 from .geometry import Dice, Geometry, Resize
 from .plain import PlainStep
@@ -119,8 +119,12 @@ class FusedRun:
         return Unwritten(canvas, self._table(canvas.settle().shape[2]))
 
     def _open(self, file: ImageFile) -> Canvas:
-        jpeg = file.as_jpeg(file.read()) if self._reduced_decode else None
-        return Canvas(file.pixels()) if jpeg is None else ReducingCanvas(file, jpeg)
+        if file.is_at_hand and not self._reduced_decode:
+            return Canvas(file.pixels())
+        data = file.read()
+        if jpeg := file.as_jpeg(data):
+            return JpegCanvas(file, jpeg, self._reduced_decode)
+        return Canvas(file.pixels() if file.is_at_hand else file.decode_any(data, file.params))
 
     def _fixed_part(self, file: ImageFile) -> np.ndarray:
         canvas = self._open(file)

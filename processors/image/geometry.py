@@ -6,18 +6,20 @@ They take the generator to draw from, which is what lets them run in threads.
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from ...core.errors import DataError
+from ...core.errors import BadSample
 from .canvas import Canvas, PlainCanvas, Resampling
 from .filters import BICUBIC, BILINEAR, NEAREST
 
 AnyCanvas = Canvas | PlainCanvas
 _METHODS = {"nearest": NEAREST, "nearest-exact": NEAREST, "bilinear": BILINEAR, "bicubic": BICUBIC}
+_UnfitSize = partial(BadSample, cause="unfit image size")
 
 
 class Dice:
@@ -61,7 +63,7 @@ class Resize(Geometry):
         if self.max_size is not None and long > self.max_size:
             short, long = int(self.max_size * short / long), self.max_size
         if not short:
-            raise DataError(f"a {width}×{height} image is too thin for Resize with max_size {self.max_size}")
+            raise _UnfitSize(f"a {width}×{height} image is too thin for Resize with max_size {self.max_size}")
         canvas.resize((long, short) if width <= height else (short, long), self.how)
 
 
@@ -93,7 +95,7 @@ class RandomCrop(Geometry):
         rows = max(height - canvas.height - top - bottom, 0)
         columns = max(width - canvas.width - left - right, 0)
         if (rows or columns) and not self.pad_if_needed:
-            raise DataError(
+            raise _UnfitSize(
                 f"RandomCrop of {width}×{height} is larger than the {canvas.width}×{canvas.height} image. "
                 "Resize first, or set `pad_if_needed: true`."
             )
@@ -131,7 +133,7 @@ class RandomResizedCrop(Geometry):
         elif width / height > max(self.ratio):
             width = round(height * max(self.ratio))
         if not height or not width:
-            raise DataError(f"a {full_width}×{full_height} image has no crop with a ratio in {self.ratio}")
+            raise _UnfitSize(f"a {full_width}×{full_height} image has no crop with a ratio in {self.ratio}")
         return (full_height - height) // 2, (full_width - width) // 2, height, width
 
 

@@ -72,7 +72,7 @@ class FastTextFile:
         if self.quantised:
             self._check_quantised()
 
-    def rows(self, numbers: list[int]) -> np.ndarray:
+    def rows(self, numbers: np.ndarray) -> np.ndarray:
         """A copy of these rows of the input matrix."""
         return self._input[numbers].view(np.float32)
 

@@ -4,7 +4,7 @@ import contextlib
 import io
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, chain
 from pathlib import Path
@@ -16,16 +16,14 @@ import torch
 
 from ...core.files import signature
 from .fasttext_file import FastTextFile
+from .fasttext_ngrams import END, word_ngram_rows, word_rows
 
 MOST_REMEMBERED_BYTES = 1 << 26
 """The limit on remembered word vectors, per model and process."""
 
-_END = b"</s>"
 _LABEL = b"__label__"
 _ROWS_AT_ONCE = 1 << 11
-_SEED, _PRIME, _MASK = 2166136261, 16777619, (1 << 32) - 1
-# fastText's FNV-1a takes bytes as signed.
-_WIDENED = [byte if byte < 128 else byte | 0xFFFFFF00 for byte in range(256)]
+_WORDS_AT_ONCE = 1 << 12
 
 _open_models: "WeakValueDictionary[Any, FastTextModel]" = WeakValueDictionary()
 
@@ -125,17 +123,17 @@ class FastTextModel:
         shares = running[1:] - running[:-1]
         values = sums.numpy()
         if self.file.supervised and self.file.word_ngrams > 1:
-            for i, words in enumerate(sentences):
-                rows = self._word_ngram_rows(words)
-                values[i] += self._sum_of(rows)
-                shares[i] += len(rows)
+            ngrams = [self._word_ngram_rows(words) for words in sentences]
+            counts = np.array(list(map(len, ngrams)))
+            values += self._sums(np.fromiter(chain.from_iterable(ngrams), np.int64), counts)
+            shares += counts
         values /= np.maximum(shares, 1, dtype=np.float32)[:, None]
         return sums
 
     def _split(self, text: str) -> list[bytes]:
         """A supervised model also splits at NUL, and sees an end token after the last word."""
         words = text.encode("utf-8", "surrogatepass").replace(b"\0", b" ").split()
-        return [*(word for word in words if word != _END), _END]
+        return [*(word for word in words if word != END), END]
 
     def _stacked(self, vectors: list[np.ndarray]) -> torch.Tensor:
         return torch.from_numpy(np.array(vectors, np.float32).reshape(-1, self.file.dim))
@@ -153,90 +151,43 @@ class FastTextModel:
             memory = _Memory(max(self._capacity, len(new)), self.file.dim)
             if len(new) <= self._capacity:
                 self._memory = memory
-        self._learn(memory, new)
+        for start in range(0, len(new), _WORDS_AT_ONCE):
+            self._learn(memory, new[start : start + _WORDS_AT_ONCE])
         return memory, np.fromiter(map(memory.slots.__getitem__, words), np.int64, len(words))
 
     def _learn(self, memory: _Memory, words: list[bytes]) -> None:
+        fresh = slice(len(memory.slots), len(memory.slots) + len(words))
         ids = self.file.word_ids(words)
-        rows = [self._subword_rows(word, word_id) for word, word_id in zip(words, ids, strict=True)]
-        first = len(memory.slots)
-        fresh = slice(first, first + len(words))
+        rows, counts = word_rows(self.file, words, ids)
         vectors = memory.vectors[fresh]
-        for start, group in _groups(rows):
-            if len(group) == 1:  # perhaps a whole paragraph without spaces
-                vectors[start] = self._sum_of(group[0]) / max(len(group[0]), 1)
-            else:
-                gathered = torch.from_numpy(self.file.rows(list(chain.from_iterable(group))))
-                vectors[start : start + len(group)] = _means(gathered, list(map(len, group))).numpy()
+        vectors[:] = self._sums(rows, counts) / np.maximum(counts, 1, dtype=np.float32)[:, None]
         if self.file.supervised:  # the mean over all the rows of all the words
-            counts = [0 if self._is_label(w, i) else len(r) for w, i, r in zip(words, ids, rows, strict=True)]
-            memory.weights[fresh] = memory.shares[fresh] = counts
+            is_label = [self._is_label(word, word_id) for word, word_id in zip(words, ids, strict=True)]
+            memory.weights[fresh] = memory.shares[fresh] = np.where(is_label, 0, counts)
         else:  # the mean over the words' unit vectors
             norms = np.sqrt(np.square(vectors).sum(axis=1))
             memory.shares[fresh] = norms > 0
             memory.weights[fresh] = memory.shares[fresh] / np.where(norms > 0, norms, 1)
         memory.slots.update(zip(words, range(fresh.start, fresh.stop), strict=True))
 
-    def _sum_of(self, rows: list[int]) -> np.ndarray:
-        total = np.zeros(self.file.dim, np.float32)
+    def _sums(self, rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """The sum of each run of `counts` rows of the model, added in order so that it rounds as fastText's does."""
+        bounds = np.append(0, np.cumsum(counts))
+        sums = np.zeros((len(counts), self.file.dim), np.float32)
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             block = self.file.rows(rows[start : start + _ROWS_AT_ONCE])
-            block[0] += total  # One running sum, which rounds as fastText's does.
-            total = block.sum(axis=0)
-        return total
+            first, last = np.searchsorted(bounds, (start, start + len(block) - 1), "right") - 1
+            block[0] += sums[first]  # That run may have begun in the block before.
+            runs = (bounds[first : last + 2] - start).clip(0, len(block))
+            sums[first : last + 1] = _weighted_sums(torch.from_numpy(block), np.arange(len(block)), runs).numpy()
+        return sums
 
     def _is_label(self, word: bytes, word_id: int) -> bool:
         return word_id >= self.file.words if word_id >= 0 else word.startswith(_LABEL)
 
-    def _subword_rows(self, word: bytes, word_id: int) -> list[int]:
-        """The word's own row, if it has one, and those of its character n-grams."""
-        file = self.file
-        rows = [word_id] if 0 <= word_id < file.words + file.buckets else []
-        if word == _END or file.max_n <= 0:
-            return rows
-        marked = b"<" + word + b">"
-        values = [_WIDENED[byte] for byte in marked]
-        # Continuation bytes of UTF-8 start no character.
-        starts = [i for i, byte in enumerate(marked) if byte & 0xC0 != 0x80]
-        characters = [values[a:b] for a, b in zip(starts, [*starts[1:], None], strict=True)]
-        offset, buckets, last = file.words, file.buckets, len(characters) - 1
-        for i in range(last + 1):
-            code = _SEED
-            shortest = max(file.min_n, 2) if i in (0, last) else file.min_n
-            for length, character in enumerate(characters[i : i + file.max_n], 1):
-                for value in character:
-                    code = (code ^ value) * _PRIME & _MASK
-                if length >= shortest:
-                    rows.append(offset + code % buckets)
-        return rows
-
     def _word_ngram_rows(self, words: list[bytes]) -> list[int]:
         ids = self.file.word_ids(words)
-        codes = [_signed_hash(word) for word, i in zip(words, ids, strict=True) if not self._is_label(word, i)]
-        rows = []
-        for i, code in enumerate(codes):
-            for following in codes[i + 1 : i + self.file.word_ngrams]:
-                code = (code * 116049371 + following) % (1 << 64)
-                rows.append(self.file.words + code % self.file.buckets)
-        return rows
-
-
-def _signed_hash(word: bytes) -> int:
-    code = _SEED
-    for byte in word:
-        code = (code ^ _WIDENED[byte]) * _PRIME & _MASK
-    return code - (code >> 31 << 32)
-
-
-def _groups(rows: list[list[int]]) -> Iterator[tuple[int, list[list[int]]]]:
-    """Runs of words whose rows are few enough to copy at once, each with the number of its first word."""
-    start, total = 0, 0
-    for i, word_rows in enumerate(rows):
-        if i > start and total + len(word_rows) > _ROWS_AT_ONCE:
-            yield start, rows[start:i]
-            start, total = i, 0
-        total += len(word_rows)
-    yield start, rows[start:]
+        return word_ngram_rows(self.file, [w for w, i in zip(words, ids, strict=True) if not self._is_label(w, i)])
 
 
 def _weighted_sums(

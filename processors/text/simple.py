@@ -1,16 +1,18 @@
 """Cleaning and splitting text, with no vocabulary."""
 
 import re
+import string
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ...core.chunk import Column
-from ...core.errors import DataError
+from ...core.errors import BadSample, DataError
 from ...core.processor import BaseProcessor, Columns, missing_key
 from ...core.registry import registry
 
 _DELETED = (",", "?")
 _SPACED = ("'s",)
+_PLAIN = f"{string.ascii_lowercase}{string.digits} ".encode()
 # A run of word characters, or a run of other characters without the whitespace around it.
 _RUN = re.compile(r"\w+|[^\w\s](?:\W*[^\w\s])?")
 
@@ -20,7 +22,7 @@ def strings(column: Column | Iterable[Any]) -> list[str]:
     if set(map(type, values)) != {str}:
         for value in values:
             if not isinstance(value, str):
-                raise DataError(f"the text must be a string, not {value!r:.80}")
+                raise BadSample(f"the text must be a string, not {value!r:.80}", "bad text")
     return values
 
 
@@ -40,26 +42,35 @@ def clean_word(text: str, remove: Iterable[str] = _DELETED) -> str:
     return text.replace("'s", " 's").strip()
 
 
+def _prepared(text: str, keep: Iterable[str], remove: Iterable[str]) -> str:
+    text = text.lower()
+    for ending in keep:
+        text = text.replace(ending, f" {ending}")
+    for unwanted in remove:
+        text = text.replace(unwanted, "")
+    return text
+
+
 def split_sentence(
     text: str,
     keep: Iterable[str] = _SPACED,
     remove: Iterable[str] = _DELETED,
     regex: re.Pattern[str] | str | None = None,
 ) -> list[str]:
-    text = text.lower()
-    for ending in keep:
-        if ending in text:
-            text = text.replace(ending, f" {ending}")
-    for unwanted in remove:
-        if unwanted in text:
-            text = text.replace(unwanted, "")
-    if regex is not None:
-        return [piece for run in re.split(regex, text) if (piece := run.strip())]
-    # Most sentences are plain words and perhaps a full stop, for which str.split is several times faster.
-    body = text.removesuffix(".")
-    if body.replace(" ", "").encode("ascii", "replace").isalnum():
-        return body.split() if len(body) == len(text) else [*body.split(), "."]
-    return _RUN.findall(text)
+    text = _prepared(text, keep, remove)
+    return _RUN.findall(text) if regex is None else [piece for run in re.split(regex, text) if (piece := run.strip())]
+
+
+def split_sentences(texts: list[str]) -> list[list[str]]:
+    """Most sentences are plain words and perhaps a full stop. For those, str.split is several times faster."""
+    block = _prepared("\n".join(texts), _SPACED, _DELETED)
+    rows = list(map(str.split, block.replace(".", " . ").split("\n")))
+    if len(rows) != len(texts):  # Some have newlines of their own.
+        return list(map(split_sentence, texts))
+    other_characters = block.encode("ascii", "replace").translate(None, _PLAIN).split(b"\n")
+    for position in [i for i, others in enumerate(other_characters) if others not in {b"", b"."}]:
+        rows[position] = split_sentence(texts[position])
+    return rows
 
 
 class TextToText(BaseProcessor):
@@ -92,6 +103,9 @@ class SimpleSentenceProcessor(TextToText):
     """Lower-cases `text` and cuts it into words and runs of punctuation."""
 
     _convert = staticmethod(split_sentence)
+
+    def process_batch(self, columns: Columns) -> Mapping[str, Any]:
+        return {"text": split_sentences(strings(columns["text"]))}
 
 
 @registry.register_processor("simple_processor")

@@ -48,6 +48,8 @@ class VocabProcessor(BaseProcessor):
         if self.params.preprocessor:
             with config_path("preprocessor"):
                 self.preprocessor = build_processor(self.params.preprocessor, self.data_dir, training=self.training)
+        is_plain = isinstance(self.preprocessor, TextToText) and claim(self.preprocessor, "process_batch")
+        self._plain_preprocessor = self.preprocessor if is_plain else None
         self._init_lookup()
 
     def _init_lookup(self) -> None:
@@ -88,9 +90,7 @@ class VocabProcessor(BaseProcessor):
     @property
     def process_batch(self) -> Any:
         """None with a user's preprocessor, which may draw or drop, and so has to run sample by sample."""
-        preprocessor = self.preprocessor
-        plain = preprocessor is None or (isinstance(preprocessor, TextToText) and claim(preprocessor, "process_batch"))
-        return self._process_columns if plain else None
+        return self._process_columns if self.preprocessor is self._plain_preprocessor else None
 
     def _process_columns(self, columns: Columns) -> Mapping[str, Any]:
         rows = self._token_rows(columns)

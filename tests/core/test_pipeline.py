@@ -88,8 +88,8 @@ def test_user_code_sees_a_pil_image(photos, read):
 
 @pytest.mark.parametrize("call", [lambda self, item: item, lambda self, item: {"wide": item["image"].width}])
 def test_an_image_is_decoded_once(photos, monkeypatch, call):
-    decode, calls = ImageFile.decode, []
-    monkeypatch.setattr(ImageFile, "decode", lambda self: calls.append(1) or decode(self))
+    read, calls = ImageFile.read, []
+    monkeypatch.setattr(ImageFile, "read", lambda self: calls.append(1) or read(self))
     dataset_in(photos, processors={"user": register(call), "image_processor": RESIZE})[0]
     assert len(calls) == 1
 

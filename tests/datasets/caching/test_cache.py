@@ -174,7 +174,7 @@ def test_values_come_back_as_they_were():
         "numpy": [np.arange(6, dtype=np.int16).reshape(2, 3).T, np.float32(2)],
         7: noise(3, 2),
     }
-    again = encoding.decode(memoryview(b"".join(encoding.encode(value))))
+    again = encoding.decode(memoryview(encoding.encode(value)))
     assert_same(again, value)
     assert [type(part) for part in (again["plain"][5], again["tensors"], again["numpy"][1])] == [
         tuple,

@@ -107,12 +107,12 @@ def test_an_evaluation_that_is_cut_short_says_so():
 def test_an_iterator_that_is_used_up_is_an_error_not_an_empty_epoch():
     loader = build_loader(iter(numbered_records(3)), 2)
     assert len(ids(loader)) == 2
-    with pytest.raises(DataError, match="gave no samples.*only once"):
+    with pytest.raises(DataError, match=r"gave no samples.*only once"):
         list(loader)
 
 
 def test_what_a_stream_cannot_do():
-    with pytest.raises(ConfigError, match="needs `steps_per_epoch`, or a torch.distributed process group"):
+    with pytest.raises(ConfigError, match="needs `steps_per_epoch`, or a torch"):
         build_loader(Items(3), rank=0, world_size=2)
     with pytest.raises(ConfigError, match="weights: needs a dataset with indices"):
         build_loader(Items(3), weights=[1, 1, 1])

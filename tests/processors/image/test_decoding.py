@@ -67,3 +67,10 @@ def test_a_bad_image_names_its_file_and_record(photos, fuse, damage, cause):
     dataset = dataset_in(photos, processors={"resize": chain("ToTensor", fuse=fuse)})
     with pytest.raises(DataError, match=rf"'resize'.*train\.jsonl, line 4.*3\.jpg.*{cause}"):
         list(build_loader(dataset, 4, num_workers=2))
+
+
+def test_a_file_that_is_cut_below_the_crop_is_still_an_error():
+    data = saved(noise(400, 80), "JPEG")
+    dataset = dataset_of([{"image": data[:-500]}], processors={"p": chain({"type": "CenterCrop", "params": [8]})})
+    with pytest.raises(DataError, match="truncated"):
+        dataset[0]

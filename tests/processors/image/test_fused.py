@@ -1,5 +1,6 @@
 """The fused pass against torchvision on Pillow. Only one level is promised; they agree to the bit."""
 
+import io
 import random
 
 import numpy as np
@@ -184,3 +185,24 @@ def test_a_reduced_decode_makes_the_same_draws_and_stays_close(tmp_path, orienta
         (full, after_full), (small, after_small) = (seeded(p, tmp_path / "big.jpg", seed) for p in (exact, reduced))
         assert after_full == after_small
         assert 0 < (full.float() - small).abs().mean() < 1
+
+
+def test_decoding_only_the_rows_that_are_used_changes_no_pixel():
+    for seed in range(300):
+        rng, file = random.Random(seed), io.BytesIO()
+        options = {"subsampling": rng.choice([0, 1, 2]), "progressive": rng.random() < 0.3}
+        options["restart_marker_rows"] = rng.choice([0, 0, 1])
+        noise(rng.randint(1, 150), rng.randint(60, 150), rng.choice(["RGB", "RGB", "L"]), seed).save(
+            file, "JPEG", **options
+        )
+        steps = [
+            random_geometry(rng, ""),
+            spec("RandomCrop", size=rng.randint(1, 20), pad_if_needed=True),
+            "PILToTensor",
+        ]
+        steps = steps[rng.random() < 0.3 :]
+        try:
+            expected = seeded(reference(steps), Image.open(file).convert("RGB"), seed)
+        except ValueError:
+            continue
+        assert not differ(seeded(build_processor(chain(*steps)), file.getvalue(), seed), expected), (seed, steps)

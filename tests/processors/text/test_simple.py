@@ -13,10 +13,12 @@ def test_simple_sentence_follows_its_rule_on_random_text():
         return [run.strip() for run in re.split(r"(\W+)", text) if run.strip()]
 
     rng, processor = random.Random(0), make("simple_sentence")
-    for alphabet in ("ab Z9 .", "as' ,?._-!\t\n\x1c\xa0é\u0301東İ"):
-        for _ in range(3000):
-            text = "".join(rng.choices(alphabet, k=rng.randrange(9)))
-            assert processor({"text": text})["text"] == by_the_rule(text), repr(text)
+    for alphabet in ("ab Z9 .", "as' ,?._-!\t\n\x1c\xa0é\u0301東İΣ"):
+        for _ in range(1500):
+            texts = ["".join(rng.choices(alphabet, k=rng.randrange(9))) for _ in range(3)]
+            expected = list(map(by_the_rule, texts))
+            assert [processor({"text": text})["text"] for text in texts] == expected, texts
+            assert processor.process_batch({"text": texts})["text"] == expected, texts
 
 
 def test_call_keywords():

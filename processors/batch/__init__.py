@@ -1,0 +1,1 @@
+"""Processors that run on a collated batch."""

@@ -1,0 +1,1 @@
+"""Source and target text, as eole prepares it."""

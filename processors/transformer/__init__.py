@@ -1,0 +1,1 @@
+"""Transformer tokenizers and encoders."""
