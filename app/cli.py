@@ -90,6 +90,53 @@ def profile(
     profile_stages(_loader(_dataset(config, overrides, dataset, split), batch_size, workers), batches)
 
 
+@app.command()
+def check(
+    config: Config,
+    overrides: Overrides = None,
+    dataset: Dataset = None,
+    split: Split = "train",
+    batch_size: BatchSize = 64,
+    workers: Workers = 2,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Go through the whole dataset and list every fault. The exit status is 1 if there is one."""
+    from mmproc.commands.check import check_dataset
+
+    if not check_dataset(config, overrides, dataset, split, batch_size, workers, as_json):
+        raise typer.Exit(1)
+
+
+@app.command()
+def fetch(
+    name: Annotated[str, typer.Argument(help="Such as wiki.en.bin or glove.6B.300d.", show_default=False)],
+    mirror: Annotated[str | None, typer.Option(help="The URL of a folder with the publisher's files.")] = None,
+) -> None:
+    """Download a known model or embedding into the cache folder."""
+    from mmproc.commands.fetch import fetch_file
+
+    fetch_file(name, mirror)
+
+
+@app.command("list")
+def list_processors() -> None:
+    """List the processors, those of installed plugins included."""
+    from mmproc.commands.describe import print_list
+
+    print_list()
+
+
+@app.command()
+def describe(
+    name: Annotated[str, typer.Argument(help="A processor's name.", show_default=False)],
+    user_dir: Annotated[str | None, typer.Option(help="Load processors of your own from here.")] = None,
+) -> None:
+    """Say what a processor does, and which params it takes."""
+    from mmproc.commands.describe import print_description
+
+    print_description(name, user_dir)
+
+
 def main() -> None:
     try:
         app()

@@ -56,7 +56,7 @@ def rows(setting):
         "mmproc": ours(folder, chain(True, spec("ColorJitter", **JITTER), "posterize")),
         PILLOW: data_loader(paths, pillow_chain(True, v1.ColorJitter(**JITTER), posterize)),
     }
-    speeds, _ = race(contenders, len(paths), setting.rounds)
+    speeds, _ = race(contenders, len(paths), min(setting.rounds, 2))
     yield ratio_row("ColorJitter and a custom step", speeds["mmproc"], PILLOW, speeds[PILLOW], 1.1, 2)
     del contenders
     yield from _large_photo_rows(setting)

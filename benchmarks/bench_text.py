@@ -23,8 +23,21 @@ def plain_split(text):
     return [token for run in NON_WORD.split(text) if (token := run.strip())]
 
 
+def token_loop(stoi):
+    """The same three results as `vocab`, with the tensor filled token by token, as in MMF."""
+
+    def process(text):
+        tokens = plain_split(text)[:LENGTH]
+        indices = torch.zeros(LENGTH, dtype=torch.int64)
+        for position, token in enumerate(tokens):
+            indices[position] = stoi.get(token, 3)
+        return {"text": indices, "tokens": tokens + ["<pad>"] * (LENGTH - len(tokens)), "length": len(tokens)}
+
+    return process
+
+
 def plain_vocab(stoi):
-    """The same three results as `vocab`, with one tensor made per sample where MMF fills one token by token."""
+    """The same again, tuned: the loop fills a list, which becomes a tensor in one call."""
 
     def process(text):
         tokens = plain_split(text)[:LENGTH]
@@ -93,11 +106,14 @@ def rows(setting):
         vocab={"type": "random", "vocab_file": "words.txt"},
         preprocessor={"type": "simple_sentence"},
     )
-    plain = plain_vocab({word: index for index, word in enumerate(words, 4)})
+    stoi = {word: index for index, word in enumerate(words, 4)}
+    plain = plain_vocab(stoi)
     fourteen = [text for text in texts if len(plain_split(text)) == LENGTH] * 12
-    dataset, ours, peer, _ = compare(setting, fourteen, "fourteen.jsonl", vocab, plain)
+    _, ours, peer, _ = compare(setting, fourteen, "fourteen.jsonl", vocab, token_loop(stoi))
     yield ratio_row("`vocab` on captions of 14 words", ours, "per-token loop", peer, 4, 10)
+    dataset, ours, peer, _ = compare(setting, fourteen, "fourteen2.jsonl", vocab, plain)
+    yield ratio_row("The same, against a tuned loop", ours, "list comprehension", peer, None)
     _, ours, peer, _ = compare(setting, questions, "questions2.jsonl", vocab, plain)
-    yield ratio_row("`vocab` on questions", ours, "per-token loop", peer, None)
+    yield ratio_row("`vocab` on questions, against a tuned loop", ours, "list comprehension", peer, None)
     yield call_row("`vocab`", dataset.text_processor, plain, fourteen[:2000])
     yield call_row("`simple_sentence`", dataset.text_processor.preprocessor, plain_split, texts[:2000])

@@ -94,15 +94,7 @@ class Dali:
     def __init__(self, paths, train):
         from nvidia.dali import fn, pipeline_def, types
 
-        # It runs each batch on all its threads, and without prefetching it does no work during another's turn.
-        @pipeline_def(
-            batch_size=BATCH,
-            num_threads=WORKERS,
-            device_id=None,
-            prefetch_queue_depth=1,
-            exec_pipelined=False,
-            exec_async=False,
-        )
+        @pipeline_def(batch_size=BATCH, num_threads=WORKERS, device_id=None)
         def graph():
             data, _ = fn.readers.file(files=paths)
             if train:
@@ -113,11 +105,13 @@ class Dali:
             mirror = fn.random.coin_flip() if train else 0
             return fn.crop_mirror_normalize(images, crop=[224, 224], mirror=mirror, dtype=types.FLOAT, **levels)
 
-        self.pipeline, self.steps = graph(), len(paths) // BATCH
-        self.pipeline.build()
+        self.graph, self.steps = graph, len(paths) // BATCH
 
     def __iter__(self):
-        return (self.pipeline.run() for _ in range(self.steps))
+        """A new pipeline each time, since one that lived on would work ahead during another's turn."""
+        pipeline = self.graph()
+        pipeline.build()
+        return (pipeline.run() for _ in range(self.steps))
 
 
 def peers(paths, train):

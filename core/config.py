@@ -1,10 +1,11 @@
 """Loading YAML configs: includes, overrides, and paths that are relative to the file that states them."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib import resources
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
@@ -13,6 +14,11 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from .errors import ConfigError, located, suggest
 from .files import PathLike, first_existing, under
 from .plugins import load_user_dir
+
+MOST_BYTES = 1 << 20
+MOST_NESTING = 32
+MOST_FILES = 100
+"""In one config, counting a file each time that it is included."""
 
 _USER_DIR_KEYS = (("user_dir",), ("env", "user_dir"))
 Keys = tuple[str, ...]
@@ -23,7 +29,7 @@ def load_config(path: PathLike, overrides: Iterable[str] | None = None) -> DictC
     file = _find_config(path, Path.cwd())
     # For each key that holds a folder: the folder of the file that set it last.
     origins: dict[Keys, Path] = {}
-    written = _read_with_includes(file, (), origins)
+    written = _read_with_includes(file, (), origins, count())
     config = as_omegaconf(written)
     overridden = _apply_overrides(config, [overrides] if isinstance(overrides, str) else list(overrides or ()))
     for keys in _folder_keys(config):
@@ -55,16 +61,17 @@ def as_omegaconf(config: Mapping[str, Any] | DictConfig) -> DictConfig:
 
 
 def frozen_text(values: Mapping[str, Any]) -> DictConfig:
-    """A config object of values that are already resolved: a `${` in them stays text."""
+    """A config object of values that are already resolved."""
+    return as_omegaconf(escaped(values))
 
-    def escape(value: Any) -> Any:
-        if isinstance(value, str):
-            return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
-        if isinstance(value, Mapping):
-            return {key: escape(item) for key, item in value.items()}
-        return [escape(item) for item in value] if isinstance(value, list) else value
 
-    return as_omegaconf(escape(values))
+def escaped(value: Any) -> Any:
+    """So that a `${` in a resolved value stays text when OmegaConf reads it again."""
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    if isinstance(value, Mapping):
+        return {key: escaped(item) for key, item in value.items()}
+    return [escaped(item) for item in value] if isinstance(value, list) else value
 
 
 def to_plain(value: Any) -> Any:
@@ -118,10 +125,25 @@ def _find_config(name: PathLike, folder: Path, *keys: object) -> Path:
         raise
 
 
+def _check_nesting(text: BinaryIO | str) -> None:
+    """Before any parser that recurses sees it. OmegaConf itself limits the nodes that aliases expand to."""
+    depth = 0
+    for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MOST_NESTING:
+            raise yaml.YAMLError(f"it is nested more than {MOST_NESTING} levels deep")
+
+
 def _read_yaml(file: Path) -> dict[str, Any]:
+    if file.stat().st_size > MOST_BYTES:
+        raise ConfigError(f"{file} is larger than the limit for a config, {MOST_BYTES >> 20} MB")
     try:
         with file.open("rb") as stream:
+            _check_nesting(stream)
+            stream.seek(0)
             content = OmegaConf.to_container(OmegaConf.load(stream))
+    except RecursionError:  # through aliases
+        raise ConfigError(f"{file} is nested more than {MOST_NESTING} levels deep") from None
     except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
         raise ConfigError(f"{file} is not a valid config: {error}") from None
     if not isinstance(content, dict):
@@ -129,15 +151,19 @@ def _read_yaml(file: Path) -> dict[str, Any]:
     return {str(key): value for key, value in content.items()}
 
 
-def _read_with_includes(file: Path, parents: tuple[Path, ...], origins: dict[Keys, Path]) -> dict[str, Any]:
+def _read_with_includes(
+    file: Path, parents: tuple[Path, ...], origins: dict[Keys, Path], files_read: Iterator[int]
+) -> dict[str, Any]:
     if file.resolve() in parents:
         raise ConfigError(f"these files include each other: {' -> '.join(map(str, (*parents, file)))}")
+    if next(files_read) >= MOST_FILES:
+        raise ConfigError(f"{parents[0]} includes more than {MOST_FILES} files")
     own = _read_yaml(file)
     includes = own.pop("includes", None) or []
     merged: dict[str, Any] = {}
     for name in includes if isinstance(includes, list) else [includes]:
         included = _find_config(str(name), file.parent, f"includes of {file}")
-        merged = merge(merged, _read_with_includes(included, (*parents, file.resolve()), origins))
+        merged = merge(merged, _read_with_includes(included, (*parents, file.resolve()), origins, files_read))
     origins.update({keys: file.parent for keys in _folder_keys(own) if _raw(own, keys) not in (None, "???")})
     return merge(merged, own)
 
@@ -192,6 +218,7 @@ def _apply_overrides(config: DictConfig, overrides: list[str]) -> set[str]:
         try:
             # YAML would make the number 7 of a folder named 007.
             is_path = key.endswith(("_dir", ".dir", "_file")) and text not in ("", "null") and text[0] not in "'\""
+            _check_nesting("" if is_path else text)
             _override(config, key, text if is_path else _raw(OmegaConf.from_dotlist([f"value={text}"]), ("value",)))
         except (yaml.YAMLError, OmegaConfBaseException, TypeError, ValueError) as error:
             raise ConfigError(f"cannot be set to {text!r}: {str(error).splitlines()[0]}", key) from None

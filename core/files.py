@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from .downloads import DOWNLOADS
 from .errors import MissingFileError, nearest
 
 PathLike = str | os.PathLike[str]
@@ -34,6 +35,10 @@ def first_existing(places: list[Path], *keys: object, folders_too: bool = False)
         if place.is_file() or (folders_too and place.is_dir()):
             return place
     message = f"{places[0].name!r} was not found. Tried: {', '.join(map(str, places))}."
+    if places[0].name in DOWNLOADS:
+        raise MissingFileError(
+            f"{message} To download it, run: mmproc fetch {places[0].name.removesuffix('.txt')}", *keys
+        )
     for place in places:
         if place.is_dir():
             raise MissingFileError(f"{place} is a folder, where a file is needed.", *keys)

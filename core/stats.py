@@ -16,6 +16,24 @@ class Statistic(Protocol):
 
 
 @dataclass
+class TokenCounts:
+    """What a processor's `count_tokens(item)` returns. `mmproc check` adds them up."""
+
+    total: int = 0
+    unknown: int = 0
+    cut_off: int = 0
+
+    def merge(self, other: "TokenCounts") -> "TokenCounts":
+        return TokenCounts(self.total + other.total, self.unknown + other.unknown, self.cut_off + other.cut_off)
+
+    def shares(self) -> dict[str, float]:
+        return {"unknown_share": self.unknown / max(self.total, 1), "cut_off_share": self.cut_off / max(self.total, 1)}
+
+    def __str__(self) -> str:
+        return "{:,} tokens, {:.1%} unknown, {:.1%} cut off".format(self.total, *self.shares().values())
+
+
+@dataclass
 class Stats:
     """Counts that add up: over batches, workers, ranks and corpora. `read` is `kept` plus all of `dropped`."""
 

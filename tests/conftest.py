@@ -1,9 +1,10 @@
 import os
+import sys
 
 import pytest
 
 import support.users  # noqa: F401 (registers them)
-from mmproc import registry
+from mmproc import cli, registry
 from support import write_photos
 
 
@@ -25,3 +26,16 @@ def photos(tmp_path):
     """A folder with 12 captioned JPEGs, listed in train.jsonl."""
     write_photos(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def mmproc(monkeypatch, capsys):
+    """Runs the command, and returns its exit status and what it printed."""
+
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", ["mmproc", *map(str, args)])
+        with pytest.raises(SystemExit) as ending:
+            cli.main()
+        return ending.value.code, "".join(capsys.readouterr())
+
+    return run

@@ -1,6 +1,7 @@
 """Progress bars and tables. Users' text is printed as it is, never read as markup."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from rich import box
@@ -11,15 +12,13 @@ from rich.table import Table
 console = Console(markup=False, highlight=False, emoji=False)
 
 
-def with_progress(items: Iterable[Any], label: str) -> Iterator[Any]:
+def with_progress(items: Iterable[Any], label: str, total: int | None = None) -> Iterator[Any]:
     """The bar goes to standard error."""
-    try:
+    with suppress(TypeError):  # A stream has no length.
         total = len(items)  # type: ignore[arg-type]
-    except TypeError:
-        total = None
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     # No thread to refresh it: worker processes are forked while it shows.
-    with Progress(*columns, console=Console(stderr=True), auto_refresh=False) as progress:
+    with Progress(*columns, console=Console(stderr=True), auto_refresh=False, redirect_stdout=False) as progress:
         task, shown = progress.add_task(label, total=total), 0.0
         for item in items:
             yield item

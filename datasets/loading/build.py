@@ -6,16 +6,17 @@ from typing import Any, Literal
 import torch
 
 from ...core.build import build_processors, parse_specs
-from ...core.errors import ConfigError, config_path, suggest
+from ...core.errors import ConfigError, config_path
 from ...core.processor import BaseProcessor
 from ...core.stage import Stage
 from ..base import BaseDataset
 from .batching import BatchMaker, Finisher
 from .fetching import innermost, stream_of
-from .loader import Loader, WorkerChoice
+from .loader import Loader
 from .sampling import Grouping, require_count
 from .schedule import IndexSchedule, Ranks, in_process_group
 from .streaming import StreamSchedule
+from .workers import choose_workers
 
 
 def build_loader(
@@ -80,11 +81,7 @@ def build_loader(
     extra_stages = _batch_stages(batch_processors, getattr(first, "data_dir", None), training)
     finisher = Finisher(dataset, extra_stages, bool(bucket_by), may_fill, grouping.batch_size if pad_last else None)
     job = BatchMaker(dataset, finisher)
-    workers = WorkerChoice(
-        *_choose_workers(job, num_workers, worker_type, multiprocessing_context),
-        prefetch_factor,
-        multiprocessing_context,
-    )
+    workers = choose_workers(job.thread_hazard(), num_workers, worker_type, prefetch_factor, multiprocessing_context)
     settings = vars(grouping) | {
         "bucket_edges": list(grouping.bucket_edges or ()),
         "seed": seed,
@@ -119,16 +116,3 @@ def _batch_stages(block: Any, data_dir: Any, training: bool) -> list[Stage]:
         specs = parse_specs(block)
         built = build_processors(specs, data_dir, training=training)
     return [Stage(name, built[name], spec.inputs, spec.outputs) for name, spec in specs.items()]
-
-
-def _choose_workers(job: BatchMaker, count: int, wanted: str, context: Any) -> tuple[str, int, str]:
-    if wanted not in (kinds := ("auto", "threads", "processes")):
-        raise ConfigError(f"unknown value {wanted!r}.{suggest(wanted, kinds)}", "worker_type")
-    if not count:
-        return "none", 0, "num_workers is 0"
-    hazard = job.thread_hazard()
-    if wanted == "threads" and hazard:
-        raise ConfigError(f"threads cannot be used, because {hazard}", "worker_type")
-    if wanted == "processes" or (wanted == "auto" and context is not None):
-        return "processes", count, "they were asked for"
-    return ("processes", count, hazard) if hazard else ("threads", count, "every stage is safe in threads")

@@ -24,30 +24,9 @@ from .batching import Loaded
 from .fetching import innermost
 from .schedule import IndexSchedule, Ranks, Task
 from .streaming import StreamSchedule
-from .workers import Processes, Threads, Workers
+from .workers import WorkerChoice, Workers
 
 _WARN_IF_KEPT_UNDER = 0.1
-
-
-@dataclass
-class WorkerChoice:
-    """How a loader does its work, and why."""
-
-    kind: str
-    count: int
-    reason: str
-    prefetch: int = 2
-    context: Any = None
-
-    def start(self, job: Any) -> Workers:
-        if self.kind == "processes":
-            return Processes(job, self.count, self.prefetch, self.context)
-        return Threads(job, self.count, self.prefetch) if self.kind == "threads" else Workers(job)
-
-    def __str__(self) -> str:
-        return (
-            f"{self.count} {self.kind}, because {self.reason}" if self.count else f"no workers, because {self.reason}"
-        )
 
 
 @dataclass(eq=False, repr=False)

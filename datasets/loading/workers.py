@@ -1,7 +1,5 @@
 """Running tasks in order: in this thread, in threads, or in processes. The results are the same."""
 
-import pickle
-import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,16 +10,16 @@ from typing import Any
 import torch
 from threadpoolctl import ThreadpoolController
 from torch.utils.data import DataLoader
-from xxhash import xxh3_64
 
 from ...core import buffers
-from ...core.errors import ProcessorError
+from ...core.errors import ConfigError, suggest
 from .batching import Loaded
+from .failures import Failure, unless_failed
 from .schedule import Task
+from .snapshot import snapshot_of
 from .transport import Parcel, Receiver, Sender
 
 Job = Callable[[Task], Loaded]
-_MOST_SNAPSHOT_BYTES = 1 << 24
 
 
 class Workers:
@@ -96,13 +94,13 @@ class Processes(Workers):
         try:
             self._start(tasks)
             for parcel in self._parcels:
-                yield _raised(self._receiver.unpack(parcel))
+                yield unless_failed(self._receiver.unpack(parcel))
         except (Exception, KeyboardInterrupt):
             self.close()
             raise
 
     def _start(self, tasks: Iterator[Task]) -> None:
-        snapshot = _snapshot(self._job)
+        snapshot = snapshot_of(self._job)
         if snapshot is None or snapshot != self._snapshot:
             self.close()
         self._snapshot = snapshot
@@ -152,84 +150,42 @@ class _InWorker:
         try:
             return self._sender.pack(self._job(task))
         except Exception as error:
-            return self._sender.pack(_Failure.of(error))
-
-
-class WorkerTraceback(Exception):
-    """Shows where in a worker process an error was raised."""
+            return self._sender.pack(Failure.of(error))
 
 
 @dataclass
-class _Failure:
-    """An exception as a value. The DataLoader would raise a new one, with a traceback for its message."""
+class WorkerChoice:
+    """How a loader does its work, and why."""
 
-    error: Exception
-    cause: BaseException | None
-    report: str
+    kind: str
+    count: int
+    reason: str
+    prefetch: int = 2
+    context: Any = None
 
-    @classmethod
-    def of(cls, error: Exception) -> "_Failure":
-        cause = error.__cause__ and _copy(error.__cause__)
-        return cls(_copy(error), cause, "\n" + "".join(traceback.format_exception(error)))
+    def start(self, job: Any) -> Workers:
+        if self.kind == "processes":
+            return Processes(job, self.count, self.prefetch, self.context)
+        return Threads(job, self.count, self.prefetch) if self.kind == "threads" else Workers(job)
 
-
-class _Rebuilt:
-    """Pickles an exception without calling its constructor, whose arguments need not be its `args`."""
-
-    def __init__(self, error: BaseException) -> None:
-        self._error = error
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (type(self._error), self._error.args, vars(self._error))
+    def __str__(self) -> str:
+        return (
+            f"{self.count} {self.kind}, because {self.reason}" if self.count else f"no workers, because {self.reason}"
+        )
 
 
-def _rebuild(cls: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
-    error = cls.__new__(cls)
-    error.args = args
-    vars(error).update(attributes)
-    return error
-
-
-def _copy(error: BaseException) -> Any:
-    for form in (error, _Rebuilt(error)):
-        try:
-            if str(pickle.loads(pickle.dumps(form))) == str(error):
-                return form
-        except Exception:
-            continue
-    return ProcessorError("".join(traceback.format_exception_only(error)).strip())
-
-
-def _raised(result: Loaded | _Failure) -> Loaded:
-    if isinstance(result, Loaded):
-        return result
-    (result.cause or result.error).__cause__ = WorkerTraceback(result.report)
-    raise result.error from (result.cause or result.error.__cause__)
-
-
-class _Snapshot(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return tuple, ((id(value), value._version),)
-        return NotImplemented
-
-
-class _Digest:
-    def __init__(self) -> None:
-        self.hash, self._size = xxh3_64(), 0
-
-    def write(self, data: Any) -> None:
-        self._size += memoryview(data).nbytes
-        if self._size > _MOST_SNAPSHOT_BYTES:
-            raise OverflowError
-        self.hash.update(data)
-
-
-def _snapshot(job: Job) -> int | None:
-    """A hash of the dataset's state, to tell whether the workers' copies are stale. None if it is costly to tell."""
-    digest = _Digest()
-    try:
-        _Snapshot(digest, pickle.HIGHEST_PROTOCOL).dump(job)
-    except Exception:
-        return None
-    return digest.hash.intdigest()
+def choose_workers(
+    hazard: str | None, count: int, wanted: str = "auto", prefetch: int = 2, context: Any = None
+) -> WorkerChoice:
+    """`hazard` is the reason why threads cannot be used, if there is one."""
+    if wanted not in (kinds := ("auto", "threads", "processes")):
+        raise ConfigError(f"unknown value {wanted!r}.{suggest(wanted, kinds)}", "worker_type")
+    if not count:
+        return WorkerChoice("none", 0, "num_workers is 0")
+    if wanted == "threads" and hazard:
+        raise ConfigError(f"threads cannot be used, because {hazard}", "worker_type")
+    if wanted == "processes" or (wanted == "auto" and context is not None):
+        hazard = "they were asked for"
+    return WorkerChoice(
+        "processes" if hazard else "threads", count, hazard or "every stage is safe in threads", prefetch, context
+    )

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from ...core.chunk import Deferred
 from ...core.errors import BadSample, DataError
 from ...core.params import param
-from .jpeg import Jpeg
+from .jpeg import Jpeg, means_lost_pixels
 
 MOST_PIXELS = 178_956_970
 """Pillow's own limit: half a gigabyte of RGB."""
@@ -109,8 +109,10 @@ class ImageFile(Deferred):
         """`shrink`, which is 1, 2, 4 or 8, divides each side. Only the first `rows` of the result need be right."""
         try:
             pixels = jpeg.decode(shrink, rows)
-        except ValueError:
-            # simplejpeg also stops at harmless oddities. Pillow tells those from damage.
+        except ValueError as complaint:
+            if means_lost_pixels(complaint):
+                raise self._damaged(f"it is truncated or corrupt ({complaint})") from None
+            # simplejpeg also stops at harmless oddities, which Pillow reads.
             stored = self.decode_any(jpeg.data, replace(self.params, orientation=False))
             pixels = np.asarray(Image.fromarray(stored).reduce(shrink))
         if jpeg.orientation in _TURNS:
@@ -122,6 +124,8 @@ class ImageFile(Deferred):
             with Image.open(io.BytesIO(data)) as image:
                 if image.format == "EPS":  # Pillow would hand it to Ghostscript to run.
                     raise UnidentifiedImageError
+                if image.height * image.width > MOST_PIXELS:
+                    raise Image.DecompressionBombError
                 return np.asarray(upright_rgb(image, params))
         except UnidentifiedImageError:
             cause = f"it is in no known image format; it starts with {data[:16]!r}" if data else "the file is empty"
@@ -131,7 +135,10 @@ class ImageFile(Deferred):
             raise
         except Exception as error:  # Pillow's plugins raise many types for damaged files.
             cause = str(error)
-        raise BadSample(f"cannot decode the image {self}: {cause}", "damaged image")
+        raise self._damaged(cause)
+
+    def _damaged(self, cause: str) -> BadSample:
+        return BadSample(f"cannot decode the image {self}: {cause}", "damaged image")
 
 
 def upright_rgb(image: Image.Image, params: DecodeParams = DEFAULT_DECODING) -> Image.Image:

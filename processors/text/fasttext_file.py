@@ -16,7 +16,7 @@ import numpy as np
 
 from ...core.errors import DataError, located
 
-_MAGIC = struct.pack("<i", 793712314)
+MAGIC = struct.pack("<i", 793712314)
 _HEADER = struct.Struct("<2i12id3i2q")
 _DENSE = struct.Struct("<?2q")
 _ENTRY = re.compile(rb"([^\0]*+)\0.{9}", re.DOTALL)
@@ -30,7 +30,7 @@ class FastTextFile:
         self.path = path
         with path.open("rb") as stream:
             header = stream.read(_HEADER.size)
-            if not header.startswith(_MAGIC):
+            if not header.startswith(MAGIC):
                 self._refuse(
                     "is no binary fastText model, or is in the format from before 2017, which fastText itself "
                     "no longer reads. Vectors in a text file go under `vocab.embedding_name`."

@@ -1,6 +1,7 @@
-"""Word vectors in text files (GloVe, fastText's .vec, word2vec): parsed once, and mapped afterwards."""
+"""Word vectors in files (GloVe, fastText's .vec, word2vec): parsed once, and mapped afterwards."""
 
 import json
+import mmap
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,23 +11,25 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
+from ...core.downloads import ALIASES
 from ...core.errors import DataError
 from ...core.files import PathLike, asset_places, cache_folder, first_existing, signature, written_whole
+from .fasttext_file import MAGIC
 
 SPECIAL_LEVELS = (0.0, 0.1, 0.2, 0.3)
 """What fills the vectors of the four special tokens."""
 
 _FORMAT_VERSION = 1
-_ALIASES = {"fasttext.en.300d": "wiki.en.vec", "fasttext.simple.300d": "wiki.simple.vec"}
 _LINES_AT_ONCE = 4096
 
 Line = tuple[int, bytes]
+Vectors = tuple[list[str], np.ndarray]
 
 
 def find_embedding(name: str, data_dir: PathLike | None, *keys: object) -> Path:
     """`name` is a file, or a torchtext alias such as `glove.6B.300d`."""
-    if name in _ALIASES:
-        names = [_ALIASES[name]]
+    if name in ALIASES:
+        names = [ALIASES[name]]
     else:
         names = [name] if name.lower().endswith((".txt", ".vec", ".bin")) else [f"{name}.txt", name]
     return first_existing([place for file in names for place in asset_places(file, data_dir)], *keys)
@@ -36,7 +39,7 @@ def special_rows(width: int) -> np.ndarray:
     return np.repeat(np.array(SPECIAL_LEVELS, np.float32)[:, None], width, axis=1)
 
 
-def load_vectors(path: Path) -> tuple[list[str], np.ndarray]:
+def load_vectors(path: Path) -> Vectors:
     """The file's words, and a matrix of the four special rows followed by theirs."""
     key = xxh3_128_hexdigest(repr((_FORMAT_VERSION, path.resolve(), signature(path))).encode())
     stored = cache_folder() / "vectors" / f"{path.stem}-{key}.npy"
@@ -53,7 +56,7 @@ def load_vectors(path: Path) -> tuple[list[str], np.ndarray]:
         return words, matrix
 
 
-def _mapped(stored: Path) -> tuple[list[str], np.ndarray]:
+def _mapped(stored: Path) -> Vectors:
     words = json.loads(stored.with_suffix(".json").read_bytes())
     matrix = np.asarray(np.load(stored, mmap_mode="c"))
     if len(matrix) != len(words) + len(SPECIAL_LEVELS):
@@ -61,8 +64,10 @@ def _mapped(stored: Path) -> tuple[list[str], np.ndarray]:
     return words, matrix
 
 
-def _parse(path: Path) -> tuple[list[str], np.ndarray]:
+def _parse(path: Path) -> Vectors:
     with path.open("rb") as stream:
+        if stream.peek(len(MAGIC)).startswith(MAGIC):
+            raise DataError(f"{path} is a fastText model, not a list of vectors. Give it as `model_file`.")
         lines = ((n, line.rstrip().replace(b"\t", b" ")) for n, line in enumerate(stream, 1) if not line.isspace())
         head = list(islice(lines, 32))
         if not head:
@@ -72,6 +77,8 @@ def _parse(path: Path) -> tuple[list[str], np.ndarray]:
         fields = head[0][1].split()
         if len(fields) == 2 and all(field.isdigit() for field in fields):
             promised, width = map(int, fields)
+            if width and not any(_trailing_numbers(line) >= width for _, line in head[1:]) and _is_binary(head[1:]):
+                return _parse_binary(path, promised, width)
             del head[0]
         else:
             width = Counter(_trailing_numbers(line) for _, line in head).most_common(1)[0][0]
@@ -81,9 +88,29 @@ def _parse(path: Path) -> tuple[list[str], np.ndarray]:
         words: list[str] = []
         remaining = chain(head, lines)
         blocks = [_parse_block(block, width, words, path) for block in _blocks(remaining)]
+    return _assembled(path, promised, words, blocks)
+
+
+def _assembled(path: Path, promised: int | None, words: list[str], blocks: list[np.ndarray]) -> Vectors:
     if not words or promised not in (None, len(words)):
         raise DataError(f"{path} promises {promised} vectors but has {len(words)}. It may be cut short.")
-    return words, np.concatenate([special_rows(width), *blocks])
+    return words, np.concatenate([special_rows(blocks[0].shape[1]), *blocks])
+
+
+def _is_binary(lines: list[Line]) -> bool:
+    return any(min(line, default=255) < ord(" ") or not line.partition(b" ")[2].isascii() for _, line in lines)
+
+
+def _parse_binary(path: Path, promised: int, width: int) -> Vectors:
+    """word2vec's other form: each word is followed by a space and its float32 values."""
+    words, values = [], bytearray()
+    with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        at = data.find(b"\n")
+        while 0 <= (space := data.find(b" ", at)) < len(data) - 4 * width:
+            words.append(data[at:space].lstrip(b"\n").decode(errors="surrogateescape"))
+            at = space + 1 + 4 * width
+            values += data[space + 1 : at]
+    return _assembled(path, promised, words, [np.frombuffer(values, "<f4").reshape(len(words), width)])
 
 
 def _blocks(lines: Iterator[Line]) -> Iterator[list[Line]]:

@@ -1,12 +1,23 @@
+import os
 import re
+import signal
 import subprocess
 import sys
 
 import pytest
 
-from mmproc import cli
-from support import TINY_MODEL, public
+from mmproc import registry
+from mmproc.commands.describe import reference_page
+from support import ROOT, TINY_MODEL, public
 
+SLOW = """
+from mmproc import registry
+
+@registry.register_processor("slow")
+class Slow:
+    def __call__(self, item):
+        return {}
+"""
 CONFIG = """
 dataset_config:
   photos:
@@ -14,19 +25,6 @@ dataset_config:
     processors:
       resize: {type: torchvision_transforms, params: {transforms: [{type: Resize, params: [[8, 6]]}, ToTensor]}}
 """
-
-
-@pytest.fixture
-def mmproc(monkeypatch, capsys):
-    """Runs the command, and returns its exit status and what it printed."""
-
-    def run(*args):
-        monkeypatch.setattr(sys, "argv", ["mmproc", *map(str, args)])
-        with pytest.raises(SystemExit) as ending:
-            cli.main()
-        return ending.value.code, "".join(capsys.readouterr())
-
-    return run
 
 
 @pytest.fixture
@@ -87,3 +85,38 @@ def test_profile_shows_the_plan_and_each_stage(mmproc, config):
 def test_a_failure_is_a_message_without_a_traceback(mmproc, config, args, message):
     status, output = mmproc("run", config, *args)
     assert status == 1 and message in output and "Traceback" not in output
+
+
+def test_list_and_describe(mmproc, monkeypatch):
+    monkeypatch.setattr("mmproc.commands.terminal.console.width", 300)
+    status, output = mmproc("list")
+    assert status == 0 and all(
+        re.search(rf"^{re.escape(name)} ", output, re.MULTILINE) for name in registry.processors()
+    )
+    status, output = mmproc("describe", "vocab")
+    assert status == 0 and re.search(r"max_length +a whole number or null +50 +Tokens are cut", output)
+    assert "vocab.vocab_file" in output
+    status, output = mmproc("describe", "vocb")
+    assert status == 1 and "Did you mean 'vocab'" in output
+
+
+def test_the_reference_page_is_current():
+    assert (ROOT / "docs" / "reference.md").read_text(encoding="utf-8") == reference_page(), "run scripts/reference"
+
+
+@pytest.mark.parametrize("processor", ["{type: simple_word}", "{type: slow}"])
+def test_ctrl_c_ends_a_run_and_leaves_no_process(config, processor):
+    (config.parent / "slow.py").write_text(SLOW)
+    (config.parent / "train.jsonl").write_text((config.parent / "train.jsonl").read_text() * 50_000)
+    overrides = ["user_dir=slow.py", f"dataset_config.photos.processors.extra={processor}"]
+    command = [sys.executable, "-m", "mmproc", "run", "c.yaml", *overrides]
+    environment = os.environ | {"FORCE_COLOR": "1", "TERM": "xterm"}  # so that the progress bar shows
+    with subprocess.Popen(
+        command, cwd=config.parent, env=environment, stderr=subprocess.PIPE, start_new_session=True
+    ) as run:
+        while not re.search(rb"[1-9]\d*/9375", run.stderr.read1()):
+            assert run.poll() is None
+        os.killpg(run.pid, signal.SIGINT)
+        assert b"Traceback" not in run.communicate(timeout=60)[1] and run.returncode == 130
+    with pytest.raises(ProcessLookupError):
+        os.killpg(run.pid, 0)

@@ -57,6 +57,8 @@ def test_colour_models(mode, kind):
     ("damage", "cause"),
     [
         (lambda path: path.write_bytes(path.read_bytes()[:1200]), "truncated"),
+        (lambda path: path.write_bytes(path.read_bytes()[:1200] + b"\xff\xd9"), "truncated"),
+        (lambda path: path.write_bytes(path.read_bytes()[:1200] + bytes(9000)), "truncated"),
         (lambda path: path.write_text("<html>404</html>"), "no known image format"),
         (lambda path: path.write_bytes(b""), "the file is empty"),
         (lambda path: path.unlink(), "No such file"),

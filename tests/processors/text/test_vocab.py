@@ -47,7 +47,7 @@ def test_custom_vectors(tmp_path):
 def test_intersected_needs_its_embedding_only_for_vectors():
     vocab = vocab_of(GOLDEN, type="intersected", vocab_file="words.txt", embedding_name="glove.6B.300d")
     assert vocab.stoi["bus"] == 6
-    with pytest.raises(FileNotFoundError, match=r"glove\.6B\.300d\.txt"):
+    with pytest.raises(FileNotFoundError, match=r"glove\.6B\.300d\.txt.*run: mmproc fetch glove\.6B\.300d$"):
         vocab.get_vectors()
 
 
@@ -151,3 +151,37 @@ def test_public_vector_files(name):
         vocab.vectors[4:], np.array([[float(x) for x in row[1:]] for row in rows], np.float32)
     )
     assert [word.encode(errors="surrogateescape") for word in list(vocab.itos.values())[4:]] == [row[0] for row in rows]
+
+
+@pytest.mark.parametrize("newline", [b"", b"\n"])
+def test_word2vecs_binary_form(tmp_path, newline):
+    rows = np.random.default_rng(0).standard_normal((40, 7), np.float32)
+    data = b"40 7\n" + b"".join(f"wörd{i} ".encode() + row.tobytes() + newline for i, row in enumerate(rows))
+    (tmp_path / "v.bin").write_bytes(data)
+    words, matrix = vector_files.load_vectors(tmp_path / "v.bin")
+    assert words == [f"wörd{i}" for i in range(40)]
+    np.testing.assert_array_equal(matrix[4:], rows)
+    (tmp_path / "v.bin").write_bytes(data[:-9])
+    with pytest.raises(DataError, match="promises 40 vectors but has 39"):
+        vector_files.load_vectors(tmp_path / "v.bin")
+
+
+def test_every_other_public_file_is_read_or_refused_with_the_cause():
+    folder = public("vectors")
+    assert vocab_of(folder, embedding_name="euclidean_vectors.bin").vectors.shape == (4 + 2747, 10)
+    assert vocab_of(folder, embedding_name="crime-and-punishment.vec").vectors.shape == (4 + 291, 5)
+    for name, cause in {
+        "toy-model.bin": "is a fastText model.*`model_file`",
+        "lid.176.ftz": "is a fastText model",
+        "lee_fasttext.bin": "no vector file",
+        "non_ascii_fasttext.bin": "no vector file",
+    }.items():
+        with pytest.raises(DataError, match=cause):
+            vocab_of(folder, embedding_name=name)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_word_list_in_another_encoding_is_refused(tmp_path, encoding):
+    (tmp_path / "words").write_text("café\n", encoding=encoding)
+    with pytest.raises(DataError, match="words is not UTF-8"):
+        vocab_of(tmp_path, type="random", vocab_file="words")

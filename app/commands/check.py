@@ -1,0 +1,52 @@
+"""`mmproc check`: every fault in a dataset, before a long run finds one."""
+
+import json
+from typing import Any
+
+from mmproc import Stats, load_config
+from mmproc.core.stats import TokenCounts
+from mmproc.datasets.checking import build_for_checking, check_batches
+
+from .terminal import with_progress
+
+
+def check_dataset(
+    config: str, overrides: list[str] | None, name: str | None, split: str, batch_size: int, workers: int, as_json: bool
+) -> bool:
+    """Prints the report, and returns whether all is well."""
+    dataset = build_for_checking(load_config(config, overrides), name, split)
+    stats = Stats()
+    for counts in with_progress(
+        check_batches(dataset, batch_size, workers), "batches", _batch_count(dataset, batch_size)
+    ):
+        stats += counts
+    if not stats.kept:
+        stats.faults.append("no sample was kept")
+    print(json.dumps(_as_json(stats), indent=2) if as_json else _as_text(stats))
+    return not stats.faults
+
+
+def _batch_count(dataset: Any, batch_size: int) -> int | None:
+    try:
+        return -(-len(dataset) // batch_size)
+    except TypeError:  # a stream
+        return None
+
+
+def _as_text(stats: Stats) -> str:
+    verdict = f"{len(stats.faults):,} fault{'s' * (len(stats.faults) > 1)}." if stats.faults else "No faults."
+    return "\n".join([*stats.faults, *([""] if stats.faults else []), str(stats), verdict])
+
+
+def _as_json(stats: Stats) -> dict[str, Any]:
+    tokens = {member: counts for member, counts in stats.custom.items() if isinstance(counts, TokenCounts)}
+    return {
+        "ok": not stats.faults,
+        "read": stats.read,
+        "kept": stats.kept,
+        "dropped": {member: count for member, count in stats.dropped.items() if member != "on_error"},
+        "faults": stats.faults,
+        "faults_by_cause": stats.skipped,
+        "tokens": {member: vars(counts) | counts.shares() for member, counts in tokens.items()},
+        "counters": stats.counters,
+    }

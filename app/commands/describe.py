@@ -1,0 +1,102 @@
+"""`mmproc list` and `mmproc describe`, and the reference page, all from what the processors declare."""
+
+import dataclasses
+import inspect
+import json
+from collections.abc import Iterator
+from typing import Any, get_args, get_type_hints
+
+from mmproc import registry
+from mmproc.core.build import ProcessorSpec
+from mmproc.core.params import REQUIRED, describe_type
+from mmproc.core.plugins import load_user_dir
+from mmproc.core.registry import is_built_in
+from mmproc.datasets.entry import Entry
+
+from .terminal import print_table
+
+_HEADER = ("Param", "Type", "Default", "Meaning")
+
+
+def print_list() -> None:
+    rows = [(name, _family(cls), _doc(cls).partition("\n\n")[0].replace("\n", " ")) for name, cls in _sorted()]
+    print_table(("Name", "Family", "What it does"), rows)
+
+
+def print_description(name: str, user_dir: str | None) -> None:
+    if user_dir:
+        load_user_dir(user_dir)
+    cls = registry.get_processor_class(name)
+    print(f"{name} ({cls.__module__}.{cls.__qualname__})\n\n{_doc(cls)}\n")
+    if rows := list(_param_rows(getattr(cls, "Params", None))):
+        print_table(_HEADER, rows)
+    else:
+        print("It declares no params.")
+
+
+def reference_page() -> str:
+    lines = [
+        "# Reference",
+        "",
+        "Generated from the declared params by `scripts/reference`. `mmproc describe NAME` prints one entry.",
+    ]
+    lines += ["", "## A dataset's entry", "", *_markdown_table(Entry)]
+    family = None
+    for name, cls in _sorted():
+        if is_built_in(cls):
+            if _family(cls) != family:
+                family = _family(cls)
+                lines += ["", f"## Processors: {family}"]
+            table = _markdown_table(getattr(cls, "Params", None))
+            lines += ["", f"### `{name}`", "", _doc(cls), *(["", *table] if table else [])]
+    return "\n".join(lines) + "\n"
+
+
+def _sorted() -> list[tuple[str, type]]:
+    return sorted(registry.processors().items(), key=lambda entry: (_family(entry[1]), entry[0].lower()))
+
+
+def _family(cls: type) -> str:
+    return cls.__module__.split(".")[2] if is_built_in(cls) else "plugin"
+
+
+def _doc(cls: type) -> str:
+    return inspect.cleandoc(cls.__doc__ or "")
+
+
+def _markdown_table(declared: Any) -> list[str]:
+    rows = [(f"`{name}`", *rest) for name, *rest in _param_rows(declared)]
+    return (
+        ["| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in (_HEADER, ["---"] * 4, *rows)]
+        if rows
+        else []
+    )
+
+
+def _param_rows(declared: Any, prefix: str = "") -> Iterator[tuple[str, str, str, str]]:
+    if not dataclasses.is_dataclass(declared):
+        return
+    hints = get_type_hints(declared)
+    for field in dataclasses.fields(declared):
+        default = field.default if field.default_factory is REQUIRED else field.default_factory()
+        shown = (
+            "required"
+            if default is REQUIRED
+            else ""
+            if dataclasses.is_dataclass(default)
+            else json.dumps(default, default=str)
+        )
+        limits = [
+            f" At {word} {field.metadata[key]}."
+            for key, word in (("minimum", "least"), ("maximum", "most"))
+            if field.metadata.get(key) is not None
+        ]
+        yield (
+            prefix + field.name,
+            describe_type(hints[field.name]),
+            shown,
+            field.metadata.get("doc", "") + "".join(limits),
+        )
+        for option in (hints[field.name], *get_args(hints[field.name])):
+            if option is not ProcessorSpec:
+                yield from _param_rows(option, f"{prefix}{field.name}.")

@@ -1,0 +1,59 @@
+"""`mmproc fetch`: the only code in mmproc that downloads word vectors, and only when asked."""
+
+import http.client
+import shutil
+import tempfile
+import urllib.request
+import zipfile
+import zlib
+from typing import IO
+
+from rich.console import Console
+from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
+
+from mmproc.core.downloads import ALIASES, DOWNLOADS
+from mmproc.core.errors import ConfigError, DataError, suggest
+from mmproc.core.files import cache_folder, written_whole
+
+_BLOCK = 1 << 20
+_TIMEOUT_SECONDS = 60
+
+
+def fetch_file(name: str, mirror: str | None) -> None:
+    files = {file.removesuffix(".txt"): file for file in DOWNLOADS} | ALIASES
+    file = files.get(name.removesuffix(".txt"))
+    if file is None:
+        raise ConfigError(f"{name!r} is not a known download.{suggest(name, files)}")
+    target = cache_folder() / file
+    if target.exists():
+        print(f"{target} is there already. Delete it to download it again.")
+        return
+    url = DOWNLOADS[file] if mirror is None else f"{mirror.rstrip('/')}/{DOWNLOADS[file].rpartition('/')[2]}"
+    try:
+        with written_whole(target) as stream:
+            if not url.endswith(".zip"):
+                _download(url, stream)
+            else:
+                with tempfile.TemporaryFile(dir=target.parent) as archive:
+                    _download(url, archive)
+                    with zipfile.ZipFile(archive) as files_in_it, files_in_it.open(file) as member:
+                        shutil.copyfileobj(member, stream, _BLOCK)
+    except (OSError, ValueError, KeyError, http.client.HTTPException, zipfile.BadZipFile, zlib.error) as error:
+        raise DataError(f"could not fetch {file} from {url}: {error}") from None
+    print(f"Saved {target}")
+
+
+def _download(url: str, stream: IO[bytes]) -> None:
+    columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
+    with (
+        urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response,
+        Progress(*columns, console=Console(stderr=True)) as progress,
+    ):
+        if response.headers.get_content_type() == "text/html":
+            raise ValueError("the server sent a web page instead")
+        promised = int(response.headers.get("Content-Length", 0))
+        task = progress.add_task(url.rpartition("/")[2], total=promised or None)
+        while block := response.read(_BLOCK):
+            progress.advance(task, stream.write(block))
+    if stream.tell() < promised:
+        raise ValueError(f"the connection ended after {stream.tell():,} of {promised:,} bytes")

@@ -1,0 +1,61 @@
+"""Exceptions on their way from a worker process, kept as they were raised."""
+
+import pickle
+import traceback
+from dataclasses import dataclass
+from typing import Any
+
+from ...core.errors import ProcessorError
+from .batching import Loaded
+
+
+class WorkerTraceback(Exception):
+    """Shows where in a worker process an error was raised."""
+
+
+@dataclass
+class Failure:
+    """An exception as a value. The DataLoader would raise a new one, with a traceback for its message."""
+
+    error: Exception
+    cause: BaseException | None
+    report: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        cause = error.__cause__ and _copy(error.__cause__)
+        return cls(_copy(error), cause, "\n" + "".join(traceback.format_exception(error)))
+
+
+class _Rebuilt:
+    """Pickles an exception without calling its constructor, whose arguments need not be its `args`."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (type(self._error), self._error.args, vars(self._error))
+
+
+def _rebuild(cls: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
+    error = cls.__new__(cls)
+    error.args = args
+    vars(error).update(attributes)
+    return error
+
+
+def _copy(error: BaseException) -> Any:
+    for form in (error, _Rebuilt(error)):
+        try:
+            if str(pickle.loads(pickle.dumps(form))) == str(error):
+                return form
+        except Exception:
+            continue
+    return ProcessorError("".join(traceback.format_exception_only(error)).strip())
+
+
+def unless_failed(result: Loaded | Failure) -> Loaded:
+    if isinstance(result, Loaded):
+        return result
+    (result.cause or result.error).__cause__ = WorkerTraceback(result.report)
+    raise result.error from (result.cause or result.error.__cause__)
