@@ -63,6 +63,11 @@ class Loader:
             vars(self).pop("_running").close()
 
     @property
+    def batch_size(self) -> int | None:
+        size: int | None = self._settings["batch_size"]
+        return size
+
+    @property
     def rank(self) -> int:
         return self._ranks.rank
 

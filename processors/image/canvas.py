@@ -93,6 +93,22 @@ class Canvas:
         kernels.write_planes(_as_rows(pixels), pixels.shape[2], self.mirrored, table, target)
 
 
+class PillowCanvas(Canvas):
+    """A grey or RGB PIL image. It is cropped before it is copied out, since the copy is what takes the time."""
+
+    def __init__(self, image: Image.Image) -> None:
+        super().__init__(np.empty((image.height, image.width, 0), np.uint8))
+        self._image: Image.Image | None = image
+
+    def settle(self) -> np.ndarray:
+        if (image := self._image) is not None:
+            self._image = None
+            if image.size != (self.width, self.height):
+                image = image.crop((self.left, self.top, self.left + self.width, self.top + self.height))
+            self._start_from(np.asarray(image).reshape(self.height, self.width, -1))
+        return super().settle()
+
+
 class JpegCanvas(Canvas):
     """A JPEG that is decoded last of all, and only down to the lowest row that is used.
 

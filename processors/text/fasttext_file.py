@@ -23,6 +23,8 @@ _ENTRY = re.compile(rb"([^\0]*+)\0.{9}", re.DOTALL)
 _ENTRY_TAIL = 10
 _ENTRIES_AT_ONCE = 1 << 15
 _SUPERVISED = 3
+_LOSSES = (1, 2, 3, 4)
+_LONGEST_NGRAM = 100
 
 
 class FastTextFile:
@@ -38,29 +40,15 @@ class FastTextFile:
             if len(header) < _HEADER.size:
                 self._refuse_damaged("it ends inside its header")
             self._bytes = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-        (
-            _,
-            version,
-            self.dim,
-            _,
-            _,
-            _,
-            _,
-            self.word_ngrams,
-            _,
-            model,
-            self.buckets,
-            self.min_n,
-            self.max_n,
-            *rest,
-        ) = _HEADER.unpack(header)
-        _, _, self._entries, self.words, labels, _, self._pruned = rest
+        _, version, *settings, self._entries, self.words, labels, _, self._pruned = _HEADER.unpack(header)
+        self.dim, _, _, _, _, self.word_ngrams, loss, model, self.buckets, self.min_n, self.max_n, _, _ = settings
         if version not in (11, 12):
             self._refuse(f"has format version {version}; versions 11 and 12 can be read")
         self.supervised = model == _SUPERVISED
         if version == 11 and self.supervised:
             self.max_n = 0
         sane = self.dim > 0 and min(self.buckets, self.words, labels) >= 0 and model in (1, 2, _SUPERVISED)
+        sane = sane and loss in _LOSSES and max(self.max_n, self.word_ngrams) <= _LONGEST_NGRAM
         if not sane or self._entries != self.words + labels or self._entries * _ENTRY_TAIL > len(self._bytes):
             self._refuse_damaged("its header does not fit its size")
         if not self.buckets and (self.max_n > 0 or (self.supervised and self.word_ngrams > 1)):
@@ -131,7 +119,11 @@ class FastTextFile:
     def _check_quantised(self) -> None:
         """fastText reads these itself, and would not notice that one is cut short."""
         at = max((end for _, end in self._dictionary(len(self._bytes))), default=_HEADER.size)
-        at += 8 * max(self._pruned, 0)
+        if self._pruned > 0:
+            rows = self._read(f"<{2 * min(self._pruned, len(self._bytes))}i", at)[1::2]
+            if not 0 <= min(rows) <= max(rows) < self._pruned:
+                self._refuse_damaged("its table of pruned rows points outside its matrix")
+            at += 8 * self._pruned
         if self._read("<?", at) == (True,):
             at = self._skip_quantised(at + 1, self.words + (self.buckets if self._pruned < 0 else self._pruned))
             if self._read("<?", at) == (True,):

@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
+from ...core.errors import DataError
 from ...core.files import signature
 from .fasttext_file import FastTextFile
 from .fasttext_ngrams import END, word_ngram_rows, word_rows
@@ -66,7 +67,10 @@ class FastTextModel:
         import fasttext
 
         with contextlib.redirect_stderr(io.StringIO()):  # It prints a note about its own return type.
-            return fasttext.load_model(str(self.file.path))
+            try:
+                return fasttext.load_model(str(self.file.path))
+            except (RuntimeError, ValueError) as error:
+                raise DataError(f"fastText cannot load {self.file.path}: {error}") from None
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in ("file", "library_model"):
