@@ -33,8 +33,12 @@ def load_config(path: PathLike, overrides: Iterable[str] | None = None) -> DictC
     config = as_omegaconf(written)
     overridden = _apply_overrides(config, [overrides] if isinstance(overrides, str) else list(overrides or ()))
     for keys in _folder_keys(config):
-        from_override = ".".join(keys) in overridden or _raw(config, keys) != _raw(written, keys)
-        _anchor(config, keys, Path.cwd() if from_override else origins.get(keys, file.parent))
+        value = _raw(config, keys)
+        starts_with_override = any(key.endswith("_dir") and str(value).startswith(f"${{{key}}}") for key in overridden)
+        from_override = ".".join(keys) in overridden or value != _raw(written, keys) or starts_with_override
+        # With no `data_dir`, the paths go by the file that names the data.
+        stated_in = origins.get(keys) or origins.get((*keys[:-1], "annotations"), file.parent)
+        _anchor(config, keys, Path.cwd() if from_override else stated_in)
     load_plugins(config)
     return config
 
@@ -165,6 +169,9 @@ def _read_with_includes(
         included = _find_config(str(name), file.parent, f"includes of {file}")
         merged = merge(merged, _read_with_includes(included, (*parents, file.resolve()), origins, files_read))
     origins.update({keys: file.parent for keys in _folder_keys(own) if _raw(own, keys) not in (None, "???")})
+    for keys in _folder_keys(own):
+        if _raw(own, (*keys[:-1], "annotations")) or _raw(own, (*keys[:-1], "images")):
+            origins[(*keys[:-1], "annotations")] = file.parent
     return merge(merged, own)
 
 

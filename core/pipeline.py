@@ -28,6 +28,7 @@ class Pipeline:
     def check_keys(self, fields: Iterable[str], all_known: bool) -> None:
         """Refuse a stage that will lack its input, or would overwrite a result that it has not read."""
         writers: dict[str, str | None] = dict.fromkeys(fields)
+        padded: set[str] = set()
         for stage in self.stages:
             with config_path(stage.name):
                 read = _sources(stage, writers, all_known)
@@ -39,6 +40,14 @@ class Pipeline:
                             f"Send it elsewhere with `outputs: {{{own_key}: other_key}}`, discard it with "
                             f"`outputs: {{{own_key}: null}}`, or leave one of the two out of `pipeline`."
                         )
+                padding = getattr(stage.processor, "padding", None)
+                for key in padded.intersection(read or ()) if padding else ():
+                    raise ConfigError(
+                        f"would read {key!r}, which {writers[key]!r} has padded, and take the padding for tokens. "
+                        "Point it at the original with `inputs`, such as `inputs: {text: text}`."
+                    )
+            padded.difference_update(targets.values())
+            padded.update(targets[key] for key in (padding.keys if padding else ()) if key in targets)
             writers.update(dict.fromkeys(targets.values(), stage.name))
             all_known = all_known and stage.writes is not None
 

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import sys
+import sysconfig
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -10,8 +11,14 @@ from .errors import ConfigError, MissingFileError
 
 ENTRY_POINT_GROUP = "mmproc.plugins"
 
+_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _entry_points_loaded = False
 _imported: dict[str, Path] = {}
+
+
+def is_library_file(file: str) -> bool:
+    """It was installed, as opposed to being the user's own code."""
+    return file.startswith(_LIBRARY_FOLDERS)
 
 
 def load_entry_points() -> None:

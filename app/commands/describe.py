@@ -78,7 +78,7 @@ def _param_rows(declared: Any, prefix: str = "") -> Iterator[tuple[str, str, str
         return
     hints = get_type_hints(declared)
     for field in dataclasses.fields(declared):
-        default = field.default if field.default_factory is REQUIRED else field.default_factory()
+        default = field.default_factory() if callable(field.default_factory) else field.default
         shown = (
             "required"
             if default is REQUIRED

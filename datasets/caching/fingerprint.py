@@ -2,24 +2,24 @@
 
 import inspect
 import os
+import re
 import sys
-import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property, partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from xxhash import xxh3_128_hexdigest
 
 from ...core.config import to_plain
 from ...core.files import PathLike, asset_places, signature
+from ...core.plugins import is_library_file
 from ...core.registry import registry
 
 _LIBRARIES = ("numpy", "pillow", "simplejpeg", "tokenizers", "torch", "torchvision", "transformers")
-_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _SCALARS = (str, bytes, int, float, type(None), Path)
 
 
@@ -74,9 +74,8 @@ def _named_files(name: str, data_dir: PathLike | None) -> Iterator[Any]:
 
 def _code_traits(value: Any, names_used: tuple[str, ...], seen: set[int]) -> Iterator[Any]:
     """Follows users' code to what it refers to. Both what is loaded and what is on disk count."""
-    value = getattr(value, "__func__", value) if isinstance(value, staticmethod | classmethod) else value
-    value = value.fget if isinstance(value, property) else value
-    if not isinstance(value, type | FunctionType | ModuleType) or id(value) in seen:
+    value = _code_behind(value)
+    if id(value) in seen:
         return
     module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
     name, file = getattr(module, "__name__", ""), getattr(module, "__file__", None)
@@ -84,9 +83,8 @@ def _code_traits(value: Any, names_used: tuple[str, ...], seen: set[int]) -> Ite
     if package == "mmproc" or package in sys.stdlib_module_names:
         yield getattr(value, "__qualname__", name)
         return
-    if file and os.path.isfile(file):
-        yield name, xxh3_128_hexdigest(Path(file).read_bytes())
-    if file and file.startswith(_LIBRARY_FOLDERS):
+    yield _source_of(module)
+    if file and is_library_file(file):
         yield getattr(value, "__qualname__", ""), getattr(sys.modules.get(package), "__version__", None)
         return
 
@@ -95,25 +93,44 @@ def _code_traits(value: Any, names_used: tuple[str, ...], seen: set[int]) -> Ite
     if isinstance(value, ModuleType):
         referred = [vars(value)[key] for key in names_used if key in vars(value)]
     elif isinstance(value, type):
-        referred = [
-            *value.__bases__,
-            *(member for key, member in vars(value).items() if key != "__firstlineno__"),
-        ]
+        referred = [*value.__bases__, *(member for key, member in vars(value).items() if key != "__firstlineno__")]
     else:
         codes = list(_nested_code(value.__code__))
         names_used = tuple(key for code in codes for key in code.co_names)
-        yield [
-            (code.co_code, code.co_names, [_stable(c) for c in code.co_consts if not isinstance(c, CodeType)])
-            for code in codes
-        ]
-        referred = [*inspect.getclosurevars(value).nonlocals.values(), *(value.__defaults__ or ())]
-        yield [item for item in referred if _is_constant(item)]
-        referred += [value.__globals__[key] for key in names_used if key in value.__globals__]
+        for code in codes:
+            yield code.co_code, code.co_names, [_stable(c) for c in code.co_consts if not isinstance(c, CodeType)]
+        used = {key: value.__globals__[key] for key in names_used if key in value.__globals__}
+        referred = [*inspect.getclosurevars(value).nonlocals.values(), *(value.__defaults__ or ()), *used.values()]
+        yield [item for item in referred if _is_constant(item)], _sources_holding(used, module)
     for item in referred:
         if not file and (_is_constant(item) or isinstance(item, list | dict | set | frozenset)):
-            # A notebook has no file to stand for its constants.
-            yield _stable(item)
+            yield _stable(item)  # A notebook has no file to stand for its constants.
         yield from _code_traits(item, names_used, seen)
+
+
+def _code_behind(value: Any) -> type | FunctionType | ModuleType:
+    """The function inside a wrapper, or an object's class."""
+    if isinstance(value, type | FunctionType | ModuleType):
+        return value
+    wrappers = (staticmethod, classmethod, property, partial, cached_property, MethodType, type(cache(len)))
+    for key in ("__func__", "fget", "func", "__wrapped__") if isinstance(value, wrappers) else ():
+        if (inner := getattr(value, key, None)) is not None:
+            return _code_behind(inner)
+    return type(value)
+
+
+def _source_of(module: Any) -> str | None:
+    file = getattr(module, "__file__", None)
+    return xxh3_128_hexdigest(Path(file).read_bytes()) if file and os.path.isfile(file) else None
+
+
+def _sources_holding(used: dict[str, Any], user: Any) -> list[str]:
+    """Data that came by `from module import NAME` says nothing of its module, so that is looked for."""
+    data = {id(item) for item in used.values() if isinstance(item, list | dict | set | frozenset | re.Pattern)}
+    modules = [vars(module) for module in list(sys.modules.values()) if data and type(module) is ModuleType]
+    own = [m for m in modules if m.get("__file__") and not is_library_file(m["__file__"])]
+    holders = [sys.modules.get(m["__name__"]) for m in own if not data.isdisjoint(map(id, m.values()))]
+    return sorted({str(_source_of(holder)) for holder in holders if holder is not user})
 
 
 def _stable(value: Any) -> Any:

@@ -59,7 +59,7 @@ def build_loader(
     if pad_last and (drop_last or max_tokens or batch_sampler is not None):
         raise ConfigError("needs a fixed `batch_size`, and cannot go with `drop_last`", "pad_last")
     ranks = Ranks.given(rank, world_size)
-    first = next(innermost(dataset))
+    first, *_ = innermost(dataset)
     training = bool(getattr(first, "training", shuffle)) if training is None else training
     seed = int(first.seed if isinstance(first, BaseDataset) else 0) if seed is None else int(seed)
 

@@ -4,7 +4,9 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from time import perf_counter
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from ...core.chunk import Chunk, columns_of
@@ -12,12 +14,17 @@ from ...core.errors import BadSample, ConfigError, raise_with_context
 from ...core.randomness import Draws, seed_globals
 from ...core.stats import Stats
 from ..base import BaseDataset, fetching_for
+from ..mixing import Mix
 from ..reading import REPEAT
 from ..sources.objects import IterableStream, is_stream, only_stores
 from ..sources.records import Records, Stream, Streamed
+from .sampling import told_apart
 
 WHOLE = ""
 """The one column of samples that are no dicts."""
+
+_REPEATS_IN_A_SUBSET = 251
+_members: "WeakKeyDictionary[Subset[Any], tuple[Any, np.ndarray]]" = WeakKeyDictionary()
 
 
 def is_built_in_reader(dataset: Any) -> bool:
@@ -36,6 +43,8 @@ def innermost(dataset: Any) -> Iterator[Any]:
     """The datasets inside any Subsets and ConcatDatasets."""
     if is_subset(dataset) or is_concatenation(dataset):
         for part in [dataset.dataset] if is_subset(dataset) else dataset.datasets:
+            if isinstance(part, Mix):
+                raise ConfigError("a Mix inside another dataset would lose its weights. Make it the outermost one.")
             yield from innermost(part)
     else:
         yield dataset
@@ -61,12 +70,26 @@ def fetch(dataset: Any, indices: list[Any], draws: Draws, stats: Stats) -> Chunk
             stats.dropped["__iter__"] += len(indices) - len(chunk)
         return chunk
     if is_subset(dataset):
-        size = len(dataset.dataset)
-        inner = [int(dataset.indices[index % REPEAT]) % size + index - index % REPEAT for index in indices]
+        members = _told_apart_members(dataset)
+        inner = [int(members[index % REPEAT]) + (index - index % REPEAT) * _REPEATS_IN_A_SUBSET for index in indices]
         return _fetch_renumbered(dataset.dataset, inner, indices, draws, stats)
     if is_concatenation(dataset):
         return _fetch_from_parts(dataset, indices, draws, stats)
     return _fetch_singly(dataset, indices, draws, stats)
+
+
+def _told_apart_members(subset: Subset[Any]) -> np.ndarray:
+    """A subset may list a sample several times, to oversample it."""
+    known = _members.get(subset)
+    if known is None or known[0] is not subset.indices or len(known[1]) != len(subset.indices):
+        size = len(subset.dataset)  # type: ignore[arg-type]
+        members = np.asarray(subset.indices, np.int64)
+        if not -size <= members.min() <= members.max() < size:
+            raise ConfigError(
+                f"a Subset has indices from {members.min()} to {members.max()}, but its dataset has {size}"
+            )
+        known = _members[subset] = subset.indices, told_apart(members % size)
+    return known[1]
 
 
 def _fetch_renumbered(dataset: Any, inner: list[int], outer: list[int], draws: Draws, stats: Stats) -> Chunk:

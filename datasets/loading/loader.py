@@ -47,7 +47,7 @@ class Loader:
     def __post_init__(self) -> None:
         self._progress = state.Progress()
         self._begun = False
-        self._loops = 0
+        self._loops = self._given = 0
 
     @cached_property
     def _running(self) -> Workers:
@@ -100,11 +100,14 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         if self._begun or self._progress.finished:
-            self._progress = state.Progress(self._progress.epoch + 1)
-        self._begun = True
+            # One rank may have looked at a batch alone, and must not get an epoch ahead of the others by that.
+            was_a_look = self.world_size > 1 and self._given <= 1 and not self._progress.finished
+            self._progress = state.Progress(self._progress.epoch + (not was_a_look))
+        self._begun, self._given = True, 0
         loop = self._loops = self._loops + 1
         progress = self._progress
         for batch in self._batches(progress):
+            self._given += 1
             yield pin_memory(batch) if self.pin_memory else batch
             if loop != self._loops:
                 raise RuntimeError(

@@ -129,12 +129,21 @@ class IndexSchedule:
 
     def _from_user(self, sampler: Any, draws: Draws) -> list[Any]:
         """Seeded, so that every rank and a resumed run get the same order from it."""
-        for part in (sampler, getattr(sampler, "sampler", ())):
+        replaced: dict[Any, torch.Generator] = {}
+        parts: tuple[Any, Any] = sampler, getattr(sampler, "sampler", None)
+        for part in parts:
             if hasattr(part, "set_epoch"):
                 part.set_epoch(draws.epoch)
-        with borrowed_globals():
-            seed_globals(draws.for_group("sampler"))
-            return list(sampler)
+            if isinstance(own := getattr(part, "generator", None), torch.Generator):
+                replaced[part] = own
+                part.generator = torch.Generator().manual_seed(draws.for_group("sampler", [own.initial_seed()]))
+        try:
+            with borrowed_globals():
+                seed_globals(draws.for_group("sampler"))
+                return list(sampler)
+        finally:
+            for part, own in replaced.items():
+                part.generator = own
 
     def _checked(self, indices: np.ndarray) -> np.ndarray:
         size = len(self._dataset)

@@ -98,7 +98,7 @@ def save(progress: Progress, rank: int, traits: Mapping[str, Any]) -> dict[str, 
                 member: {
                     "module": type(own).__module__,
                     "class": type(own).__qualname__,
-                    "fields": deepcopy(vars(own)),
+                    "fields": deepcopy(_fields_of(own)),
                 }
                 for member, own in stats.custom.items()
             },
@@ -142,9 +142,20 @@ def _statistic(saved: Mapping[str, Any]) -> Any:
         raise ConfigError(
             f"the loader's state has statistics of {saved['module']}.{saved['class']}. Import that first."
         )
+    fields = deepcopy(saved["fields"])
+    if issubclass(cls, tuple):
+        return tuple.__new__(cls, fields.values())
     statistic: Any = object.__new__(cls)
-    vars(statistic).update(deepcopy(saved["fields"]))
+    for name, value in fields.items():
+        object.__setattr__(statistic, name, value)
     return statistic
+
+
+def _fields_of(statistic: Any) -> dict[str, Any]:
+    if hasattr(statistic, "_asdict"):
+        return dict(statistic._asdict())
+    state: Any = object.__getstate__(statistic)  # None, a dict, or that and a dict of the slots
+    return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else dict(state or {})
 
 
 def require_same(saved: Mapping[str, Any], current: Mapping[str, Any]) -> None:

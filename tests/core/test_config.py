@@ -48,6 +48,20 @@ def test_data_dir_defaults_to_the_configs_folder(tmp_path):
     assert load_config(tmp_path / "c.yaml").dataset_config.d.data_dir == str(tmp_path)
 
 
+def test_without_data_dir_paths_go_by_the_file_that_names_the_data(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "d.yaml").write_text("dataset_config: {d: {annotations: a.jsonl}}")
+    (tmp_path / "top.yaml").write_text("includes: [data/d.yaml]\ndataset_config: {d: {seed: 1}}")
+    assert load_config(tmp_path / "top.yaml").dataset_config.d.data_dir == str(tmp_path / "data")
+
+
+def test_a_folder_that_is_overridden_through_a_reference(base, tmp_path, monkeypatch):
+    base.write_text("env: {data_dir: a}\ndataset_config: {d: {data_dir: '${env.data_dir}/sets'}}")
+    monkeypatch.chdir(tmp_path)
+    assert load_config(base).dataset_config.d.data_dir == str(tmp_path / "base/a/sets")
+    assert load_config(base, ["env.data_dir=b"]).dataset_config.d.data_dir == str(tmp_path / "b/sets")
+
+
 def test_overrides_are_typed_and_reach_into_lists(base):
     steps = "dataset_config.memes.processors.image_processor.params.transforms"
     config = load_config(base, [f"{TEXT}.params.other=null", f"{steps}[0].params.size=[5, 6]", "size=2"])

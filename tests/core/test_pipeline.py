@@ -48,6 +48,7 @@ def test_inputs_and_outputs_point_a_stage_at_other_keys():
         ({"inputs": {"text": "answer"}}, r"processors\.two: would overwrite 'text', the result of 'one'"),
         ({"inputs": {"text": "answer"}, "outputs": {"text": "a"}}, "would overwrite 'tokens'"),
         ({}, "would overwrite 'text'"),
+        ({"outputs": {"text": "a", "length": "n"}}, "would read 'tokens', which 'one' has padded"),
         ({"inputs": {"text": "anser"}}, r"two\.inputs\.text: .*Did you mean 'answer'"),
         ({"outputs": {"txt": "a"}}, r"two\.outputs\.txt: .*Did you mean 'text'"),
     ],

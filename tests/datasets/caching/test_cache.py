@@ -267,3 +267,28 @@ def test_a_full_disk_stops_the_writing_and_nothing_else(tmp_path):
     assert (writer.exitcode, intact_entries(tmp_path, 30)) == (0, 12)
     write_entries(tmp_path, range(30))
     assert intact_entries(tmp_path, 30) == 30
+
+
+@pytest.mark.parametrize(
+    "helpers",
+    [
+        "THING = {n}",
+        "THING = {{'scale': {n}}}",
+        "import functools\n@functools.lru_cache\ndef THING(): return {n}",
+        "class Scaler:\n def __call__(self): return {n}\nTHING = Scaler()",
+    ],
+)
+def test_what_a_processor_imports_from_the_users_other_files_counts(tmp_path, monkeypatch, helpers):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "importing.py").write_text("from imported import THING\nclass Mine:\n def __call__(self): return THING")
+
+    def of(n):
+        (tmp_path / "imported.py").write_text(helpers.format(n=n))
+        importlib.invalidate_caches()
+        try:
+            return fingerprint.processor_fingerprint(importlib.import_module("importing").Mine(), {}, None)
+        finally:
+            del sys.modules["importing"], sys.modules["imported"]
+
+    assert of(1) == of(1) != of(2)

@@ -94,3 +94,10 @@ def test_real_ddp_training_finishes_and_evaluates_as_one_process_does(tmp_path):
         assert first["totals"] == pytest.approx(evaluate(model, loader).tolist(), rel=1e-12)
         assert first["totals"][0] < untrained[0] / 2
         assert first["totals"][1] == first["kept"] + second["kept"] == 50
+
+
+def test_one_rank_can_look_at_a_batch_without_getting_ahead():
+    loaders = [build_loader(numbered(16), 2, shuffle=True, rank=rank, world_size=2) for rank in (0, 1)]
+    next(iter(loaders[0]))
+    for _ in range(2):
+        assert sorted(number for loader in loaders for batch in ids(loader) for number in batch) == list(range(16))

@@ -4,11 +4,14 @@ import os
 import random
 import shutil
 import signal
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import pytest
 import torch
 
-from mmproc import ConfigError, build_loader
+from mmproc import ConfigError, build_loader, registry
+from mmproc.processors import BaseProcessor
 from support import assert_same, dataset_in, ids, numbered_records, spec, vocab_spec, write_jsonl
 
 PROCESSORS = {
@@ -134,3 +137,42 @@ def test_changed_records_are_refused(folder, stream):
 def test_other_states_are_refused(folder, state, reason):
     with pytest.raises(ConfigError, match=reason):
         loader_for(folder).load_state_dict(state)
+
+
+def test_a_sampler_with_a_generator_of_its_own(folder):
+    def loader():
+        return loader_for(
+            folder, sampler=torch.utils.data.RandomSampler(range(41), generator=torch.Generator().manual_seed(5))
+        )
+
+    unbroken, resumed = loader(), loader()
+    first, batches = ids(unbroken), iter(unbroken)
+    next(batches)
+    resumed.load_state_dict(unbroken.state_dict())
+    assert ids(resumed) == ids(batches) != first[1:]
+
+
+class Tupled(NamedTuple):
+    total: int
+
+    def merge(self, other):
+        return type(self)(self.total + other.total)
+
+
+@dataclass(frozen=True, slots=True)
+class Slotted:
+    total: int
+    merge = Tupled.merge
+
+
+@pytest.mark.parametrize("statistic", [Tupled, Slotted])
+def test_statistics_of_any_shape_are_saved(folder, statistic):
+    @registry.register_processor("reporting")
+    class Reporting(BaseProcessor):
+        def __call__(self, item):
+            return self.report(statistic(1)) or {}
+
+    loader, resumed = (loader_for(folder, {"processors": {"p": {"type": "reporting"}}}) for _ in range(2))
+    next(iter(loader))
+    resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    assert list(resumed) and resumed.stats.custom == {"p": statistic(41)}

@@ -202,3 +202,15 @@ def test_the_sampler_and_collation_work_in_a_plain_data_loader():
 def test_bad_arguments(options, message):
     with pytest.raises(ConfigError, match=message):
         list(build_loader(numbered_records(4), **options))
+
+
+def test_a_subset_that_repeats_a_sample_draws_anew_for_each():
+    dataset = numbered(3, draw=DRAW)
+    batches = list(build_loader(data.Subset(dataset, [1, 1, -2, 1]), 2))
+    assert len(torch.cat([batch.draws for batch in batches]).unique(dim=0)) == 4
+    assert_same(batches[0].draws[0], dataset[1].draws)
+
+
+def test_a_mix_inside_another_dataset_is_refused():
+    with pytest.raises(ConfigError, match="would lose its weights"):
+        build_loader(data.ConcatDataset([numbered(1), Mix([numbered(2), numbered(2)], [9, 1])]))

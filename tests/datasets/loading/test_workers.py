@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from mmproc import ConfigError, MMProcError, ProcessorError, build_loader
-from support import TINY_MODEL, assert_same, chain, dataset_in, dataset_of, differ, noise, numbered, spec
+from mmproc import ConfigError, MMProcError, ProcessorError, build_loader, registry
+from support import TINY_MODEL, assert_same, chain, dataset_in, dataset_of, differ, ids, noise, numbered, spec
 from support.users import FussyError
 
 CROP = [spec("RandomResizedCrop", size=96), "RandomHorizontalFlip"]
@@ -136,6 +136,26 @@ def test_workers_stay_between_epochs_until_the_dataset_changes():
     assert epoch() == first
     dataset.filter.config.ids = [1]
     assert epoch()[0] == [[0, 2, 3]]
+
+
+LEVEL = 0
+
+
+@registry.register_processor("curriculum")
+class Curriculum:
+    level = 0
+
+    def __call__(self, item):
+        return {"id": self.level + LEVEL}
+
+
+def test_workers_see_class_attributes_and_globals_that_change_by_epoch(monkeypatch):
+    loader = build_loader(numbered(1, p={"type": "curriculum"}), num_workers=1)
+    assert ids(loader) == [[0]]
+    monkeypatch.setattr(Curriculum, "level", 1)
+    assert ids(loader) == [[1]]
+    monkeypatch.setitem(globals(), "LEVEL", 10)
+    assert ids(loader) == [[11]]
 
 
 @pytest.mark.parametrize("options", WORKERS[1:])
