@@ -1,7 +1,9 @@
 """Finding a model's files, in a folder or on the Hugging Face Hub, and reading its tokenizer."""
 
+import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ...core.errors import ConfigError, MissingFileError, nearest
 from ...core.files import PathLike, asset_places
@@ -9,6 +11,7 @@ from ...core.files import PathLike, asset_places
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "added_tokens.json")
 # Only for suggestions: the Hub itself resolves short names.
 _COMMON_NAMES = (
     "bert-base-cased",
@@ -28,38 +31,78 @@ def load_tokenizer(name: PathLike, data_dir: PathLike | None = None, *keys: obje
     return read_tokenizer(find_tokenizer(name, data_dir, *keys), *keys)
 
 
-def find_tokenizer(name: PathLike, data_dir: PathLike | None = None, *keys: object) -> Path:
-    """The tokenizer.json that `name` stands for. A pickle can hold this path, and then needs no network."""
+def find_model(name: PathLike, data_dir: PathLike | None, files: Sequence[str], *keys: object) -> Path:
+    """The file or folder `name`, or else a folder with those `files` that the Hub's model of that name has."""
     places = list(dict.fromkeys(asset_places(name, data_dir)))
     for place in places:
-        if place.is_file():
+        if place.exists():
             return place
-        if place.is_dir():
-            if not (place / "tokenizer.json").is_file():
-                raise MissingFileError(f"{place} has no tokenizer.json.", *keys)
-            return place / "tokenizer.json"
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class BarIfSlow(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"delay": 2})
 
     try:
-        return Path(hf_hub_download(str(name), "tokenizer.json"))
+        return Path(snapshot_download(str(name), allow_patterns=list(files), tqdm_class=BarIfSlow))
     except Exception as error:  # The Hub's errors share no base class.
         match = nearest(name, _COMMON_NAMES, cutoff=0.8)
         hint = f" Did you mean {match!r}?" if match and match != name else ""
         raise MissingFileError(
-            f"{str(name)!r} is not a file or folder (tried {', '.join(map(str, places))}), and the Hugging Face Hub "
-            f"gave no tokenizer.json for it ({type(error).__name__}). Check the name and the connection.{hint}",
+            f"{str(name)!r} is not a file or folder (tried {', '.join(map(str, places))}), and could not be fetched "
+            f"from the Hugging Face Hub ({type(error).__name__}). Check the name and the connection.{hint}",
             *keys,
         ) from error
 
 
+def find_tokenizer(name: PathLike, data_dir: PathLike | None = None, *keys: object) -> Path:
+    """The file that `name` stands for. A pickle can hold this path, and then needs no network."""
+    place = find_model(name, data_dir, TOKENIZER_FILES, *keys)
+    for file in (place, place / "tokenizer.json", place / "vocab.txt"):
+        if file.is_file():
+            return file
+    raise MissingFileError(f"{place} has no tokenizer.json or vocab.txt. {_how_to_convert(name)}", *keys)
+
+
+def read_settings(file: Path, *keys: object) -> Any:
+    """One of a model's optional JSON files. Empty if it is not there."""
+    try:
+        return json.loads(file.read_bytes()) if file.is_file() else {}
+    except ValueError as error:
+        raise ConfigError(f"{file} is not JSON: {error}", *keys) from None
+
+
 def read_tokenizer(file: Path, *keys: object) -> "Tokenizer":
     """The tokenizer in `file`, without the cutting and padding that some files turn on."""
-    from tokenizers import Tokenizer
+    from tokenizers import BertWordPieceTokenizer, Tokenizer
+    from tokenizers.normalizers import BertNormalizer
 
+    settings = read_settings(file.with_name("tokenizer_config.json"), *keys)
+    is_word_list = file.suffix == ".txt"
+    if is_word_list and (
+        not (settings.get("tokenizer_class") or "BertTokenizer").removesuffix("Fast").endswith("BertTokenizer")
+        or read_settings(file.with_name("added_tokens.json"), *keys)
+    ):
+        raise ConfigError(f"{file} is only a part of this tokenizer. {_how_to_convert(file.parent)}", *keys)
     try:
-        tokenizer = Tokenizer.from_file(str(file))
+        if is_word_list:
+            tokenizer = Tokenizer.from_str(BertWordPieceTokenizer(str(file)).to_str())
+        else:
+            tokenizer = Tokenizer.from_file(str(file))
     except Exception as error:  # The library raises no narrower class.
-        raise ConfigError(f"{file} is not a tokenizer.json: {error}", *keys) from None
+        raise ConfigError(f"{file} is no tokenizer.json and no BERT vocab.txt: {error}", *keys) from None
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    if isinstance(normalizer := tokenizer.normalizer, BertNormalizer):
+        # Where the two files disagree, transformers goes by the settings.
+        normalizer.lowercase = settings.get("do_lower_case", normalizer.lowercase)
+        normalizer.strip_accents = settings.get("strip_accents", normalizer.strip_accents)
+        normalizer.handle_chinese_chars = settings.get("tokenize_chinese_chars", normalizer.handle_chinese_chars)
     return tokenizer
+
+
+def _how_to_convert(name: PathLike) -> str:
+    return (
+        f"Write a tokenizer.json with transformers: AutoTokenizer.from_pretrained({str(name)!r}).save_pretrained(...)."
+    )

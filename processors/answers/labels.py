@@ -1,0 +1,82 @@
+"""Class labels to indices, and a model's scores to predictions."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...core.errors import BadSample, DataError, suggest
+from ...core.params import param
+from ...core.processor import BaseProcessor, Columns
+from ...core.registry import registry
+from .base import AnswerParams
+from .vocabulary import AnswerVocab, read_entries
+
+
+@registry.register_processor("multi_class_from_file")
+class MultiClassFromFile(BaseProcessor):
+    """Turns `label`, or a bare string, into `class_index`: its line in the file, from 0, not counting `<unk>`."""
+
+    @dataclass
+    class Params(AnswerParams):
+        pass
+
+    deterministic = thread_safe = True
+    worth_caching = False
+    reads = ("label",)
+    writes = ("class_index",)
+
+    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        lines = read_entries(self.params.vocab_file, self.data_dir)
+        labels = [line for line in lines if line != AnswerVocab.UNK_TOKEN]
+        self.label_vocab = AnswerVocab(labels)
+        self._classes = {label: index for index, label in enumerate(labels)}
+
+    def __call__(self, item: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__({"label": item} if isinstance(item, str) else item)
+
+    def process_batch(self, columns: Columns) -> Mapping[str, Any]:
+        return {"class_index": torch.from_numpy(np.fromiter(map(self._class_of, columns["label"]), np.int64))}
+
+    def _class_of(self, label: Any) -> int:
+        if not isinstance(label, str):
+            raise BadSample(f"`label` must be a string, not {label!r:.80}. Give the field `dtype: str`.", "bad label")
+        if label not in self._classes:
+            message = f"the label {label!r} is not in {self.params.vocab_file}.{suggest(label, self._classes)}"
+            raise BadSample(message, "unknown label")
+        return self._classes[label]
+
+
+@registry.register_processor("prediction.argmax")
+class ArgMaxPredictionProcessor(BaseProcessor):
+    """Turns a batch's `id` and `scores` into a list with, for each sample, its id and its best class."""
+
+    @dataclass
+    class Params:
+        id_key: str = param("The key of the id in each prediction.", "id")
+        result_key: str = param("The key of the class in each prediction.", "answer")
+
+    deterministic = thread_safe = True
+    runs_by_default = worth_caching = False
+
+    def __call__(self, item: Any, *args: Any, **kwargs: Any) -> Any:
+        ids, scores = _field(item, "id"), torch.as_tensor(_field(item, "scores"))
+        if isinstance(ids, torch.Tensor | np.ndarray):
+            ids = ids.reshape(-1).tolist()
+        if scores.ndim != 2 or len(scores) != len(ids):
+            raise DataError(f"`scores` has shape {list(scores.shape)}, but needs a row for each of {len(ids)} ids")
+        id_key, result_key = self.params.id_key, self.params.result_key
+        return [
+            {id_key: name.item() if hasattr(name, "item") else name, result_key: best}
+            for name, best in zip(ids, scores.argmax(1).tolist(), strict=True)
+        ]
+
+
+def _field(report: Any, key: str) -> Any:
+    value = report[key] if isinstance(report, Mapping) and key in report else getattr(report, key, None)
+    if value is None:
+        raise DataError(f"the input has no {key!r}. It needs `id` and `scores`, as keys or as attributes.")
+    return value

@@ -1,0 +1,128 @@
+"""Targets for M4C, which spells out an answer word by word from a vocabulary and the words in the image."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import islice, product
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from ...core.build import ProcessorSpec
+from ...core.errors import BadSample, ConfigError
+from ...core.params import param
+from ...core.processor import Columns
+from ...core.registry import registry
+from ..text.simple import split_sentence
+from .base import AnswerParams, AnswerProcessor, soft_score, string_lists, zero_scores
+
+_MOST_SPELLINGS = 20
+Spelling = tuple[int, ...]
+
+
+@registry.register_processor("m4c_answer")
+class M4CAnswerProcessor(AnswerProcessor):
+    """Turns `answers` and the image's `tokens` into a decoder's targets, for one spelling drawn at random.
+
+    It returns `answers`, `answers_scores`, `sampled_idx_seq`, `train_prev_inds` and `train_loss_mask`.
+    """
+
+    @dataclass
+    class Params(AnswerParams):
+        preprocessor: ProcessorSpec = param("Cleans each answer.")
+        num_answers: int = param("How many answers each sample has.", minimum=1)
+        max_length: int = param("How many of `tokens` can be copied.", minimum=0)
+        max_copy_steps: int = param("How many steps the decoder takes.", minimum=1)
+        unused: ClassVar = ("context_preprocessor",)
+
+    deterministic = False
+    reads = ("answers", "tokens")
+    writes = ("answers", "answers_scores", "sampled_idx_seq", "train_prev_inds", "train_loss_mask")
+
+    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        self.max_length: int = self.params.max_length
+        self.max_copy_steps: int = self.params.max_copy_steps
+        vocab = self.answer_vocab
+        if vocab.PAD_INDEX != 0 or vocab.START_TOKEN not in vocab.stoi or vocab.END_TOKEN not in vocab.stoi:
+            raise ConfigError("must have <pad> as its first line, and list <s>, </s> and <unk>", "vocab_file")
+        self._worth_by_votes = self._worth(np.arange(self.num_answers + 1)).tolist()
+
+    def get_vocab_size(self) -> int:
+        return len(self.answer_vocab) + self.max_length
+
+    def tokenize(self, sentence: str) -> list[str]:
+        return sentence.split()
+
+    def _worth(self, votes: np.ndarray) -> Any:
+        return soft_score(votes, self.num_answers)
+
+    def _unknown_word(self) -> list[int]:
+        return []
+
+    def __call__(self, item: Any, *args: Any, **kwargs: Any) -> Any:
+        result = super().__call__(item)
+        # Only a batch needs every key of every sample.
+        return result if result["answers"] else {key: result[key] for key in ("sampled_idx_seq", "train_prev_inds")}
+
+    def process_batch(self, columns: Columns) -> Mapping[str, Any]:
+        answers = self._preprocessed_answers(columns)
+        tokens = string_lists(columns["tokens"], "tokens") if any(answers) else answers
+        steps = self.max_copy_steps
+        all_scores = zero_scores(columns.size, steps, self.get_vocab_size())
+        scores = all_scores.numpy()
+        previous, loss_mask = np.zeros((columns.size, steps), np.int64), np.zeros((columns.size, steps), np.float32)
+        drawn: list[Spelling | None] = []
+        for row, given in enumerate(answers):
+            spellings = self._spellings(given, tokens[row], scores[row, 0]) if given else []
+            if not spellings:
+                drawn.append(() if given else None)
+                continue
+            choice = columns.seeds[row] % len(spellings) if columns.seeds else np.random.randint(len(spellings))
+            drawn.append(spelling := spellings[choice])
+            used = min(len(spelling) + 1, steps)
+            loss_mask[row, :used] = 1
+            previous[row, :used] = (self.BOS_IDX, *spelling)[:used]
+            for step, target in enumerate((*spelling, self.EOS_IDX)[1:used], 1):
+                scores[row, step, target] = 1
+        return {
+            "answers": answers,
+            "answers_scores": all_scores,
+            "sampled_idx_seq": drawn,
+            "train_prev_inds": torch.from_numpy(previous),
+            "train_loss_mask": torch.from_numpy(loss_mask),
+        }
+
+    def _spellings(self, answers: list[str], tokens: list[str], first_scores: np.ndarray) -> list[Spelling]:
+        """The spellings of all the answers, with repeats. It scores their first indices in `first_scores`."""
+        if len(answers) != self.num_answers:
+            raise BadSample(f"it has {len(answers)} answers, but `num_answers` is {self.num_answers}", "bad answers")
+        copies: dict[str, list[int]] = {}
+        for index, token in enumerate(tokens[: self.max_length], len(self.answer_vocab)):
+            copies.setdefault(token, []).append(index)
+        by_answer = {}
+        for answer, votes in Counter(answers).items():
+            candidates = [self._candidates(word, copies) for word in self.tokenize(answer)]
+            by_answer[answer] = list(islice(product(*candidates), _MOST_SPELLINGS)) if candidates else []
+            for first in {spelling[0] for spelling in by_answer[answer]}:
+                first_scores[first] = max(first_scores[first], self._worth_by_votes[votes])
+        return [spelling for answer in answers for spelling in by_answer[answer]]
+
+    def _candidates(self, word: str, copies: dict[str, list[int]]) -> list[int]:
+        index, copied = self.answer_vocab.stoi.get(word), copies.get(word, [])
+        return [index, *copied] if index is not None else copied or self._unknown_word()
+
+
+@registry.register_processor("m4c_caption")
+class M4CCaptionProcessor(M4CAnswerProcessor):
+    """Like `m4c_answer`, but `answers` are captions: each scores 1, and its unknown words become `<unk>`."""
+
+    def tokenize(self, sentence: str) -> list[str]:
+        return split_sentence(sentence.lower().replace(",", "").replace("?", "").replace(".", ""), remove=())
+
+    def _worth(self, votes: np.ndarray) -> Any:
+        return np.ones(len(votes))
+
+    def _unknown_word(self) -> list[int]:
+        return [self.UNK_IDX]

@@ -1,0 +1,58 @@
+"""Answer vocabularies, with MMF's numbering."""
+
+from collections.abc import Iterable
+from itertools import repeat
+
+import numpy as np
+
+from ...core.errors import ConfigError, DataError
+from ...core.files import PathLike, first_existing, under
+from ..text.simple import split_sentence
+from ..text.vocabulary import Vocab, read_lines
+
+
+def read_entries(vocab_file: str, data_dir: PathLike | None) -> list[str]:
+    entries = read_lines(first_existing([under(None, vocab_file), under(data_dir, vocab_file)], "vocab_file"))
+    if not any(entries):
+        raise ConfigError(f"{vocab_file} has no entries", "vocab_file")
+    return entries
+
+
+class AnswerVocab:
+    """Entries are numbered from 0, after an `<unk>` if they have none. A repeated entry has its last number."""
+
+    PAD_TOKEN, UNK_TOKEN = Vocab.PAD_TOKEN, Vocab.UNK_TOKEN
+    START_TOKEN, END_TOKEN = Vocab.SOS_TOKEN, Vocab.EOS_TOKEN
+
+    def __init__(self, entries: list[str]) -> None:
+        self.word_list = self.itos = entries if self.UNK_TOKEN in entries else [self.UNK_TOKEN, *entries]
+        self.word2idx_dict = self.stoi = {word: index for index, word in enumerate(self.word_list)}
+        self.num_vocab = len(self.word_list)
+        self.UNK_INDEX = self.stoi[self.UNK_TOKEN]
+        self.PAD_INDEX = self.stoi.get(self.PAD_TOKEN)
+
+    def __len__(self) -> int:
+        return self.num_vocab
+
+    def get_size(self) -> int:
+        return self.num_vocab
+
+    def get_unk_index(self) -> int:
+        return self.UNK_INDEX
+
+    def get_unk_token(self) -> str:
+        return self.UNK_TOKEN
+
+    def word2idx(self, word: str) -> int:
+        return self.stoi.get(word, self.UNK_INDEX)
+
+    def idx2word(self, index: int) -> str:
+        if not 0 <= index < self.num_vocab:
+            raise DataError(f"{int(index)} is no index of this vocabulary, which has {self.num_vocab} entries")
+        return self.word_list[index]
+
+    def indices(self, words: Iterable[str]) -> np.ndarray:
+        return np.fromiter(map(self.stoi.get, words, repeat(self.UNK_INDEX)), np.int64)
+
+    def tokenize_and_index(self, sentence: str) -> list[int]:
+        return list(map(self.word2idx, split_sentence(sentence)))

@@ -1,0 +1,177 @@
+"""Annotators' answers to a score for each entry of a vocabulary."""
+
+import os
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...core.build import ProcessorSpec
+from ...core.errors import ConfigError
+from ...core.files import first_existing, under
+from ...core.params import param
+from ...core.processor import Columns, Reads
+from ...core.registry import registry
+from .base import AnswerParams, AnswerProcessor, preprocessed, soft_score, string_lists, zero_scores
+
+ANNOTATORS = 10
+"""Fewer answers are repeated to make this many, whatever `num_answers` says: trained models depend on it."""
+
+
+@dataclass
+class VQAParams(AnswerParams):
+    num_answers: int = param("Kept as a member. Fewer than 10 answers are always repeated to 10.", 10, minimum=1)
+    preprocessor: ProcessorSpec | None = param("Cleans each of `answers`, which needs one.", None)
+
+
+@registry.register_processor("vqa_answer")
+class VQAAnswerProcessor(AnswerProcessor):
+    """Turns `answer_tokens`, or preprocessed `answers`, into `answers`, `answers_indices` and `answers_scores`.
+
+    A subclass that scores its own way overrides `compute_answers_scores`.
+    """
+
+    @dataclass
+    class Params(VQAParams):
+        pass
+
+    reads: Reads = (("answer_tokens", "answers"),)
+    writes = ("answers", "answers_indices", "answers_scores")
+    _extra_scores = 0
+
+    def word2idx(self, word: str) -> int:
+        return self.answer_vocab.word2idx(word)
+
+    def idx2word(self, index: int) -> str:
+        return self.answer_vocab.idx2word(index)
+
+    def convert_idx_to_answer(self, index: int) -> str:
+        return self.idx2word(index)
+
+    def compute_answers_scores(self, answers_indices: Any) -> torch.Tensor:
+        """A score for each entry of the vocabulary, from one sample's indices."""
+        indices = np.asarray(answers_indices, np.int64)
+        scores = np.zeros((1, len(self.answer_vocab)), np.float32)
+        self._score(scores, indices, np.array([len(indices)]))
+        return torch.from_numpy(scores[0])
+
+    def process_batch(self, columns: Columns) -> Mapping[str, Any]:
+        if "answer_tokens" in columns:
+            given = string_lists(columns["answer_tokens"], "answer_tokens")
+        else:
+            given = self._preprocessed_answers(columns)
+        answers = [row[:] if len(row) >= ANNOTATORS else (row * ANNOTATORS)[:ANNOTATORS] for row in given]
+        voted = [row or [self.answer_vocab.UNK_TOKEN] * ANNOTATORS for row in answers]
+        counts = np.fromiter(map(len, voted), np.int64, len(voted))
+        flat = self.answer_vocab.indices(chain.from_iterable(voted))
+        indices: Any = torch.from_numpy(flat)
+        indices = indices.view(len(voted), -1) if counts.min() == counts.max() else list(indices.split(counts.tolist()))
+
+        size = len(self.answer_vocab)
+        scores = zero_scores(len(answers), size + self._extra_scores)
+        if type(self).compute_answers_scores is VQAAnswerProcessor.compute_answers_scores:
+            self._score(scores.numpy(), flat, counts)
+        else:
+            scores[:, :size] = torch.stack([self.compute_answers_scores(row) for row in indices])
+        if self._extra_scores:
+            self._score_extras(scores.numpy(), answers, columns)
+        return {"answers": answers, "answers_indices": indices, "answers_scores": scores}
+
+    def _score(self, scores: np.ndarray, indices: np.ndarray, counts: np.ndarray) -> None:
+        """Fill a row of `scores` for each of `counts`, from that many of `indices`."""
+        size = len(self.answer_vocab)
+        places, votes = np.unique(np.repeat(np.arange(len(counts)) * size, counts) + indices, return_counts=True)
+        rows, entries = np.divmod(places, size)
+        scores[rows, entries] = self._worth(votes, counts[rows])
+        scores[:, self.UNK_IDX] = 0
+
+    _worth = staticmethod(soft_score)
+
+    def _score_extras(self, scores: np.ndarray, answers: list[list[str]], columns: Columns) -> None:
+        """Fill the `_extra_scores` entries that follow the vocabulary's."""
+        raise NotImplementedError
+
+
+@registry.register_processor("multi_hot_answer_from_vocab")
+class MultiHotAnswerFromVocabProcessor(VQAAnswerProcessor):
+    """Like `vqa_answer`, but `answers_scores` is 1 for every known answer that was given."""
+
+    @staticmethod
+    def _worth(votes: Any, annotators: Any) -> Any:
+        return 1
+
+
+@registry.register_processor("soft_copy_answer")
+class SoftCopyAnswerProcessor(VQAAnswerProcessor):
+    """Like `vqa_answer`, but `answers_scores` goes on with a score for each of `tokens`, the words in the image."""
+
+    @dataclass
+    class Params(VQAParams):
+        max_length: int = param("How many of `tokens` are scored.", 50, minimum=0)
+        context_preprocessor: ProcessorSpec | None = param("Cleans each of `tokens`.", None)
+
+    reads = (("answer_tokens", "answers"), "tokens")
+
+    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        self.max_length = self._extra_scores = self.params.max_length
+        self.context_preprocessor = self._build_preprocessor("context_preprocessor")
+
+    def get_vocab_size(self) -> int:
+        return len(self.answer_vocab) + self.max_length
+
+    def _score_extras(self, scores: np.ndarray, answers: list[list[str]], columns: Columns) -> None:
+        rows = [row[: self.max_length] for row in string_lists(columns["tokens"], "tokens")]
+        if self.context_preprocessor is not None:
+            rows = preprocessed(self.context_preprocessor, rows, columns.seeds)
+        votes = np.zeros((len(rows), self.max_length))
+        for position, (given, tokens) in enumerate(zip(answers, rows, strict=True)):
+            tally = Counter(given)
+            votes[position, : len(tokens)] = [tally.get(token, 0) for token in tokens]
+        annotators = np.array([[len(given) or ANNOTATORS] for given in answers])
+        scores[:, len(self.answer_vocab) :] = soft_score(votes, annotators)
+
+
+@registry.register_processor("graph_vqa_answer")
+class GraphVQAAnswerProcessor(VQAAnswerProcessor):
+    """Like `vqa_answer`, but `answers_scores` can go on with the scores of a knowledge graph's answers."""
+
+    @dataclass
+    class Params(VQAParams):
+        graph_vocab_file: str = param(
+            "Strings saved with torch.save: as given, under `data_dir`, or in `datasets/` under MMF_DATA_DIR."
+        )
+        concat_scores: bool = param("Whether the graph's scores follow the vocabulary's.")
+
+    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        folders = [None, self.data_dir]
+        if mmf_data := os.environ.get("MMF_DATA_DIR"):
+            folders.append(Path(mmf_data, "datasets"))
+        places = [under(folder, self.params.graph_vocab_file) for folder in folders]
+        self.graph_vocab = _read_graph(first_existing(places, "graph_vocab_file"))
+        if unknown := [entry for entry in self.graph_vocab if entry not in self.answer_vocab.stoi]:
+            raise ConfigError(
+                f"{len(unknown)} of its strings are not in `vocab_file`, such as {unknown[0]!r}", "graph_vocab_file"
+            )
+        self._graph_indices = self.answer_vocab.indices(self.graph_vocab)
+        self._extra_scores = len(self.graph_vocab) if self.params.concat_scores else 0
+
+    def _score_extras(self, scores: np.ndarray, answers: list[list[str]], columns: Columns) -> None:
+        scores[:, len(self.answer_vocab) :] = scores.take(self._graph_indices, axis=1)
+
+
+def _read_graph(file: Path) -> list[str]:
+    mend = "Where you trust the file, load it and write it again with torch.save(sorted(map(str, strings)), path)."
+    try:
+        entries = torch.load(file, weights_only=True)
+    except Exception as error:  # Which error depends on how the file is damaged.
+        raise ConfigError(f"{file} cannot be read without running code from it. {mend}", "graph_vocab_file") from error
+    if isinstance(entries, str) or not isinstance(entries, Collection) or not all(isinstance(e, str) for e in entries):
+        raise ConfigError(f"{file} must hold a collection of strings, not {entries!r:.80}", "graph_vocab_file")
+    return sorted(entries)

@@ -1,0 +1,41 @@
+"""Word indices back to words."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ...core.errors import DataError, config_path
+from ...core.params import param
+from ...core.processor import BaseProcessor
+from ...core.registry import registry
+from .vocabulary import Vocab, VocabParams
+
+
+@registry.register_processor("caption")
+class CaptionProcessor(BaseProcessor):
+    """Turns a bare sequence of word indices, up to the end marker, into `tokens` and their `caption`."""
+
+    @dataclass
+    class Params:
+        vocab: VocabParams = param("The vocabulary.")
+
+    deterministic = thread_safe = True
+    runs_by_default = worth_caching = False
+
+    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        with config_path("vocab"):
+            self.vocab = Vocab(self.params.vocab, self.data_dir)
+
+    def __call__(self, item: Any, *args: Any, **kwargs: Any) -> Any:
+        indices = item.tolist() if hasattr(item, "tolist") else item
+        if not isinstance(indices, list | tuple) or not all(hasattr(index, "__index__") for index in indices):
+            raise DataError(f"the input must be one sequence of word indices, not {item!r:.80}")
+        words, tokens = self.vocab.itos, []
+        for index in map(int, indices):
+            if index == Vocab.EOS_INDEX:
+                break
+            if index not in words:
+                raise DataError(f"{index} is no index of this vocabulary, which has {len(words)} entries")
+            if index not in (Vocab.PAD_INDEX, Vocab.SOS_INDEX):
+                tokens.append(words[index])
+        return {"tokens": tokens, "caption": " ".join(tokens)}

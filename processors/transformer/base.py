@@ -1,0 +1,141 @@
+"""What every tokenizer processor does. The registered types are presets of it."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...core.chunk import Column
+from ...core.errors import BadSample, config_path
+from ...core.params import param
+from ...core.processor import BaseProcessor, Columns, Padding, Reads, keys_read
+from ..text.simple import strings
+from .engine import Encoded, Engine, TokenizerConfig, build_engine
+from .masking import NO_LABEL, uniforms
+from .pieces import packed
+
+TENSORS = ("input_ids", "input_mask", "segment_ids", "lm_label_ids")
+ANY_TEXT = ("text", "text_a", "tokens")
+
+
+def reads_of(first: tuple[str, ...], *optional: str) -> Reads:
+    """A key is optional if one that is there anyway may stand in for it."""
+    return first, *((key, *first) for key in optional)
+
+
+def length_param(*default: int) -> Any:
+    return param("Ids are cut and padded to this many, special tokens included.", *default, minimum=2)
+
+
+def probability_param(default: float) -> Any:
+    return param("The chance that a piece becomes a target for masked prediction.", default, minimum=0, maximum=1)
+
+
+@dataclass
+class TokenizerParams:
+    tokenizer_config: TokenizerConfig = param("The tokenizer.")
+    max_seq_length: int = length_param()
+    mask_probability: float = probability_param(0.0)
+
+
+def texts_in(column: Column) -> list[str]:
+    """Lists of words are joined by spaces."""
+    if isinstance(column, list) and set(map(type, column)) == {str}:
+        return column
+    return strings([" ".join(strings(text)) if isinstance(text, list | tuple) else text for text in column])
+
+
+def seeds_of(columns: Columns) -> list[int]:
+    return columns.seeds or [random.getrandbits(64) for _ in range(columns.size)]
+
+
+def is_correct(columns: Columns) -> torch.Tensor:
+    flags = columns.get("is_correct", [1] * columns.size)
+    for flag in flags:
+        if isinstance(flag, str | list | tuple | None) or getattr(flag, "ndim", 0) or flag % 1:
+            raise BadSample(f"`is_correct` must be a whole number or a bool, not {flag!r:.80}", "bad is_correct")
+    return torch.from_numpy(np.fromiter(map(int, flags), np.int64))
+
+
+class TokenizerProcessor(BaseProcessor):
+    """Splits, cuts, masks and pads. A subclass that splits its own way overrides `tokenize`."""
+
+    thread_safe = True
+    worth_caching = False
+    reads: Reads = reads_of(ANY_TEXT, "text_b")
+    writes: Sequence[str] = (*TENSORS, "tokens", "text")
+    padding: Padding | None = Padding(TENSORS, "input_mask")
+
+    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        self.max_seq_length: int = self.params.max_seq_length
+        self.mask_probability: float = self.params.mask_probability
+        self.engine = self._build_engine()
+        # A cache notices a new revision of the model by this attribute.
+        self.tokenizer_file = self.engine.file
+        with config_path("mask_probability"):
+            self._masker = self.engine.masker() if self.mask_probability else None
+
+    def _build_engine(self) -> Engine:
+        return build_engine(self.params.tokenizer_config, self.data_dir)
+
+    @property
+    def deterministic(self) -> bool:  # type: ignore[override]
+        return self._masker is None
+
+    def get_vocab_size(self) -> int:
+        return self.engine.vocab_size
+
+    def tokenize(self, text: str) -> list[str]:
+        return self.engine.tokenize(text)
+
+    def process_batch(self, columns: Columns) -> Mapping[str, Any]:
+        encoded = self._encode(self._first_texts(columns), columns.get("text_b"))
+        ids, labels = encoded.ids, np.full_like(encoded.ids, NO_LABEL)
+        if self._masker is not None:
+            draws = uniforms(seeds_of(columns), 2 * ids.shape[1]).reshape(*ids.shape, 2)
+            ids, chosen = self._masker(ids, encoded.real, draws, self.mask_probability)
+            labels[chosen] = encoded.ids[chosen]
+        masked = encoded._replace(ids=ids)
+        result = self._tensors(masked)
+        result["lm_label_ids"] = self._padded(labels, NO_LABEL)
+        result["tokens"] = self.engine.tokens(masked)
+        return result | self._more_outputs(result, encoded, columns)
+
+    def _more_outputs(self, result: dict[str, Any], unmasked: Encoded, columns: Columns) -> dict[str, Any]:
+        return {"text": list(result["tokens"])}
+
+    def _first_texts(self, columns: Columns) -> list[str]:
+        return texts_in(columns[keys_read(self.reads[:1], columns)[0]])
+
+    def _encode(self, firsts: list[str], column_b: Column | None) -> Encoded:
+        given = [] if column_b is None else texts_in(["" if text is None else text for text in column_b])
+        seconds = ["" if text.isspace() else text for text in given]
+        engine, limit = self.engine, self.max_seq_length
+        if type(self).tokenize is not TokenizerProcessor.tokenize:
+            return engine.lay_out(self._split_by_hook(firsts), self._split_by_hook(seconds), limit)
+        encoded = engine.lay_out(engine.split(firsts), engine.split(seconds), limit)
+        return engine.looked_up_by_spelling(encoded, firsts, seconds)
+
+    def _split_by_hook(self, texts: list[str]) -> list[bytes]:
+        return [packed([self._id_of(token) for token in self.tokenize(text)]) if text else b"" for text in texts]
+
+    def _id_of(self, token: str) -> int:
+        if (index := self.engine.tokenizer.token_to_id(token)) is None:
+            raise BadSample(f"`tokenize` returned {token!r}, which is not in the vocabulary", "bad text")
+        return int(index)
+
+    def _tensors(self, encoded: Encoded) -> dict[str, Any]:
+        return {
+            "input_ids": self._padded(encoded.ids, self.engine.pad_id),
+            "input_mask": self._padded(encoded.real, 0),
+            "segment_ids": self._padded(encoded.segments, 0),
+        }
+
+    def _padded(self, rows: np.ndarray, filler: int) -> torch.Tensor:
+        padded = np.full((len(rows), self.max_seq_length), filler, np.int64)
+        padded[:, : rows.shape[1]] = rows
+        return torch.from_numpy(padded)

@@ -1,0 +1,170 @@
+"""The one tokenizer engine: texts and pairs of texts to padded ids, in the model's own layout."""
+
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from ...core.errors import ConfigError, config_path, located
+from ...core.files import PathLike
+from ...core.params import param
+from .loading import find_tokenizer, read_tokenizer
+from .masking import Masker
+from .pieces import ID_BYTES, Splitter, packed
+
+
+@dataclass
+class TokenizerOptions:
+    do_lower_case: bool | None = param("Whether a BERT tokenizer lower-cases. Null leaves it as it is.", None)
+    pad_token: str | None = param("The padding token, if it is not `[PAD]` or `<pad>`.", None)
+    mask_token: str | None = param("The mask token, if it is not `[MASK]` or `<mask>`.", None)
+    unk_token: str | None = param("The unknown token, if it is not `[UNK]` or `<unk>`.", None)
+    unused: ClassVar = ("use_fast",)
+
+
+@dataclass
+class TokenizerConfig:
+    type: str = param("A Hugging Face name, a folder or a tokenizer.json.")
+    params: TokenizerOptions | None = param("Changes to that tokenizer.", None)
+
+
+class Encoded(NamedTuple):
+    """Arrays with a row per text, as wide as the longest."""
+
+    ids: np.ndarray
+    real: np.ndarray
+    """False on padding."""
+    segments: np.ndarray
+    second_starts: list[int]
+    """Where each row's second text starts. Past its end if it has none."""
+    spellings: tuple[tuple[int, int, str], ...] = ()
+    """The row, place and text of each token that is not spelt as its id is."""
+
+
+class Engine:
+    def __init__(self, file: Path, options: TokenizerOptions) -> None:
+        from tokenizers.normalizers import BertNormalizer
+
+        self.file, self.options = file, options
+        self.tokenizer = tokenizer = read_tokenizer(file)
+        self.own_lower_case: bool | None = None
+        """What the tokenizer's files say. None if it has no such switch."""
+        if isinstance(tokenizer.normalizer, BertNormalizer):
+            self.own_lower_case = tokenizer.normalizer.lowercase
+            if options.do_lower_case not in (None, self.own_lower_case):
+                tokenizer.normalizer.lowercase = options.do_lower_case
+                # Added tokens are matched in the form that the normalizer gave them when they were read.
+                self.tokenizer = tokenizer = tokenizer.from_str(tokenizer.to_str())
+        if getattr(tokenizer.model, "dropout", None):
+            raise ConfigError(f"{file} splits words at random (BPE dropout). Set its `dropout` to null.")
+        self.vocab_size: int = tokenizer.get_vocab_size(with_added_tokens=True)
+        self.split = Splitter(tokenizer)
+        added = tokenizer.get_added_tokens_decoder()
+        self._added_specials = [index for index, token in added.items() if token.special]
+        self._read_layout()
+        self._space_takers = [
+            index for index, token in added.items() if (token.lstrip or token.rstrip) and index not in self._markers
+        ]
+        self.pad_id = self._special("pad_token", "[PAD]", "<pad>")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Engine, (self.file, self.options)
+
+    def _read_layout(self) -> None:
+        """Learn the special tokens by watching the tokenizer lay out a pair."""
+        single, pair = self.tokenizer.encode("").ids, self.tokenizer.encode("a", "a")
+        word = self.tokenizer.encode("a", add_special_tokens=False).ids
+        joints = [single[1:] * count for count in (1, 2)] if len(single) == 2 else []
+        for joint in joints:
+            if pair.ids == [single[0], *word, *joint, *word, single[1]]:
+                self._start, self._joint, self._end = packed(single[:1]), packed(joint), packed(single[1:])
+                self._markers, self._second_segment = single, pair.type_ids[-1]
+                return
+        raise ConfigError(
+            f"{self.file} lays out a pair as {' '.join(pair.tokens)}. A tokenizer of BERT's or RoBERTa's kind is "
+            "needed, with one special token at each end."
+        )
+
+    def _special(self, option: str, *usual: str) -> int:
+        names = [chosen] if (chosen := getattr(self.options, option)) else usual
+        for name in names:
+            if (found := self.tokenizer.token_to_id(name)) is not None:
+                return int(found)
+        raise ConfigError(f"{self.file} has no {' or '.join(names)}. Name one of its tokens as `{option}`.")
+
+    def masker(self) -> Masker:
+        mask_id = self._special("mask_token", "[MASK]", "<mask>")
+        return Masker(self.vocab_size, mask_id, [*self._added_specials, *self._markers, self.pad_id])
+
+    @cached_property
+    def _strings(self) -> np.ndarray:
+        vocab = self.tokenizer.get_vocab(with_added_tokens=True)
+        strings = np.empty(max(vocab.values()) + 1, object)
+        strings[list(vocab.values())] = list(vocab)
+        return strings
+
+    def tokenize(self, text: str) -> list[str]:
+        tokens: list[str] = self._strings[np.frombuffer(self.split([text])[0], np.int32)].tolist()
+        return tokens
+
+    def tokens(self, encoded: Encoded) -> list[list[str]]:
+        flat = self._strings[encoded.ids[encoded.real]].tolist()
+        rows = [flat[start:end] for start, end in pairwise(accumulate(encoded.real.sum(1).tolist(), initial=0))]
+        for row, place, spelling in encoded.spellings:
+            rows[row][place] = spelling
+        return rows
+
+    def looked_up_by_spelling(self, encoded: Encoded, firsts: list[str], seconds: list[str]) -> Encoded:
+        """MMF finds ids by spelling, so a `<mask>` that has taken in the space before it is an unknown token."""
+        spellings = []
+        for taker in self._space_takers:
+            for row, place in np.argwhere(encoded.real & (encoded.ids == taker)).tolist():
+                second_start = encoded.second_starts[row]
+                text, start = (seconds[row], second_start) if place >= second_start else (firsts[row], 1)
+                spelling = self.tokenizer.encode(text, add_special_tokens=False).tokens[place - start]
+                if self.tokenizer.token_to_id(spelling) is None:
+                    message = f"{spelling!r} becomes the unknown token, as in MMF. Write it with no space beside it."
+                    warnings.warn(message, stacklevel=2)
+                    encoded.ids[row, place] = self._special("unk_token", "<unk>", "[UNK]")
+                    spellings.append((row, place, spelling))
+        return encoded._replace(spellings=tuple(spellings))
+
+    def lay_out(self, firsts: list[bytes], seconds: list[bytes], limit: int) -> Encoded:
+        """Cut split texts, or pairs, to `limit` ids in all, and add the special tokens."""
+        start, end, room = self._start, self._end, (limit - 2) * ID_BYTES
+        rows = [start + first[:room] + end for first in firsts]
+        second_starts = [limit] * len(rows)
+        pair_room = max(limit - 2 - len(self._joint) // ID_BYTES, 0)
+        for position, second in enumerate(seconds):
+            kept, second_kept = _shares(len(firsts[position]) // ID_BYTES, len(second) // ID_BYTES, pair_room)
+            if second_kept:
+                head = start + firsts[position][: kept * ID_BYTES] + self._joint
+                rows[position] = head + second[: second_kept * ID_BYTES] + end
+                second_starts[position] = len(head) // ID_BYTES
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows)) // ID_BYTES
+        places = np.arange(lengths.max())
+        real = places < lengths[:, None]
+        ids = np.full(real.shape, self.pad_id, np.int64)
+        ids[real] = np.frombuffer(b"".join(rows), np.int32)
+        segments = (real & (places >= np.array(second_starts)[:, None])) * self._second_segment
+        return Encoded(ids, real, segments, second_starts)
+
+
+def _shares(first: int, second: int, room: int) -> tuple[int, int]:
+    """What is left of two lengths when the longer, or the second on a tie, gives up pieces until they fit."""
+    kept = min(first, max(room - second, (room + 1) // 2))
+    return kept, min(second, room - kept)
+
+
+def build_engine(config: TokenizerConfig, data_dir: PathLike | None) -> Engine:
+    """From the param `tokenizer_config`."""
+    options = config.params or TokenizerOptions()
+    with config_path("tokenizer_config"):
+        engine = Engine(find_tokenizer(config.type, data_dir, "type"), options)
+        if options.do_lower_case and engine.own_lower_case is None:
+            warnings.warn(located("has no effect on this tokenizer", "params", "do_lower_case"), stacklevel=2)
+    return engine

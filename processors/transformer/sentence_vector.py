@@ -1,0 +1,135 @@
+"""Sentence vectors from a transformer encoder."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+
+from ...core.errors import ConfigError, MissingFileError, config_path
+from ...core.extras import import_extra
+from ...core.params import param
+from ...core.processor import BaseProcessor, Columns, keys_read
+from ...core.registry import registry
+from .base import texts_in
+from .engine import Engine, TokenizerOptions
+from .loading import TOKENIZER_FILES, find_model, find_tokenizer, read_settings
+
+_FILES = (*TOKENIZER_FILES, "*config.json", "modules.json", "model*.safetensors", "model.safetensors.index.json")
+# Texts go through the model in groups of like length, with about this many ids in each.
+_IDS_AT_ONCE = 512
+_POOLINGS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls", "pooling_mode_max_tokens": "max"}
+
+
+def _transformers() -> Any:
+    return import_extra("transformers", "transformers", "transformer_sentence_vector")
+
+
+class Encoder:
+    """A model in a folder, pooled and normalised as its sentence-transformers files say."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._read_recipe()
+        self._engine = Engine(find_tokenizer(folder), TokenizerOptions())
+        self.model = self._read_model()
+        settings = read_settings(folder / "sentence_bert_config.json")
+        self._lower_case = settings.get("do_lower_case", False)
+        # RoBERTa's positions start after its padding id.
+        skipped = getattr(getattr(self.model, "embeddings", None), "padding_idx", -1) + 1
+        self.most_ids: int = self.model.config.max_position_embeddings - skipped
+        self.usual_ids: int = min(settings.get("max_seq_length") or self.most_ids, self.most_ids)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Encoder, (self.folder,)
+
+    def _read_recipe(self) -> None:
+        modules = read_settings(self.folder / "modules.json")
+        paths = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
+        if others := paths.keys() - {"Transformer", "Pooling", "Normalize"}:
+            raise ConfigError(
+                f"the model has a {min(others)} step. Only pooling and normalising can follow the encoder."
+            )
+        self._normalizes = "Normalize" in paths
+        self._pooling = "mean"
+        if "Pooling" in paths:
+            settings = read_settings(self.folder / paths["Pooling"] / "config.json")
+            modes = [_POOLINGS.get(key, key) for key, is_on in settings.items() if "pooling_mode_" in key and is_on]
+            self._pooling = settings.get("pooling_mode") or "+".join(modes)
+            if self._pooling not in _POOLINGS.values():
+                raise ConfigError(f"the model pools by {self._pooling!r}, but only mean, cls and max are known")
+
+    def _read_model(self) -> Any:
+        if not any(self.folder.glob("model*.safetensors")):
+            raise MissingFileError(
+                f"{self.folder} has no model.safetensors, and pickled weights are not read. Where you trust them, "
+                "convert them with transformers: AutoModel.from_pretrained(name).save_pretrained(folder)."
+            )
+        with torch.random.fork_rng(devices=[]):  # Layers that the file lacks are filled at random.
+            model, report = _transformers().AutoModel.from_pretrained(
+                self.folder, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            )
+        if lacking := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
+            raise ConfigError(f"the weights in {self.folder} lack {len(lacking)} tensors, such as {lacking[0]}")
+        return model.float().eval()
+
+    @torch.no_grad()
+    def __call__(self, texts: list[str], limit: int) -> torch.Tensor:
+        texts = [text.strip().lower() if self._lower_case else text.strip() for text in texts]
+        encoded = self._engine.lay_out(self._engine.split(texts), [], limit)
+        ids, real = torch.from_numpy(encoded.ids), torch.from_numpy(encoded.real)
+        lengths, longest_first = real.sum(1).sort(descending=True, stable=True)
+        groups: list[torch.Tensor] = []
+        done = 0
+        while done < len(texts):
+            width = int(lengths[done])
+            rows = longest_first[done : done + max(_IDS_AT_ONCE // width, 1)]
+            groups.append(self._pooled(ids[rows, :width], real[rows, :width]))
+            done += len(rows)
+        vectors = torch.cat(groups)[longest_first.argsort()]
+        return torch.nn.functional.normalize(vectors) if self._normalizes else vectors
+
+    def _pooled(self, ids: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+        with torch.autocast("cpu", enabled=False):  # The trainer's precision must not reach the data or the cache.
+            states: torch.Tensor = self.model(input_ids=ids, attention_mask=real.long()).last_hidden_state
+        if self._pooling == "cls":
+            return states[:, 0]
+        if self._pooling == "max":
+            return states.masked_fill(~real[..., None], -torch.inf).amax(1)
+        return (states * real[..., None]).sum(1) / real.sum(1, keepdim=True)
+
+
+@registry.register_processor("transformer_sentence_vector")
+class TransformerSentenceVectorProcessor(BaseProcessor):
+    """Turns `text`, or `tokens` joined by spaces, into a transformer encoder's sentence vector (`text`)."""
+
+    @dataclass
+    class Params:
+        model: str = param("A Hugging Face name or a folder.", "sentence-transformers/all-MiniLM-L6-v2")
+        max_seq_length: int | None = param("Texts are cut to this many ids. Null is the model's own.", None, minimum=2)
+        # The params of `fasttext_sentence_vector`, so that only `type` has to change.
+        unused: ClassVar = ("download_initially", "max_length", "model_file", "preprocessor", "vocab")
+
+    deterministic = thread_safe = True
+    reads = (("text", "tokens"),)
+    writes = ("text",)
+
+    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        _transformers()  # Before a download that would be of no use without it.
+        with config_path("model"):
+            # A cache notices a new revision of the model by this attribute.
+            self.model_folder = find_model(self.params.model, self.data_dir, _FILES)
+            if not self.model_folder.is_dir():
+                raise ConfigError(f"{self.model_folder} is a file, but the model's folder is needed")
+            self.encoder = Encoder(self.model_folder)
+        self.max_seq_length: int = self.params.max_seq_length or self.encoder.usual_ids
+        if self.max_seq_length > self.encoder.most_ids:
+            raise ConfigError(f"the model takes at most {self.encoder.most_ids} ids", "max_seq_length")
+
+    def get_vocab_size(self) -> None:
+        return None
+
+    def process_batch(self, columns: Columns) -> Mapping[str, Any]:
+        return {"text": self.encoder(texts_in(columns[keys_read(self.reads, columns)[0]]), self.max_seq_length)}

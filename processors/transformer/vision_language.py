@@ -1,0 +1,147 @@
+"""The tokenizers of ViLT, UNITER and VinVL."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from ...core.errors import BadSample, config_path, located
+from ...core.params import param
+from ...core.processor import Columns, Padding, Reads
+from ...core.registry import registry
+from .base import (
+    ANY_TEXT,
+    TENSORS,
+    TokenizerProcessor,
+    is_correct,
+    length_param,
+    probability_param,
+    reads_of,
+    seeds_of,
+    texts_in,
+)
+from .engine import Encoded, Engine, TokenizerOptions
+from .loading import find_tokenizer
+from .masking import uniforms
+
+_CORRUPT = ("input_ids_corrupt", "input_mask_corrupt", "segment_ids_corrupt", "contrastive_label")
+_POOLS = ("random_captions", "random_labels")
+
+
+@dataclass
+class PretrainedParams:
+    from_pretrained: str = param(
+        "A BERT tokenizer's name or folder. It lower-cases exactly if that contains `uncased`.", "bert-base-uncased"
+    )
+    max_seq_length: int = length_param(25)
+    mask_probability: float = probability_param(0.0)
+    unused: ClassVar = ("tokenizer_config",)
+
+
+@registry.register_processor("vilt_text_tokenizer")
+class VILTTextTokenizer(TokenizerProcessor):
+    """Like `bert_tokenizer`, with the tokenizer named by `from_pretrained`."""
+
+    @dataclass
+    class Params(PretrainedParams):
+        pass
+
+    bare_param: ClassVar = "from_pretrained"
+
+    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__({self.bare_param: config} if isinstance(config, str) else config, *args, **kwargs)
+
+    def _build_engine(self) -> Engine:
+        name = self.params.from_pretrained
+        lower_case = "uncased" in name
+        with config_path("from_pretrained"):
+            engine = Engine(find_tokenizer(name, self.data_dir), TokenizerOptions(do_lower_case=lower_case))
+            if engine.own_lower_case not in (None, lower_case):
+                message = (
+                    f"as in MMF, text is lower-cased exactly if the name contains 'uncased'. So {name!r} gets "
+                    f"do_lower_case={lower_case}, though its own files say otherwise."
+                )
+                warnings.warn(located(message), stacklevel=2)
+        return engine
+
+
+class _KeepsUnmasked(VILTTextTokenizer):
+    writes: Sequence[str] = (*TENSORS, "input_ids_masked", "tokens", "tokens_masked", "text")
+    padding = Padding((*TENSORS, "input_ids_masked"), "input_mask")
+
+    def _more_outputs(self, result: dict[str, Any], unmasked: Encoded, columns: Columns) -> dict[str, Any]:
+        return {
+            "input_ids": self._padded(unmasked.ids, self.engine.pad_id),
+            "input_ids_masked": result["input_ids"],
+            "tokens_masked": list(result["tokens"]),
+            "text": list(result["tokens"]),
+        }
+
+
+@registry.register_processor("uniter_text_tokenizer")
+class UNITERTextTokenizer(_KeepsUnmasked):
+    """Like `vilt_text_tokenizer`, but `input_ids` stays unmasked beside `input_ids_masked` and `tokens_masked`.
+
+    If the input has `is_correct`, it is returned as a tensor.
+    """
+
+    reads = reads_of(ANY_TEXT, "text_b", "is_correct")
+
+    def _more_outputs(self, result: dict[str, Any], unmasked: Encoded, columns: Columns) -> dict[str, Any]:
+        more = super()._more_outputs(result, unmasked, columns)
+        return more | {"is_correct": is_correct(columns)} if "is_correct" in columns else more
+
+
+@registry.register_processor("vinvl_text_tokenizer")
+class VinVLTextTokenizer(_KeepsUnmasked):
+    """Like `uniter_text_tokenizer` without `is_correct`. It can add a corrupted pair, for a contrastive loss.
+
+    That needs `text_b`, `random_captions` and `random_labels`, and adds `input_ids_corrupt`, `input_mask_corrupt`,
+    `segment_ids_corrupt` and `contrastive_label`: 0 for no change, 1 for a random caption, 2 for a random label.
+    """
+
+    @dataclass
+    class Params(PretrainedParams):
+        max_seq_length: int = length_param(70)
+        corrupt_probability: float = param("The chance that a pair is corrupted.", 0.0, minimum=0, maximum=1)
+        corrupt_caption_probability: float = param(
+            "The chance that a corrupted pair gets a random caption, not a random label.", 0.0, minimum=0, maximum=1
+        )
+
+    @property
+    def deterministic(self) -> bool:  # type: ignore[override]
+        return not self.params.corrupt_probability and super().deterministic
+
+    @property
+    def reads(self) -> Reads:  # type: ignore[override]
+        return (ANY_TEXT, "text_b", *_POOLS) if self.params.corrupt_probability else _KeepsUnmasked.reads
+
+    @property
+    def writes(self) -> Sequence[str]:  # type: ignore[override]
+        return (*_KeepsUnmasked.writes, *(_CORRUPT if self.params.corrupt_probability else ()))
+
+    def _more_outputs(self, result: dict[str, Any], unmasked: Encoded, columns: Columns) -> dict[str, Any]:
+        more = super()._more_outputs(result, unmasked, columns)
+        return more | self._corrupted(columns) if self.params.corrupt_probability else more
+
+    def _corrupted(self, columns: Columns) -> dict[str, Any]:
+        pair = list(self._first_texts(columns)), list(columns["text_b"])
+        for key in _POOLS:
+            for pool in columns[key]:
+                if not isinstance(pool, list | tuple) or not pool:
+                    raise BadSample(f"`{key}` must be a list of one text or more, not {pool!r:.80}", f"bad {key}")
+        # Other seeds than the masking's, so that the two have nothing to do with each other.
+        luck, pick = uniforms([seed ^ 1 for seed in seeds_of(columns)], 2).T
+        chance = self.params.corrupt_probability
+        labels = np.where(luck < chance * self.params.corrupt_caption_probability, 1, np.where(luck < chance, 2, 0))
+        for row, label in enumerate(labels.tolist()):
+            if label:
+                pool = columns[_POOLS[label - 1]][row]
+                pair[label - 1][row] = pool[int(pick[row] * len(pool))]
+        tensors = self._tensors(self._encode(texts_in(pair[0]), pair[1]))
+        return {f"{key}_corrupt": tensor for key, tensor in tensors.items()} | {
+            "contrastive_label": torch.from_numpy(labels[:, None])
+        }
