@@ -16,6 +16,8 @@ from ...core.processor import BaseProcessor, Columns, claim
 from ...core.randomness import seed_globals
 from .vocabulary import AnswerVocab, read_entries
 
+_PREPROCESSORS = ("preprocessor", "context_preprocessor")
+
 
 def soft_score(votes: Any, annotators: Any) -> Any:
     """VQA accuracy, min(1, votes / 3), averaged over leaving out each annotator. Takes numbers or arrays."""
@@ -38,31 +40,39 @@ def string_lists(column: Column, key: str) -> list[list[str]]:
     return [list(map(str, row)) for row in column]
 
 
-def preprocessed(preprocessor: Any, rows: list[list[str]], seeds: list[int] | None) -> list[list[str]]:
-    if not claim(preprocessor, "deterministic"):
+class _Cleaner:
+    """A preprocessor at work on lists of strings. Its claims are slow to check, so they are checked once."""
+
+    def __init__(self, processor: Any) -> None:
+        self.processor = processor
+        self.deterministic = bool(claim(processor, "deterministic"))
+        self.thread_safe = self.deterministic and bool(claim(processor, "thread_safe"))
+        self._batched = claim(processor, "process_batch") is not None
+
+    def __call__(self, rows: list[list[str]], seeds: list[int] | None) -> list[list[str]]:
+        if self.deterministic:
+            # Annotators mostly agree, so few of a batch's answers are distinct.
+            distinct = list(dict.fromkeys(chain.from_iterable(rows)))
+            clean = dict(zip(distinct, self._cleaned(distinct), strict=True)).__getitem__
+            return [list(map(clean, row)) for row in rows]
         results = []
         for position, row in enumerate(rows):
             if seeds:
                 seed_globals(seeds[position])
-            results.append(_converted(preprocessor, row))
+            results.append(self._cleaned(row))
         return results
-    # Annotators mostly agree, so few of a batch's answers are distinct.
-    distinct = list(dict.fromkeys(chain.from_iterable(rows)))
-    convert = dict(zip(distinct, _converted(preprocessor, distinct), strict=True)).__getitem__
-    return [list(map(convert, row)) for row in rows]
 
-
-def _converted(preprocessor: Any, texts: list[str]) -> list[str]:
-    if texts and claim(preprocessor, "process_batch"):
-        results = list(preprocessor.process_batch(Columns({"text": texts}, len(texts)))["text"])
-    else:
-        results = [(preprocessor({"text": text}) or {}).get("text") for text in texts]
-    for result in results:
-        if not isinstance(result, str):
-            raise DataError(
-                f"the preprocessor must return a string under `text`, as `simple_word` does, not {result!r:.80}"
-            )
-    return results
+    def _cleaned(self, texts: list[str]) -> list[str]:
+        if texts and self._batched:
+            results = list(self.processor.process_batch(Columns({"text": texts}, len(texts)))["text"])
+        else:
+            results = [(self.processor({"text": text}) or {}).get("text") for text in texts]
+        for result in results:
+            if not isinstance(result, str):
+                raise DataError(
+                    f"the preprocessor must return a string under `text`, as `simple_word` does, not {result!r:.80}"
+                )
+        return results
 
 
 @dataclass
@@ -82,23 +92,29 @@ class AnswerProcessor(BaseProcessor):
         self.UNK_IDX = vocab.UNK_INDEX
         self.PAD_IDX, self.BOS_IDX = vocab.word2idx(vocab.PAD_TOKEN), vocab.word2idx(vocab.START_TOKEN)
         self.EOS_IDX = vocab.stoi.get(vocab.END_TOKEN, len(vocab))
-        self._preprocessors: list[Any] = []
+        self._cleaners: dict[str, _Cleaner] = {}
         self.preprocessor = self._build_preprocessor("preprocessor")
 
     def _build_preprocessor(self, key: str) -> Any:
-        if (spec := getattr(self.params, key)) is None:
-            return None
+        spec = getattr(self.params, key)
         with config_path(key):
-            self._preprocessors.append(build_processor(spec, self.data_dir, training=self.training))
-        return self._preprocessors[-1]
+            return spec and build_processor(spec, self.data_dir, training=self.training)
+
+    def _cleaner(self, key: str) -> _Cleaner | None:
+        """For the member `key`, which a subclass may have replaced."""
+        if (processor := getattr(self, key, None)) is None:
+            return None
+        if key not in self._cleaners or self._cleaners[key].processor is not processor:
+            self._cleaners[key] = _Cleaner(processor)
+        return self._cleaners[key]
 
     @property
     def deterministic(self) -> bool:  # type: ignore[override]
-        return all(claim(inner, "deterministic") for inner in self._preprocessors)
+        return all(cleaner.deterministic for cleaner in map(self._cleaner, _PREPROCESSORS) if cleaner)
 
     @property
     def thread_safe(self) -> bool:  # type: ignore[override]
-        return all(claim(inner, "deterministic") and claim(inner, "thread_safe") for inner in self._preprocessors)
+        return all(cleaner.thread_safe for cleaner in map(self._cleaner, _PREPROCESSORS) if cleaner)
 
     def get_vocab_size(self) -> int:
         return len(self.answer_vocab)
@@ -108,6 +124,6 @@ class AnswerProcessor(BaseProcessor):
 
     def _preprocessed_answers(self, columns: Columns) -> list[list[str]]:
         rows = string_lists(columns["answers"], "answers")
-        if self.preprocessor is None:
+        if (clean := self._cleaner("preprocessor")) is None:
             raise DataError("`answers` needs a `preprocessor`, such as {type: simple_word}. `answer_tokens` does not.")
-        return preprocessed(self.preprocessor, rows, columns.seeds)
+        return clean(rows, columns.seeds)

@@ -1,6 +1,5 @@
 """Targets for M4C, which spells out an answer word by word from a vocabulary and the words in the image."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice, product
@@ -101,17 +100,18 @@ class M4CAnswerProcessor(AnswerProcessor):
         copies: dict[str, list[int]] = {}
         for index, token in enumerate(tokens[: self.max_length], len(self.answer_vocab)):
             copies.setdefault(token, []).append(index)
+        index_of, unknown = self.answer_vocab.stoi, self._unknown_word()
         by_answer = {}
-        for answer, votes in Counter(answers).items():
-            candidates = [self._candidates(word, copies) for word in self.tokenize(answer)]
+        # The best go last, since they win a first index that others share.
+        for answer in sorted(set(answers), key=answers.count):
+            candidates = [
+                [index_of[word], *copies.get(word, ())] if word in index_of else copies.get(word, unknown)
+                for word in self.tokenize(answer)
+            ]
             by_answer[answer] = list(islice(product(*candidates), _MOST_SPELLINGS)) if candidates else []
-            for first in {spelling[0] for spelling in by_answer[answer]}:
-                first_scores[first] = max(first_scores[first], self._worth_by_votes[votes])
+            for spelling in by_answer[answer]:
+                first_scores[spelling[0]] = self._worth_by_votes[answers.count(answer)]
         return [spelling for answer in answers for spelling in by_answer[answer]]
-
-    def _candidates(self, word: str, copies: dict[str, list[int]]) -> list[int]:
-        index, copied = self.answer_vocab.stoi.get(word), copies.get(word, [])
-        return [index, *copied] if index is not None else copied or self._unknown_word()
 
 
 @registry.register_processor("m4c_caption")

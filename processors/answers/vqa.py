@@ -1,7 +1,6 @@
 """Annotators' answers to a score for each entry of a vocabulary."""
 
 import os
-from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import chain
@@ -17,7 +16,7 @@ from ...core.files import first_existing, under
 from ...core.params import param
 from ...core.processor import Columns, Reads
 from ...core.registry import registry
-from .base import AnswerParams, AnswerProcessor, preprocessed, soft_score, string_lists, zero_scores
+from .base import AnswerParams, AnswerProcessor, soft_score, string_lists, zero_scores
 
 ANNOTATORS = 10
 """Fewer answers are repeated to make this many, whatever `num_answers` says: trained models depend on it."""
@@ -127,12 +126,11 @@ class SoftCopyAnswerProcessor(VQAAnswerProcessor):
 
     def _score_extras(self, scores: np.ndarray, answers: list[list[str]], columns: Columns) -> None:
         rows = [row[: self.max_length] for row in string_lists(columns["tokens"], "tokens")]
-        if self.context_preprocessor is not None:
-            rows = preprocessed(self.context_preprocessor, rows, columns.seeds)
+        if clean := self._cleaner("context_preprocessor"):
+            rows = clean(rows, columns.seeds)
         votes = np.zeros((len(rows), self.max_length))
-        for position, (given, tokens) in enumerate(zip(answers, rows, strict=True)):
-            tally = Counter(given)
-            votes[position, : len(tokens)] = [tally.get(token, 0) for token in tokens]
+        used = np.arange(self.max_length) < np.array([[len(row)] for row in rows])
+        votes[used] = [given.count(token) for given, row in zip(answers, rows, strict=True) for token in row]
         annotators = np.array([[len(given) or ANNOTATORS] for given in answers])
         scores[:, len(self.answer_vocab) :] = soft_score(votes, annotators)
 

@@ -30,8 +30,8 @@ _REPLACEMENTS = {
 }
 
 
-def normalize_answer(answer: str) -> str:
-    text = original = clean_word(answer).replace("\n", " ").replace("\t", " ")
+def normalize_answer(text: str) -> str:
+    text = original = clean_word(text).replace("\n", " ").replace("\t", " ")
     for mark in _PUNCTUATION.intersection(original):
         text = text.replace(mark, "" if f"{mark} " in original or f" {mark}" in original else " ")
     words = _FULL_STOP.sub("", text).split()

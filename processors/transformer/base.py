@@ -55,7 +55,7 @@ def seeds_of(columns: Columns) -> list[int]:
 def is_correct(columns: Columns) -> torch.Tensor:
     flags = columns.get("is_correct", [1] * columns.size)
     for flag in flags:
-        if isinstance(flag, str | list | tuple | None) or getattr(flag, "ndim", 0) or flag % 1:
+        if isinstance(flag, str | list | tuple | None) or np.ndim(flag) or flag % 1:
             raise BadSample(f"`is_correct` must be a whole number or a bool, not {flag!r:.80}", "bad is_correct")
     return torch.from_numpy(np.fromiter(map(int, flags), np.int64))
 

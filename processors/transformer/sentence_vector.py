@@ -52,13 +52,13 @@ class Encoder:
                 f"the model has a {min(others)} step. Only pooling and normalising can follow the encoder."
             )
         self._normalizes = "Normalize" in paths
-        self._pooling = "mean"
+        self.pooling = "mean"
         if "Pooling" in paths:
             settings = read_settings(self.folder / paths["Pooling"] / "config.json")
             modes = [_POOLINGS.get(key, key) for key, is_on in settings.items() if "pooling_mode_" in key and is_on]
-            self._pooling = settings.get("pooling_mode") or "+".join(modes)
-            if self._pooling not in _POOLINGS.values():
-                raise ConfigError(f"the model pools by {self._pooling!r}, but only mean, cls and max are known")
+            self.pooling = settings.get("pooling_mode") or "+".join(modes)
+            if self.pooling not in _POOLINGS.values():
+                raise ConfigError(f"the model pools by {self.pooling!r}, but only mean, cls and max are known")
 
     def _read_model(self) -> Any:
         if not any(self.folder.glob("model*.safetensors")):
@@ -93,9 +93,9 @@ class Encoder:
     def _pooled(self, ids: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
         with torch.autocast("cpu", enabled=False):  # The trainer's precision must not reach the data or the cache.
             states: torch.Tensor = self.model(input_ids=ids, attention_mask=real.long()).last_hidden_state
-        if self._pooling == "cls":
+        if self.pooling == "cls":
             return states[:, 0]
-        if self._pooling == "max":
+        if self.pooling == "max":
             return states.masked_fill(~real[..., None], -torch.inf).amax(1)
         return (states * real[..., None]).sum(1) / real.sum(1, keepdim=True)
 
@@ -119,11 +119,12 @@ class TransformerSentenceVectorProcessor(BaseProcessor):
         super().__init__(config, *args, **kwargs)
         _transformers()  # Before a download that would be of no use without it.
         with config_path("model"):
-            # A cache notices a new revision of the model by this attribute.
+            # By this attribute and `pooling`, a cache notices another revision of the model.
             self.model_folder = find_model(self.params.model, self.data_dir, _FILES)
             if not self.model_folder.is_dir():
                 raise ConfigError(f"{self.model_folder} is a file, but the model's folder is needed")
             self.encoder = Encoder(self.model_folder)
+        self.pooling = self.encoder.pooling
         self.max_seq_length: int = self.params.max_seq_length or self.encoder.usual_ids
         if self.max_seq_length > self.encoder.most_ids:
             raise ConfigError(f"the model takes at most {self.encoder.most_ids} ids", "max_seq_length")

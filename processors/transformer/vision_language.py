@@ -128,7 +128,7 @@ class VinVLTextTokenizer(_KeepsUnmasked):
         return more | self._corrupted(columns) if self.params.corrupt_probability else more
 
     def _corrupted(self, columns: Columns) -> dict[str, Any]:
-        pair = list(self._first_texts(columns)), list(columns["text_b"])
+        pair: list[list[Any]] = [list(self._first_texts(columns)), list(columns["text_b"])]
         for key in _POOLS:
             for pool in columns[key]:
                 if not isinstance(pool, list | tuple) or not pool:
