@@ -1,0 +1,129 @@
+"""What the answer processors share: the soft score, the vocabulary and the preprocessors."""
+
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...core import buffers
+from ...core.build import build_processor
+from ...core.chunk import Column
+from ...core.errors import BadSample, DataError, config_path
+from ...core.params import param
+from ...core.processor import BaseProcessor, Columns, claim
+from ...core.randomness import seed_globals
+from .vocabulary import AnswerVocab, read_entries
+
+_PREPROCESSORS = ("preprocessor", "context_preprocessor")
+
+
+def soft_score(votes: Any, annotators: Any) -> Any:
+    """VQA accuracy, min(1, votes / 3), averaged over leaving out each annotator. Takes numbers or arrays."""
+    return (votes * np.minimum(1, (votes - 1) / 3) + (annotators - votes) * np.minimum(1, votes / 3)) / annotators
+
+
+def zero_scores(*shape: int) -> torch.Tensor:
+    scores = buffers.empty(shape, torch.float32)
+    scores.numpy().fill(0)
+    return scores
+
+
+def string_lists(column: Column, key: str) -> list[list[str]]:
+    """The column, checked. The caller must leave the lists as they are."""
+    if set(map(type, column)) == {list} and set(map(type, chain.from_iterable(column))) <= {str}:
+        return list(column)
+    for row in column:
+        if not (isinstance(row, list | tuple | np.ndarray) and all(isinstance(entry, str) for entry in row)):
+            raise BadSample(f"`{key}` must be a list of strings, not {row!r:.80}", f"bad {key}")
+    return [list(map(str, row)) for row in column]
+
+
+class _Cleaner:
+    """A preprocessor at work on lists of strings. Its claims are slow to check, so they are checked once."""
+
+    def __init__(self, processor: Any) -> None:
+        self.processor = processor
+        self.deterministic = bool(claim(processor, "deterministic"))
+        self.thread_safe = self.deterministic and bool(claim(processor, "thread_safe"))
+        self._batched = claim(processor, "process_batch") is not None
+
+    def __call__(self, rows: list[list[str]], seeds: list[int] | None) -> list[list[str]]:
+        if self.deterministic:
+            # Annotators mostly agree, so few of a batch's answers are distinct.
+            distinct = list(dict.fromkeys(chain.from_iterable(rows)))
+            clean = dict(zip(distinct, self._cleaned(distinct), strict=True)).__getitem__
+            return [list(map(clean, row)) for row in rows]
+        results = []
+        for position, row in enumerate(rows):
+            if seeds:
+                seed_globals(seeds[position])
+            results.append(self._cleaned(row))
+        return results
+
+    def _cleaned(self, texts: list[str]) -> list[str]:
+        if texts and self._batched:
+            results = list(self.processor.process_batch(Columns({"text": texts}, len(texts)))["text"])
+        else:
+            results = [(self.processor({"text": text}) or {}).get("text") for text in texts]
+        for result in results:
+            if not isinstance(result, str):
+                raise DataError(
+                    f"the preprocessor must return a string under `text`, as `simple_word` does, not {result!r:.80}"
+                )
+        return results
+
+
+@dataclass
+class AnswerParams:
+    vocab_file: str = param("One entry per line: as given, or under `data_dir`.")
+
+
+class AnswerProcessor(BaseProcessor):
+    """Has an answer vocabulary, and builds its param `preprocessor`."""
+
+    worth_caching = False
+
+    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        self.answer_vocab = vocab = AnswerVocab(read_entries(self.params.vocab_file, self.data_dir))
+        self.num_answers: int = self.params.num_answers
+        self.UNK_IDX = vocab.UNK_INDEX
+        self.PAD_IDX, self.BOS_IDX = vocab.word2idx(vocab.PAD_TOKEN), vocab.word2idx(vocab.START_TOKEN)
+        self.EOS_IDX = vocab.stoi.get(vocab.END_TOKEN, len(vocab))
+        self._cleaners: dict[str, _Cleaner] = {}
+        self.preprocessor = self._build_preprocessor("preprocessor")
+
+    def _build_preprocessor(self, key: str) -> Any:
+        spec = getattr(self.params, key)
+        with config_path(key):
+            return spec and build_processor(spec, self.data_dir, training=self.training)
+
+    def _cleaner(self, key: str) -> _Cleaner | None:
+        """For the member `key`, which a subclass may have replaced."""
+        if (processor := getattr(self, key, None)) is None:
+            return None
+        if key not in self._cleaners or self._cleaners[key].processor is not processor:
+            self._cleaners[key] = _Cleaner(processor)
+        return self._cleaners[key]
+
+    @property
+    def deterministic(self) -> bool:  # type: ignore[override]
+        return all(cleaner.deterministic for cleaner in map(self._cleaner, _PREPROCESSORS) if cleaner)
+
+    @property
+    def thread_safe(self) -> bool:  # type: ignore[override]
+        return all(cleaner.thread_safe for cleaner in map(self._cleaner, _PREPROCESSORS) if cleaner)
+
+    def get_vocab_size(self) -> int:
+        return len(self.answer_vocab)
+
+    def get_true_vocab_size(self) -> int:
+        return len(self.answer_vocab)
+
+    def _preprocessed_answers(self, columns: Columns) -> list[list[str]]:
+        rows = string_lists(columns["answers"], "answers")
+        if (clean := self._cleaner("preprocessor")) is None:
+            raise DataError("`answers` needs a `preprocessor`, such as {type: simple_word}. `answer_tokens` does not.")
+        return clean(rows, columns.seeds)
