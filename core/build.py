@@ -21,7 +21,7 @@ class ProcessorSpec:
     """One entry of a `processors:` block."""
 
     type: str = param("The name of a registered processor.")
-    params: dict[str, Any] | None = param("Its params.", None)
+    params: dict[str, Any] | str | None = param("Its params.", None)
     inputs: dict[str, str] | None = param("The processor's key: the sample's key. It sees only these.", None)
     outputs: dict[str, str | None] | None = param("The processor's key: the sample's key, or null to discard.", None)
     # MMF's CLEVR config has one beside `params`.
@@ -44,7 +44,7 @@ def build_processor(spec: Any, data_dir: PathLike | None = None, *, training: bo
         cls = registry.get_processor_class(spec.type)
     with config_path("params"):
         try:
-            return _construct(cls, spec.params or {}, data_dir, training)
+            return _construct(cls, _named_params(cls, spec.params), data_dir, training)
         except MMProcError:
             raise
         except Exception as error:
@@ -68,6 +68,14 @@ def build_processors(block: Any, data_dir: PathLike | None = None, *, training: 
         with config_path(name):
             built[name] = build_processor(spec, data_dir, training=training)
     return built
+
+
+def _named_params(cls: type, params: dict[str, Any] | str | None) -> dict[str, Any]:
+    """A few of MMF's types take a model's name in place of their params."""
+    if isinstance(params, str) and hasattr(cls, "bare_param"):
+        return {cls.bare_param: params}
+    named: dict[str, Any] = convert(params or {}, dict[str, Any])
+    return named
 
 
 def _construct(cls: type, params: dict[str, Any], data_dir: PathLike | None, training: bool) -> Any:

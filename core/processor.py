@@ -161,7 +161,7 @@ def claim(processor: object, name: str) -> Any:
     return getattr(processor, name)
 
 
-_NO_HOOKS = {"deterministic", "thread_safe", "reads", "writes", "takes_files", "get_vocab_size"}
+_NO_HOOKS = {"deterministic", "thread_safe", "reads", "writes", "takes_files", "get_vocab_size", "count_tokens"}
 
 
 def _is_hook(name: str) -> bool:

@@ -13,6 +13,7 @@ from ...core.errors import DataError, config_path
 from ...core.params import param
 from ...core.processor import BaseProcessor, Columns, Padding, Reads, claim, missing_key
 from ...core.registry import registry
+from ...core.stats import TokenCounts
 from .simple import TextToText
 from .vocabulary import Vocab, VocabParams
 
@@ -127,6 +128,13 @@ class VocabProcessor(BaseProcessor):
             raise DataError("`text` needs a `preprocessor` to split it, such as {type: simple_sentence}")
         result = self.preprocessor({"text": text})
         return None if result is None else _token_list(result["text"], "the preprocessor's `text`")
+
+    def count_tokens(self, item: Mapping[str, Any]) -> TokenCounts:
+        """Only a word list has unknown tokens."""
+        tokens = (item["tokens"] if "tokens" in item else self._tokenize(item["text"])) or []
+        vocab = getattr(self, "vocab", None)
+        unknown = sum(token not in vocab.stoi for token in tokens) if vocab and vocab.type != "model" else 0
+        return TokenCounts(len(tokens), unknown, len(tokens) - len(tokens[: self.max_length]))
 
     def _encode(self, tokens: list[str]) -> np.ndarray:
         """A row for each token."""

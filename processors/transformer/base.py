@@ -12,6 +12,7 @@ from ...core.chunk import Column
 from ...core.errors import BadSample, config_path
 from ...core.params import param
 from ...core.processor import BaseProcessor, Columns, Padding, Reads, keys_read
+from ...core.stats import TokenCounts
 from ..text.simple import strings
 from .engine import Encoded, Engine, TokenizerConfig, build_engine
 from .masking import NO_LABEL, uniforms
@@ -91,6 +92,15 @@ class TokenizerProcessor(BaseProcessor):
 
     def tokenize(self, text: str) -> list[str]:
         return self.engine.tokenize(text)
+
+    def count_tokens(self, item: Mapping[str, Any]) -> TokenCounts:
+        first = texts_in([item[keys_read(self.reads[:1], item)[0]]])
+        second = texts_in([item.get("text_b") or ""])
+        pieces = [piece for text in (*first, *second) for piece in self.tokenize(text)]
+        kept = self._encode(first, second)
+        markers = self.engine.marker_count(is_pair=kept.second_starts[0] < self.max_seq_length)
+        unknown = sum(piece in (self.engine.options.unk_token, "[UNK]", "<unk>") for piece in pieces)
+        return TokenCounts(len(pieces), unknown, len(pieces) - (int(kept.real.sum()) - markers))
 
     def process_batch(self, columns: Columns) -> Mapping[str, Any]:
         encoded = self._encode(self._first_texts(columns), columns.get("text_b"))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import reduce
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -12,6 +13,7 @@ from ...core.errors import BadSample
 from ...core.params import param
 from ...core.processor import BaseProcessor, Columns
 from ...core.registry import registry
+from ...core.stats import TokenCounts
 from .base import TENSORS, TokenizerParams, TokenizerProcessor, is_correct, probability_param, reads_of
 from .engine import Encoded
 
@@ -80,6 +82,10 @@ class MultiSentenceBertTokenizer(BaseProcessor):
 
     def tokenize(self, text: str) -> list[str]:
         return self.tokenizer.tokenize(text)
+
+    def count_tokens(self, item: Mapping[str, Any]) -> TokenCounts:
+        sentences = item["text"] if isinstance(item["text"], list | tuple) else [item["text"]]
+        return reduce(TokenCounts.merge, (self.tokenizer.count_tokens({"text": s}) for s in sentences), TokenCounts())
 
     def process_batch(self, columns: Columns) -> Mapping[str, Any]:
         groups = [text if isinstance(text, list | tuple) else [text] for text in columns["text"]]

@@ -96,6 +96,9 @@ class Engine:
                 return int(found)
         raise ConfigError(f"{self.file} has no {' or '.join(names)}. Name one of its tokens as `{option}`.")
 
+    def marker_count(self, is_pair: bool) -> int:
+        return len(self._markers) + is_pair * len(self._joint) // ID_BYTES
+
     def masker(self) -> Masker:
         mask_id = self._special("mask_token", "[MASK]", "<mask>")
         return Masker(self.vocab_size, mask_id, [*self._added_specials, *self._markers, self.pad_id])

@@ -54,3 +54,13 @@ def test_every_fault_is_listed(mmproc, config, workers):
 def test_keeping_nothing_is_a_fault(mmproc, config):
     status, output = mmproc("check", config, "dataset_config.d.processors.filter.params.every=1")
     assert status == 1 and "no sample was kept" in output and "dropped by filter: 12" in output
+
+
+def test_a_transformer_tokenizers_shares(mmproc, config):
+    write_jsonl(config.parent / "train.jsonl", [{"text": "two \U0001f436 dogs run", "text_b": "far"}, {"text": "a"}])
+    tokenizer = spec("bert_tokenizer", tokenizer_config={"type": "bert-base-uncased"}, max_seq_length=6)
+    config.write_text(
+        yaml.safe_dump({"dataset_config": {"d": {"annotations": "train.jsonl", "processors": {"t": tokenizer}}}})
+    )
+    counts = report_of(mmproc("check", config, "--json", "--batch-size", 1)[1])["tokens"]["t"]
+    assert (counts["total"], counts["unknown"], counts["cut_off"]) == (6, 1, 2)

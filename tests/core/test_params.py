@@ -102,3 +102,10 @@ def test_a_batch_processor_builds_its_own():
     processor = BatchProcessor({"processors": {"words": {"type": "simple_sentence"}, "off": None}})
     assert list(processor.processors) == ["words"]
     assert processor.processors["words"]({"text": "A b"}) == {"text": ["a", "b"]}
+
+
+def test_a_name_stands_for_the_params_only_where_mmf_allows_it():
+    tokenizer = build_processor({"type": "vilt_text_tokenizer", "params": "bert-base-uncased"})
+    assert tokenizer.params.from_pretrained == "bert-base-uncased"
+    with pytest.raises(ConfigError, match="params: expected a mapping"):
+        build_processor({"type": "simple_word", "params": "bert-base-uncased"})
