@@ -14,6 +14,17 @@ if TYPE_CHECKING:
     from mmproc.core.config import load_config
     from mmproc.core.sample import Sample, SampleList, collate
     from mmproc.core.stats import Stats
+    from mmproc.core.structured import (
+        Flat,
+        Indices,
+        Padded,
+        Permutation,
+        RangeSample,
+        Sequences,
+        Shuffle,
+        TensorData,
+        uncollate,
+    )
     from mmproc.datasets import attach_processors, build_dataset, build_loader
     from mmproc.processors import as_transform
 
@@ -22,6 +33,17 @@ _HOMES = {
     "mmproc.core.config": ("load_config",),
     "mmproc.core.sample": ("Sample", "SampleList", "collate"),
     "mmproc.core.stats": ("Stats",),
+    "mmproc.core.structured": (
+        "Flat",
+        "Indices",
+        "Padded",
+        "Permutation",
+        "RangeSample",
+        "Sequences",
+        "Shuffle",
+        "TensorData",
+        "uncollate",
+    ),
     "mmproc.datasets": ("attach_processors", "build_dataset", "build_loader"),
     "mmproc.processors": ("as_transform",),
 }
@@ -30,11 +52,19 @@ __all__ = [
     "BadSample",
     "ConfigError",
     "DataError",
+    "Flat",
+    "Indices",
     "MMProcError",
+    "Padded",
+    "Permutation",
     "ProcessorError",
+    "RangeSample",
     "Sample",
     "SampleList",
+    "Sequences",
+    "Shuffle",
     "Stats",
+    "TensorData",
     "as_transform",
     "attach_processors",
     "build_dataset",
@@ -43,6 +73,7 @@ __all__ = [
     "collate",
     "load_config",
     "registry",
+    "uncollate",
 ]
 
 registry.add_built_ins("mmproc.processors")

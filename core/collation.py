@@ -2,68 +2,130 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
-from . import buffers
-from .chunk import ABSENT, Column, columns_of
-from .errors import DataError
+from .chunk import ABSENT, Column, columns_of, entries
+from .errors import DataError, suggest
+from .randomness import Draws
+from .structured.field import Field, refuse_batches
+from .structured.links import Links
+from .structured.place import Describe, Place
+from .structured.tensors import describe_tensor, from_array, room_for
+from .structured.tree import Node, filled, is_record, joined_path, lists_hold_nodes, parts_of, rebuilt
 
 MakeBatch = Callable[[dict[str, Any]], Any]
-Describe = Callable[[int], str]
+Rule = Callable[[Any], Field] | None
+"""Makes a field type of a sample's value. None keeps the values as a list."""
+
 _NUMBERS = (int, float, complex, np.number, np.bool_)
+_UNLIKE_SHAPES = (
+    "To pad or flatten them or keep a list, declare `collate: {%s: pad}` (or `flatten`, or `list`) in the dataset's "
+    "config and use `build_loader` or `Collator`, or wrap them in `Padded` or `Flat`."
+)
+_UNLIKE_LISTS = (
+    "A list that holds field types is collated by position. For any number of rows, use one `Flat`, or declare the "
+    "field a `list` under `collate:`."
+)
 
 
 def by_position(position: int) -> str:
     return f"sample {position}"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Collation:
+    """Makes one batch, by `columns` or by `samples`."""
+
     make_batch: MakeBatch
     """Makes the container for the fields of a mapping."""
     describe: Describe = by_position
+    rules: Mapping[str, Rule] = dataclasses.field(default_factory=dict)
+    """By path, from a config's `collate:` block."""
+    draws: Draws | None = None
+    indices: Sequence[int] | None = None
+    """What random fields know the samples by."""
 
-    def columns(self, columns: Mapping[str, Column], patchy: set[str], path: str = "") -> Any:
+    def columns(self, columns: Mapping[str, Column], patchy: set[str]) -> Any:
+        return self._finished(self._columns(columns, patchy, ""))
+
+    def samples(self, samples: Sequence[Any]) -> Any:
+        """Whole samples. Unlike a field, a sample that is a tuple or list is collated by position."""
+        if isinstance(samples[0], tuple | list):
+            batch = self._by_position(samples, "", "")
+            return self._finished(tuple(batch) if isinstance(batch, list) else batch)
+        return self._finished(self._values(list(samples), ""))
+
+    @cached_property
+    def _links(self) -> Links:
+        return Links(self.draws, self.indices)
+
+    @cached_property
+    def _met(self) -> dict[str, bool]:
+        """With rules: the paths so far, and whether each held None."""
+        return {}
+
+    def _finished(self, batch: Any) -> Any:
+        for path in self.rules:
+            if path not in self._met and not any(path.startswith(f"{at}.") for at, none in self._met.items() if none):
+                raise DataError(
+                    f"`collate:` names {path!r}, but the samples have no such field.{suggest(path, self._met)}"
+                )
+        if "_links" in vars(self):
+            for work in vars(self).pop("_links").waiting:
+                work()
+        return batch
+
+    def _columns(self, columns: Mapping[str, Column], patchy: set[str], prefix: str) -> Any:
         for key in patchy:
             has = [value is not ABSENT for value in columns[key]]
-            self._refuse(f"{path}{key}", has.index(True), "has it", has.index(False), "does not")
+            lacking = self.describe(has.index(False))
+            raise self._at(f"{prefix}{key}").fault(has.index(True), f"has it, but {lacking} does not")
         return self.make_batch(
             {
-                key: column if isinstance(column, torch.Tensor) else self.values(column, f"{path}{key}")
+                key: column
+                if isinstance(column, torch.Tensor) and not self.rules
+                else self._field(column, f"{prefix}{key}")
                 for key, column in columns.items()
             }
         )
 
-    def samples(self, samples: Sequence[Any]) -> Any:
-        """Whole samples. Unlike a field, a sample that is a tuple or list is collated by position."""
-        first = samples[0]
-        if not isinstance(first, tuple | list):
-            return self.values(list(samples), "")
-        self._require_same(samples, "", lambda s: f"{len(s)} parts" if isinstance(s, tuple | list) else _kind(s))
-        parts = [self.values(list(part), str(i)) for i, part in enumerate(zip(*samples, strict=True))]
-        return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
+    def _field(self, column: Column, path: str) -> Any:
+        if self.rules:
+            self._met[path] = column[0] is None
+            if path in self.rules:
+                return self._declared(list(entries(column)), self.rules[path], path)
+        return column if isinstance(column, torch.Tensor) else self._values(column, path)
 
-    def values(self, values: list[Any], path: str) -> Any:
+    def _declared(self, values: list[Any], rule: Rule, path: str) -> Any:
+        if rule is None or all(value is None for value in values):
+            return values
+        return self._values(
+            [value if value is None or isinstance(value, Field) else rule(value) for value in values], path
+        )
+
+    def _values(self, values: list[Any], path: str) -> Any:
         types = set(map(type, values))
         if len(types) > 1:
-            self._require_same(values, path, _kind)
-        elif types == {str}:
+            self._at(path).require_same(values, _kind)
+        elif types == {str} or (types == {list} and not lists_hold_nodes(values)):
             return values
         first = values[0]
         kind = _kind(first)
-        prefix = f"{path}." if path else ""
         if kind == "a number":
             return self._numbers(values, types, path)
         if kind == "a tensor":
             return self._stack(values, types, path)
         if kind == "a mapping":
-            return self.columns(*columns_of(values), prefix)
+            return self._columns(*columns_of(values), f"{path}." if path else "")
+        if isinstance(first, Field):
+            return first._collate(values, self._at(path), self._links)
         if kind == "a dataclass":
-            return self._dataclasses(values, prefix)
-        return values
+            return self._dataclasses(values, types, path)
+        return self._by_position(values, path, _UNLIKE_LISTS) if lists_hold_nodes(values) else values
 
     def _numbers(self, values: list[Any], types: set[type], path: str) -> torch.Tensor:
         array = np.array(values)
@@ -80,35 +142,37 @@ class Collation:
 
     def _stack(self, values: list[Any], types: set[type], path: str) -> torch.Tensor:
         if not all(issubclass(kind, torch.Tensor) for kind in types):
-            values = [_as_tensor(value) for value in values]
+            values = [from_array(value) for value in values]
+        if len(traits := {(value.shape, value.dtype) for value in values}) > 1:
+            one_dtype = len({dtype for _, dtype in traits}) == 1
+            self._at(path).require_same(
+                values, describe_tensor, _UNLIKE_SHAPES % (path or "field") if one_dtype else ""
+            )
+        return torch.stack(values, out=room_for(values, (len(values), *values[0].shape)))
+
+    def _dataclasses(self, values: list[Any], types: set[type], path: str) -> Any:
         first = values[0]
-        if len({(value.shape, value.dtype) for value in values}) > 1:
-            self._require_same(values, path, lambda value: f"{value.dtype} of shape {list(value.shape)}")
-        if first.nbytes * len(values) < buffers.LARGE or not first.is_cpu or any(v.requires_grad for v in values):
-            return torch.stack(values)
-        return torch.stack(values, out=buffers.empty((len(values), *first.shape), first.dtype))
+        if len(types) > 1:
+            self._at(path).require_same(values, lambda value: f"a {type(value).__module__}.{type(value).__qualname__}")
+        parts: dict[str, Any] = {}
+        if isinstance(first, Node):
+            refuse_batches(values, self._at(path))
+            parts["_batched"] = True
+        for name in parts_of(first) or ():
+            column = [getattr(value, name) for value in values]
+            merged = self._field(column, joined_path(path, name))
+            parts[name] = None if all(value is None for value in column) else merged
+        return filled(object.__new__(type(first)), parts)  # Its __post_init__ was written for one example.
 
-    def _dataclasses(self, values: list[Any], prefix: str) -> Any:
-        self._require_same(values, prefix[:-1], lambda value: f"a {type(value).__name__}")
-        batch = object.__new__(type(values[0]))  # Its __post_init__ was written for one example.
-        for field in dataclasses.fields(values[0]):
-            column = [getattr(value, field.name) for value in values]
-            merged = None if all(v is None for v in column) else self.values(column, prefix + field.name)
-            object.__setattr__(batch, field.name, merged)
-        return batch
-
-    def _require_same(self, values: Sequence[Any], path: str, trait: Callable[[Any], str]) -> None:
-        first = trait(values[0])
-        for position, value in enumerate(values):
-            if trait(value) != first:
-                other = "None" if value is None else trait(value)
-                self._refuse(path, 0, f"has {'None' if values[0] is None else first}", position, f"has {other}")
-
-    def _refuse(self, path: str, one: int, about_one: str, other: int, about_other: str) -> None:
-        what = f"field {path!r}" if path else "the samples"
-        raise DataError(
-            f"cannot collate {what}: {self.describe(one)} {about_one}, but {self.describe(other)} {about_other}"
+    def _by_position(self, values: Sequence[Any], path: str, advice: str) -> Any:
+        self._at(path).require_same(
+            values, lambda v: f"{len(v)} parts" if isinstance(v, tuple | list) else _kind(v), advice
         )
+        columns = enumerate(zip(*values, strict=True))
+        return rebuilt(values[0], {i: self._field(list(column), joined_path(path, i)) for i, column in columns})
+
+    def _at(self, path: str) -> Place:
+        return Place(path, self.describe)
 
 
 def _kind(value: Any) -> str:
@@ -118,13 +182,8 @@ def _kind(value: Any) -> str:
         return "a tensor"
     if isinstance(value, Mapping):
         return "a mapping"
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if isinstance(value, Field):
+        return f"a {type(value).__name__}"
+    if is_record(value) or isinstance(value, Node):
         return "a dataclass"
     return "a string, list or object"
-
-
-def _as_tensor(value: torch.Tensor | np.ndarray) -> torch.Tensor:
-    if isinstance(value, torch.Tensor):
-        return value
-    # torch takes no negative strides or foreign byte order, and warns of read-only memory.
-    return torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), ["C", "W"]))

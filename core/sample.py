@@ -1,17 +1,35 @@
 """`Sample`, one example, and `SampleList`, a batch. Both are dicts whose keys are attributes too."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import torch
+from torch.utils._pytree import MappingKey
+from xxhash import xxh3_64_intdigest
 
 from .collation import Collation
 from .errors import DataError, suggest
+from .randomness import Draws
+from .structured.conversion import to_tensordict
+from .structured.display import tree_text
+from .structured.field import Field
+from .structured.splitting import known_size_of, size_of, uncollate
+from .structured.tree import called, moved, register_pytree, walk
 
 
 class _Fields(dict[str, Any]):
     def __init__(self, fields: Any = (), /, **more: Any) -> None:
         self.update(fields, **more)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        register_pytree(cls, lambda fields: (fields, vars(fields)), cls._labelled, MappingKey)
+
+    @classmethod
+    def _labelled(cls, fields: Mapping[str, Any], labels: Mapping[str, Any]) -> Self:
+        made = cls.of(fields)
+        vars(made).update(labels)
+        return made
 
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> Self:
@@ -55,9 +73,7 @@ class _Fields(dict[str, Any]):
         return self._like(self)
 
     def _like(self, fields: Mapping[str, Any]) -> Self:
-        made = self.of(fields)
-        vars(made).update(vars(self))
-        return made
+        return self._labelled(fields, vars(self))
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value.to_dict() if isinstance(value, _Fields) else value for key, value in self.items()}
@@ -82,8 +98,7 @@ class SampleList(_Fields):
 
     def __missing__(self, key: str) -> Any:
         if key == "valid" and vars(self):  # A loader adds the field only where some samples may not be real.
-            tensor = next((value for value in self._leaves() if isinstance(value, torch.Tensor)), None)
-            return torch.ones(self.get_batch_size(), dtype=torch.bool, device=None if tensor is None else tensor.device)
+            return torch.ones(self.get_batch_size(), dtype=torch.bool, device=self._device())
         return vars(self)[key]
 
     def get_field(self, key: str) -> Any:
@@ -94,9 +109,11 @@ class SampleList(_Fields):
 
     def add_field(self, key: str, value: Any) -> None:
         """Add a field. A tensor must have one row per sample, unless it has no dimensions."""
-        size = self._batch_size()
+        size = size_of(self)
         if isinstance(value, torch.Tensor) and value.ndim and size not in (None, len(value)):
             raise DataError(f"field {key!r} has {len(value)} rows, but the batch has {size} samples")
+        if isinstance(value, Field) and size not in (None, value.batch_size):
+            raise DataError(f"field {key!r} has {value.batch_size} examples, but the batch has {size} samples")
         self[key] = value
 
     def get_item_list(self, key: str) -> "SampleList":
@@ -105,59 +122,59 @@ class SampleList(_Fields):
         return SampleList([value if isinstance(value, Mapping) else {key: value}])
 
     def get_batch_size(self) -> int:
-        size = self._batch_size()
-        if size is None:
-            raise DataError(f"no field tells the size of this batch: {self.fields()}")
-        return size
+        return known_size_of(self)
 
     def get_device(self) -> torch.device:
-        for value in self._leaves():
-            if isinstance(value, torch.Tensor):
-                return value.device
-        raise DataError(f"this batch has no tensor, and so no device: {self.fields()}")
+        if (device := self._device()) is None:
+            raise DataError(f"this batch has no tensor, and so no device: {self.fields()}")
+        return device
+
+    def _device(self) -> torch.device | None:
+        return next((value.device for value in walk(self) if isinstance(value, torch.Tensor)), None)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = True) -> Self:
-        """A new batch on `device`. Tensors inside lists stay where they are."""
-        device = torch.device(device)
-        # A copy to the CPU that does not block could be read before it has arrived.
-        non_blocking = non_blocking and device.type != "cpu"
-        return self._like(self._applied("to", lambda value: _moved(value, device, non_blocking)))
+        """A new batch, with the tensors at any depth on `device`."""
+        return moved(self, device, non_blocking)
 
     def pin_memory(self) -> Self:
-        dict.update(self, self._applied("pin_memory", lambda value: value.pin_memory()))
+        dict.update(self, called(self, "pin_memory"))
         return self
 
     def detach(self) -> Self:
-        dict.update(self, self._applied("detach", lambda value: value.detach()))
+        dict.update(self, called(self, "detach"))
         return self
 
-    def _applied(self, method: str, call: Callable[[Any], Any]) -> dict[str, Any]:
-        return {key: call(value) if hasattr(value, method) else value for key, value in dict.items(self)}
+    def uncollate(self) -> list[Sample]:
+        return uncollate(self)
 
-    def _leaves(self) -> Iterator[Any]:
-        """Top-level values first."""
-        yield from (value for value in self.values() if not isinstance(value, SampleList))
-        for value in self.values():
-            if isinstance(value, SampleList):
-                yield from value._leaves()
+    _example = Sample.of
 
-    def _batch_size(self) -> int | None:
-        leaves = list(self._leaves())
-        sizes = [len(value) for value in leaves if isinstance(value, torch.Tensor) and value.ndim]
-        return next(iter(sizes or [len(value) for value in leaves if isinstance(value, list)]), None)
+    def to_tensordict(self) -> Any:
+        return to_tensordict(self)
+
+    def __repr__(self) -> str:
+        return tree_text(self)
 
 
-def _moved(value: Any, device: torch.device, non_blocking: bool) -> Any:
-    takes_flag = isinstance(value, torch.Tensor | SampleList)
-    return value.to(device, non_blocking=non_blocking) if takes_flag else value.to(device)
-
-
-def collate(samples: Iterable[Any]) -> Any:
+def collate(samples: Iterable[Any], *, seed: int | None = None, ids: Iterable[Any] | None = None) -> Any:
     """One batch from dicts, Samples, dataclasses or tuples. Serves as a DataLoader's `collate_fn`.
 
-    None, which a dataset gives for a dropped sample, is left out.
+    None, which a dataset gives for a dropped sample, is left out. Random fields draw by `seed` and by each sample's
+    entry in `ids`, or else its position. With neither argument, they draw from torch's generator.
     """
+    samples = list(samples)
     kept = [sample for sample in samples if sample is not None]
     if len(kept) == 1 and isinstance(kept[0], SampleList):
         return kept[0]
-    return Collation(SampleList.of).samples(kept) if kept else SampleList()
+    if not kept:
+        return SampleList()
+    draws = None if seed is None and ids is None else Draws(seed or 0)
+    indices = None if ids is None else _numbered(list(ids), samples)
+    return Collation(SampleList.of, draws=draws, indices=indices).samples(kept)
+
+
+def _numbered(ids: list[Any], samples: list[Any]) -> list[int]:
+    if len(ids) != len(samples):
+        raise DataError(f"there are {len(ids)} ids for {len(samples)} samples")
+    names = [name.tolist() if isinstance(name, torch.Tensor) else name for name in ids]
+    return [xxh3_64_intdigest(str(n).encode()) for n, s in zip(names, samples, strict=True) if s is not None]

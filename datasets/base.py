@@ -18,6 +18,7 @@ from ..core.pipeline import Pipeline
 from ..core.randomness import Draws, borrowed_globals, seed_globals
 from ..core.sample import Sample
 from ..core.stats import Stats
+from .declarations import check_fields, parse_rules
 from .entry import Entry, is_training, with_split_files, with_split_overrides
 from .fields import Fields
 from .members import Members
@@ -69,6 +70,7 @@ class BaseDataset(Dataset[Any]):
         shared = {key: value for key, value in block.items() if key not in own}
         self.entry = self._parse(shared if own else with_split_files(block, split))
         self.data_dir, self.seed = self.entry.data_dir, self.entry.seed
+        self._collate_rules = parse_rules(self.entry.collate)
         self._members = Members(block)
         self._members.attach(self, self.data_dir, self.training)
 
@@ -113,6 +115,8 @@ class BaseDataset(Dataset[Any]):
         names = self.fields.names
         with config_path("processors"):
             pipeline.check_keys(names or [], all_known=names is not None)
+        if names is not None and not self.has_own_getitem:
+            check_fields(self._collate_rules, names, pipeline.stages)
         if self.entry.cache is None:
             return pipeline
         from .caching.attach import attach_cache  # It needs POSIX, which nothing else does.

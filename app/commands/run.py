@@ -1,12 +1,12 @@
 """`mmproc run`: one pass, and what came out of it."""
 
-import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
-import torch
-
+from mmproc.core.structured.display import branches, shape_and_type
+from mmproc.core.structured.field import Field
+from mmproc.core.structured.tree import joined_path
 from mmproc.datasets import Loader
 
 from .terminal import print_table, with_progress
@@ -28,18 +28,9 @@ def run_pass(loader: Loader) -> None:
 
 
 def describe_fields(value: Any, name: str = "") -> Iterator[tuple[str, str, str]]:
-    """The name, shape and dtype of each field of a batch."""
-    if isinstance(value, torch.Tensor):
-        yield name, str(list(value.shape)), str(value.dtype).removeprefix("torch.")
-    elif isinstance(value, Mapping | tuple) or dataclasses.is_dataclass(value):
-        parts = (
-            enumerate(value)
-            if isinstance(value, tuple)
-            else (value if isinstance(value, Mapping) else vars(value)).items()
-        )
-        for key, part in parts:
-            yield from describe_fields(part, f"{name}.{key}" if name else str(key))
-    elif isinstance(value, list):
-        yield name, f"[{len(value)}]", f"list of {type(value[0]).__name__}" if value else "list"
-    else:
-        yield name, "", type(value).__name__
+    """The name, shape and dtype of each field of a batch. A field type has a row, and so has each of its tensors."""
+    parts = branches(value)
+    if isinstance(value, Field) or not parts:
+        yield name, *shape_and_type(value)
+    for key, part in parts:
+        yield from describe_fields(part, joined_path(name, key))

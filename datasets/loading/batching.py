@@ -5,7 +5,6 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from ...core.batch_stage import run_on_batch
 from ...core.chunk import Chunk
@@ -14,6 +13,9 @@ from ...core.randomness import Draws
 from ...core.sample import SampleList
 from ...core.stage import Stage
 from ...core.stats import Stats
+from ...core.structured.splitting import emptied
+from ...core.structured.tree import is_record, record_parts
+from ..declarations import rules_of
 from ..members import members_of
 from ..sources.objects import as_record
 from .fetching import WHOLE, chunk_of, fetch, innermost, thread_hazard
@@ -44,16 +46,18 @@ class Finisher:
         self.stages = (members.batch_stages(first) if members else []) + extra_stages
         self._label = getattr(first, "dataset_name", type(first).__name__), getattr(first, "dataset_type", "")
         self._paddings = paddings_of(dataset) if cut_padding else []
+        self._rules = rules_of(innermost(dataset))
         self._masked, self._pad_to = masked or pad_to is not None, pad_to
 
-    def __call__(self, chunk: Chunk, is_filler: bool = False) -> Any:
+    def __call__(self, chunk: Chunk, is_filler: bool = False, seeded: bool = True) -> Any:
+        """Unless it is `seeded`, the chunk has no draws for random fields, and they use torch's generator."""
         began = perf_counter()
         real = 0 if is_filler else len(chunk)
         size = self._pad_to or (1 if is_filler else len(chunk))
         if size != len(chunk):
             chunk = chunk.take(position % len(chunk) for position in range(size))
         fit_padding(chunk, self._paddings)
-        batch = self._collate(chunk)
+        batch = self._collate(chunk, chunk.draws if seeded else None)
         valid = torch.arange(size, device="cpu") < real if self._masked else None
         if isinstance(batch, SampleList):
             batch.label(*self._label)
@@ -64,12 +68,16 @@ class Finisher:
             batch = run_on_batch(stage, batch, chunk)
         return batch if valid is None or isinstance(batch, SampleList) else self._marked(batch, valid)
 
-    def _collate(self, chunk: Chunk) -> Any:
-        collation = Collation(SampleList.of, lambda position: chunk.describe(chunk.indices[position]))
+    def _collate(self, chunk: Chunk, draws: Draws | None) -> Any:
+        collation = Collation(
+            SampleList.of, lambda position: chunk.describe(chunk.indices[position]), self._rules, draws, chunk.indices
+        )
         if WHOLE not in chunk.columns:
             return collation.columns(chunk.columns, chunk.patchy)
         batch = collation.samples(list(chunk.columns[WHOLE]))
-        return SampleList.of(as_record(batch)) if self.stages else batch
+        if not self.stages:
+            return batch
+        return SampleList.of(record_parts(batch) if is_record(batch) else as_record(batch))
 
     def _marked(self, batch: Any, valid: torch.Tensor) -> Any:
         """A tuple has no place for a name. Padded, it gets the mask as its last part; a filler gets no rows."""
@@ -78,7 +86,7 @@ class Finisher:
             return batch
         if self._pad_to:
             return (*parts, valid)
-        return batch if valid.any() else tree_map_only(torch.Tensor, lambda t: t[:0] if t.ndim else t, batch)
+        return batch if valid.any() else emptied(batch)
 
 
 class BatchMaker:
@@ -99,7 +107,7 @@ class BatchMaker:
 
 
 class Collator:
-    """A plain DataLoader's `collate_fn` that also runs the dataset's batch processors.
+    """A plain DataLoader's `collate_fn` that follows the dataset's `collate:` block and runs its batch processors.
 
     With `cut_padding`, padded fields are cut to the batch's longest sample.
     """
@@ -112,4 +120,4 @@ class Collator:
         # It cannot know the epoch or the samples, so it draws as a direct call does: from the caller's generator.
         draws = Draws(int(torch.randint(1 << 62, ())) if self._finisher.stages else 0)
         chunk = chunk_of(list(range(len(samples))), samples, draws, Stats())
-        return self._finisher(chunk) if chunk.indices else SampleList()
+        return self._finisher(chunk, seeded=False) if chunk.indices else SampleList()

@@ -1,0 +1,101 @@
+"""Rows of all examples in one tensor, and indices into them."""
+
+from typing import Any, ClassVar, Self
+
+import torch
+
+from ..errors import DataError
+from .field import check_settings
+from .links import Links
+from .place import Place
+from .rows import Merged, Rows, jagged, merge_parts, split_parts
+from .tensors import as_indices, as_rows, as_tensors, concatenated, describe_tensor
+from .tree import mapped
+
+
+class FlatRows(Rows):
+    """`values` is [N, ...]: the examples' rows, end to end."""
+
+    @property
+    def lengths(self) -> torch.Tensor:
+        """[B]: each example's number of rows."""
+        return self.counts
+
+    @property
+    def mask(self) -> torch.Tensor:
+        """[B, M]: true where `unflatten` puts a row."""
+        return self.row_mask
+
+    @property
+    def padded(self) -> Any:
+        """[B, M, ...]: `values`, unflattened."""
+        return mapped(self.values, self.unflatten)
+
+    def to_nested(self) -> Any:
+        """A jagged nested tensor [B, j, ...] that shares the memory of `values`."""
+        self._require_batch()
+        return mapped(self.values, lambda rows: jagged(rows, self.counts, self.row_mask.shape[1]))
+
+    def _by_example(self) -> dict[str, Any]:
+        values = mapped(self._unshifted(self.values), self.unflatten)
+        return {"values": values, "lengths": self.counts, "mask": self.row_mask}
+
+
+class Flat(FlatRows):
+    """Any number of rows: a tensor [n, ...], or a dict or dataclass of such tensors with the same n.
+
+    `group` names the rows, so that indices can point at them.
+    """
+
+    _setting_names: ClassVar[tuple[str, ...]] = ("group", "dtype")
+
+    def __init__(self, values: Any, group: str | None = None, *, dtype: torch.dtype | None = None) -> None:
+        self.values, self.group, self.dtype = values, group, dtype
+        check_settings(self)
+
+    def _merge(self, examples: list[Self], place: Place, links: Links) -> None:
+        self.values, counts = merge_parts([example.values for example in examples], place, self._merge_part)
+        self._set_counts(counts, place, links)
+        self._shift_later(place, links)
+
+    def _merge_part(self, column: list[Any], place: Place) -> Merged:
+        tensors, counts = as_rows(as_tensors(column, place, self.dtype), place)
+        return concatenated(tensors, sum(counts)), counts
+
+    def _split(self) -> list[dict[str, Any]]:
+        return [{"values": values} for values in split_parts(self._unshifted(self.values), self._split_part)]
+
+    def _split_part(self, rows: torch.Tensor) -> list[Any]:
+        return list(rows.split(self.counts.tolist())) if len(self.counts) else []
+
+
+class Indices(Flat):
+    """Row numbers [k, ...] within this example's rows of the group `into`. In a batch they count from its first row.
+
+    Values below `start` are sentinels, and stay as they are. With `fixed`, all examples have the same shape, which
+    may be that of a single number, and are stacked.
+    """
+
+    _setting_names = ("into", "start", "fixed", "group")
+
+    def __init__(
+        self, values: Any, into: str, *, start: int = 0, fixed: bool = False, group: str | None = None
+    ) -> None:
+        if into is None:
+            raise DataError("Indices: `into` must be the name of a group, got None")
+        self.values, self.into, self.start, self.fixed, self.group = values, into, start, fixed, group
+        check_settings(self)
+
+    def _merge_part(self, column: list[Any], place: Place) -> Merged:
+        tensors = as_indices(column, place)
+        if self.fixed:
+            place.require_same(tensors, describe_tensor, "Indices that are not `fixed` may differ in length.")
+            return torch.stack(tensors), [1] * len(tensors)
+        tensors, counts = as_rows(tensors, place)
+        return concatenated(tensors, sum(counts)), counts
+
+    def _split_part(self, rows: torch.Tensor) -> list[Any]:
+        return list(rows.unbind()) if self.fixed else super()._split_part(rows)
+
+    def _by_example(self) -> dict[str, Any]:
+        return {"values": self._unshifted(self.values)} if self.fixed else super()._by_example()

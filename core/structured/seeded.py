@@ -1,0 +1,184 @@
+"""Fields that are drawn when they are collated, from the seed, the epoch, the sample and the field's path."""
+
+import math
+import operator
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+
+from ..errors import DataError, suggest
+from .field import Field, check_settings
+from .flat import FlatRows
+from .links import Links
+from .place import Place
+from .rows import require_axes
+from .sequences import SequenceRows, grouped
+from .tensors import as_indices, as_rows, concatenated, whole_numbers
+
+_SEEDING = ("salt", "by_sample", "by_batch")
+_UNIQUE = ("sample", "batch", None)
+
+
+class Seeded(Field):
+    """`salt` gives other draws. Without `by_sample`, all samples draw alike. With `by_batch`, the batch counts too."""
+
+    salt: str
+    by_sample = True
+    by_batch = False
+
+    def _generators(self, size: int, place: Place, links: Links) -> list[np.random.Generator]:
+        seeds = links.seeds(self._draw_name(place), size, self.by_sample, self.by_batch)
+        return [np.random.default_rng(seed) for seed in seeds]
+
+    def _draw_name(self, place: Place) -> str:
+        return f"field {place.path!r}/{self.salt}"  # No stage has such a name.
+
+
+class Permutation(Seeded, FlatRows):
+    """A random order of each example's rows of the group `into`. `values` and `inverse` are [N] row numbers."""
+
+    _setting_names = ("into", *_SEEDING)
+
+    inverse: torch.Tensor
+
+    def __init__(self, into: str, *, salt: str = "", by_sample: bool = True, by_batch: bool = False) -> None:
+        self.into, self.salt, self.by_sample, self.by_batch = into, salt, by_sample, by_batch
+        check_settings(self)
+
+    def shuffle(self, rows: torch.Tensor) -> torch.Tensor:
+        """[N, ...], with each example's rows in the drawn order."""
+        require_axes("shuffle", rows, self.values.shape)
+        return rows[self.values]
+
+    def unshuffle(self, rows: torch.Tensor) -> torch.Tensor:
+        require_axes("unshuffle", rows, self.values.shape)
+        return rows[self.inverse]
+
+    def _merge(self, examples: list[Self], place: Place, links: Links) -> None:
+        links.waiting.append(lambda: self._draw(place, links))
+
+    def _draw(self, place: Place, links: Links) -> None:
+        target = links.counts_of(str(self.into), place)
+        counts = target.tolist()
+        generators = self._generators(len(counts), place, links)
+        orders = np.concatenate([rng.permutation(count) for rng, count in zip(generators, counts, strict=True)])
+        self.values = torch.from_numpy(orders).to(target.device)
+        self._set_counts(counts, place, links)
+        self._shift(target, place)
+        self.inverse = self.values.argsort()
+
+    def _split(self) -> list[dict[str, Any]]:
+        return [{}] * len(self.counts)
+
+    def _by_example(self) -> dict[str, Any]:
+        return super()._by_example() | {"inverse": self.unflatten(self._unshifted(self.inverse))}
+
+
+class RangeSample(Seeded, FlatRows):
+    """`size` random whole numbers from `low` up to, but without, `high`. A tuple as `size` is their shape.
+
+    `unique` says where no number comes twice: in a "sample", in the whole "batch", or nowhere (None).
+    """
+
+    _setting_names = ("unique", "salt")
+
+    bounds: Any
+    """`low` and `high`. In a batch, [B, 2]."""
+
+    def __init__(
+        self,
+        size: int | tuple[int, ...],
+        low: int,
+        high: int,
+        *,
+        unique: Literal["sample", "batch"] | None = "sample",
+        salt: str = "",
+    ) -> None:
+        if unique not in _UNIQUE:
+            raise DataError(f"RangeSample: `unique` cannot be {unique!r}.{suggest(unique, _UNIQUE)}")
+        self.size = tuple(map(operator.index, size if isinstance(size, tuple | list) else [size]))
+        if not self.size or min(self.size) < 0:
+            raise DataError(f"RangeSample: `size` must be one or more numbers of 0 or more, got {size!r}")
+        self.bounds, self.unique, self.salt = (operator.index(low), operator.index(high)), unique, salt
+
+    def _merge(self, examples: list[Self], place: Place, links: Links) -> None:
+        amounts = [math.prod(example.size) for example in examples]
+        bounds = [example.bounds for example in examples]
+        if self.unique == "batch":
+            place.require_same(bounds, lambda pair: f"the range {pair}", "Numbers unique in a batch need one range.")
+            rng = np.random.default_rng(links.seeds(self._draw_name(place), len(examples), False, True)[0])
+            together = self._drawn(rng, sum(amounts), bounds[0], Place(place.path, lambda _: "the batch"), 0)
+            drawn = list(together.split(amounts))
+        else:
+            generators = self._generators(len(examples), place, links)
+            drawn = [self._drawn(rng, amounts[i], bounds[i], place, i) for i, rng in enumerate(generators)]
+        shaped = [numbers.view(example.size) for numbers, example in zip(drawn, examples, strict=True)]
+        shaped, counts = as_rows(shaped, place)
+        self.values, self.bounds = concatenated(shaped, sum(counts)), whole_numbers(bounds)
+        self._set_counts(counts, place, links)
+
+    def _drawn(
+        self, rng: np.random.Generator, amount: int, bounds: tuple[int, int], place: Place, position: int
+    ) -> torch.Tensor:
+        low, high = bounds
+        available = max(high - low, 0)
+        if amount and available < (amount if self.unique else 1):
+            kind = "unique numbers" if self.unique else "numbers"
+            raise place.fault(position, f"asks for {amount} {kind}, but the range {bounds} has {available}")
+        return torch.from_numpy(low + rng.choice(available, amount, replace=self.unique is None))
+
+    def _split(self) -> list[dict[str, Any]]:
+        pairs = zip(self.counts.tolist(), self.bounds.tolist(), strict=True)
+        return [{"size": (count, *self.values.shape[1:]), "bounds": tuple(bounds)} for count, bounds in pairs]
+
+
+class Shuffle(Seeded, SequenceRows):
+    """A random order within each of the sequences that have these `lengths`.
+
+    `values` and `inverse` are [S, L] positions. Those of the padding stay in their places.
+    """
+
+    _setting_names = _SEEDING
+
+    inverse: torch.Tensor
+
+    def __init__(self, lengths: Any, *, salt: str = "", by_sample: bool = True, by_batch: bool = False) -> None:
+        self.lengths, self.salt, self.by_sample, self.by_batch = lengths, salt, by_sample, by_batch
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def shuffle(self, sequences: torch.Tensor) -> torch.Tensor:
+        """[S, L, ...], with each sequence in its drawn order."""
+        return _reordered("shuffle", sequences, self.values)
+
+    def unshuffle(self, sequences: torch.Tensor) -> torch.Tensor:
+        return _reordered("unshuffle", sequences, self.inverse)
+
+    def _merge(self, examples: list[Self], place: Place, links: Links) -> None:
+        tensors = as_indices([example.lengths for example in examples], place)
+        by_example = [tensor.tolist() for tensor in tensors]
+        for position, lengths in enumerate(by_example):
+            if tensors[position].ndim != 1 or min(lengths, default=0) < 0:
+                raise place.fault(position, f"has {lengths!r:.60}, where a list of lengths is needed")
+        longest = max(max(lengths, default=0) for lengths in by_example)
+        orders = np.tile(np.arange(longest), (sum(map(len, by_example)), 1))
+        rows = iter(orders)
+        for rng, lengths in zip(self._generators(len(examples), place, links), by_example, strict=True):
+            for length in lengths:
+                rng.shuffle(next(rows)[:length])
+        self.values = torch.from_numpy(orders)
+        self.inverse = self.values.argsort(1)
+        self._set_lengths(by_example, place, links)
+
+    def _split(self) -> list[dict[str, Any]]:
+        return [{"lengths": lengths} for lengths in grouped(self.lengths.tolist(), self.counts.tolist())]
+
+    def _by_example(self) -> dict[str, Any]:
+        return super()._by_example() | {"inverse": self.unflatten(self.inverse)}
+
+
+def _reordered(action: str, sequences: torch.Tensor, orders: torch.Tensor) -> torch.Tensor:
+    require_axes(action, sequences, orders.shape)
+    return sequences[torch.arange(len(orders), device=orders.device)[:, None], orders]

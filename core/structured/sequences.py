@@ -1,0 +1,118 @@
+"""Any number of sequences per example, padded to the longest."""
+
+from bisect import bisect_right
+from itertools import accumulate, chain, pairwise
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from ..errors import DataError
+from .field import check_settings
+from .links import Links
+from .place import Place
+from .rows import Merged, Rows, first_part, jagged, merge_parts, split_parts
+from .tensors import (
+    Number,
+    able_to_hold,
+    as_indices,
+    as_rows,
+    as_tensors,
+    from_array,
+    mask_of,
+    padded_rows,
+    whole_numbers,
+)
+from .tree import mapped
+
+
+class SequenceRows(Rows):
+    """Each row is a sequence. `values` is [S, L, ...]: S sequences in the batch, the longest of length L."""
+
+    pad_value: Number = 0
+
+    lengths: torch.Tensor
+    """[S]"""
+    mask: torch.Tensor
+    """[S, L]: true where `values` is real."""
+
+    def _set_lengths(self, by_example: list[list[int]], place: Place, links: Links) -> None:
+        values = first_part(self.values)
+        self.lengths = whole_numbers(list(chain.from_iterable(by_example)), values.device)
+        self.mask = mask_of(self.lengths, values.shape[1])
+        self._set_counts(list(map(len, by_example)), place, links)
+
+    def _by_example(self) -> dict[str, Any]:
+        values = mapped(self._unshifted(self.values), lambda part: self.unflatten(part, self.pad_value))
+        lengths, mask = self.unflatten(self.lengths), self.unflatten(self.mask)
+        return {"values": values, "lengths": lengths, "mask": mask, "counts": self.counts}
+
+
+def grouped(items: list[Any], counts: list[int]) -> list[list[Any]]:
+    return [items[begin:end] for begin, end in pairwise(accumulate(counts, initial=0))]
+
+
+class Sequences(SequenceRows):
+    """A list of tensors [length, ...], or one tensor [n, length, ...], or a dict or dataclass of either.
+
+    `group` names the sequences as rows. With `into`, they hold indices into that group, as `Indices` does.
+    """
+
+    _setting_names = ("group", "into", "start", "pad_value", "dtype")
+
+    def __init__(
+        self,
+        values: Any,
+        group: str | None = None,
+        *,
+        into: str | None = None,
+        start: int = 0,
+        pad_value: Number = 0,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        self.values, self.group, self.into, self.start = values, group, into, start
+        self.pad_value, self.dtype = pad_value, dtype
+        check_settings(self)
+        if start if into is None else dtype:
+            raise DataError("Sequences: `start` is for indices, which have `into`, and `dtype` is for other values")
+
+    def to_nested(self) -> Any:
+        """A jagged nested tensor [S, j, ...]."""
+        self._require_batch()
+        return mapped(self.values, lambda part: jagged(part[self.mask], self.lengths, self.mask.shape[1]))
+
+    def _merge(self, examples: list[Self], place: Place, links: Links) -> None:
+        self.values, lengths = merge_parts([example.values for example in examples], place, self._merge_part)
+        self._set_lengths(lengths, place, links)
+        self._shift_later(place, links)
+
+    def _merge_part(self, column: list[Any], place: Place) -> Merged:
+        if not set(map(type, column)) <= {list, tuple}:
+            for position, value in enumerate(column):
+                is_block = isinstance(value, torch.Tensor | np.ndarray) and (value.ndim > 1 or value.shape == (0,))
+                if not (is_block or isinstance(value, list | tuple)):
+                    raise place.fault(position, f"has {value!r:.60}, where a list of sequences is needed")
+        counts, given = list(map(len, column)), list(chain.from_iterable(column))
+        # With no sequence in the batch, a blank one tells the dtype and the axes, and is cut off again.
+        sequences = given or [_blank(column)]
+        each = Place(place.path, lambda at: place.describe(bisect_right(list(accumulate(counts)), at) % len(counts)))
+        tensors = as_tensors(sequences, each, self.dtype) if self.into is None else as_indices(sequences, each)
+        is_open = self.into is None and self.dtype is None
+        tensors, lengths = as_rows(able_to_hold(self.pad_value, tensors, sequences if is_open else None, each), each)
+        return padded_rows(tensors, lengths, self.pad_value)[: len(given)], grouped(lengths, counts)
+
+    def _points(self, indices: torch.Tensor) -> torch.Tensor:
+        return super()._points(indices) & self.mask.view(*self.mask.shape, *[1] * (indices.ndim - 2))
+
+    def _split(self) -> list[dict[str, Any]]:
+        lengths, counts = self.lengths.tolist(), self.counts.tolist()
+
+        def split(part: torch.Tensor) -> list[Any]:
+            return grouped([row[:length] for row, length in zip(part.unbind(), lengths, strict=True)], counts)
+
+        return [{"values": values} for values in split_parts(self._unshifted(self.values), split)]
+
+
+def _blank(column: list[Any]) -> Any:
+    block = next((from_array(value) for value in column if getattr(value, "ndim", 0) > 1), None)
+    return [] if block is None else block.new_empty((0, *block.shape[2:]))

@@ -1,0 +1,65 @@
+"""From a batch back to its examples."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..errors import DataError
+from .base import Structured
+from .field import Field
+from .tree import Node, is_per_sample, joined_path, parts_of, rebuilt, walk
+
+
+def size_of(batch: Any) -> int | None:
+    """The number of examples. A field type knows it. Failing that, a tensor tells, and then a list."""
+    values = list(walk(batch, lambda value: not (isinstance(value, Field) or is_per_sample(value))))
+    sizes = (
+        [value.batch_size for value in values if isinstance(value, Field) and value.is_batched]
+        or [len(value) for value in values if isinstance(value, torch.Tensor) and value.ndim]
+        or [len(value) for value in values if is_per_sample(value)]
+    )
+    return sizes[0] if sizes else None
+
+
+def known_size_of(batch: Any) -> int:
+    if isinstance(batch, Structured):
+        batch._require_batch()
+    if (size := size_of(batch)) is None:
+        raise DataError(f"no field tells the size of this batch: {list(parts_of(batch) or ())}")
+    return size
+
+
+def uncollate(batch: Any) -> list[Any]:
+    """Undoes `collate`. Numbers and arrays come back as tensors, which may be views of the batch's."""
+    return [] if isinstance(batch, dict) and not batch else _examples(batch, known_size_of(batch), "")
+
+
+def _examples(value: Any, size: int, path: str) -> list[Any]:
+    if isinstance(value, Field) and value.is_batched:
+        examples = value.uncollate()
+    elif is_per_sample(value) or (isinstance(value, torch.Tensor | np.ndarray) and value.ndim):
+        examples = list(value)
+    elif isinstance(value, Field) or (parts := parts_of(value)) is None:
+        return [value] * size  # It is about the whole batch, as None for an optional field is.
+    else:
+        columns = {key: _examples(part, size, joined_path(path, key)) for key, part in parts.items()}
+        return [_example(value, {key: column[i] for key, column in columns.items()}) for i in range(size)]
+    if len(examples) != size:
+        raise DataError(f"cannot split field {path!r}: it has {len(examples)} rows, but the batch has {size} samples")
+    return examples
+
+
+def _example(batch: Any, parts: dict[Any, Any]) -> Any:
+    if isinstance(batch, Node):
+        return batch._of(parts)
+    return batch._example(parts) if hasattr(type(batch), "_example") else rebuilt(batch, parts)
+
+
+def emptied(batch: Any) -> Any:
+    """A batch of one, without its example."""
+    if is_per_sample(batch) and len(batch) == 1:
+        return []
+    if (parts := parts_of(batch)) is None:
+        return batch[:0] if isinstance(batch, torch.Tensor) and batch.ndim else batch
+    return rebuilt(batch, {key: emptied(part) for key, part in parts.items()})

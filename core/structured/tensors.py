@@ -1,0 +1,170 @@
+"""From the samples' tensors, arrays or lists of numbers to one tensor."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import buffers
+from .place import Place
+
+Number = bool | int | float
+_EXACT_IN_FLOAT = 1 << 53
+
+
+def from_array(value: torch.Tensor | np.ndarray) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value
+    # torch takes no negative strides or foreign byte order, and warns of read-only memory.
+    return torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), ["C", "W"]))
+
+
+def describe_tensor(tensor: torch.Tensor) -> str:
+    return f"{tensor.dtype} of shape {list(tensor.shape)}"
+
+
+def whole_numbers(values: Sequence[Any], device: torch.device | str = "cpu") -> torch.Tensor:
+    return torch.from_numpy(np.array(values, np.int64)).to(device)
+
+
+def mask_of(lengths: torch.Tensor, longest: int) -> torch.Tensor:
+    return torch.arange(longest, device=lengths.device) < lengths[:, None]
+
+
+def room_for(tensors: Sequence[torch.Tensor], shape: Sequence[int]) -> torch.Tensor | None:
+    """The loader's memory for a large result, as `out=`. None where torch should allocate it."""
+    first = tensors[0]
+    if math.prod(shape) * first.itemsize < buffers.LARGE or not first.is_cpu or any(t.requires_grad for t in tensors):
+        return None
+    return buffers.empty(shape, first.dtype)
+
+
+def as_tensors(values: list[Any], place: Place, dtype: torch.dtype | None) -> list[torch.Tensor]:
+    """Tensors of one dtype. Lists of Python numbers and empty values go along with the others."""
+    tensors = _all_converted(values, place)
+    dtypes = {tensor.dtype for tensor in tensors}
+    if len(dtypes) == 1 and dtype in (None, *dtypes):
+        return tensors
+    if dtype is None:
+        dtype = _common_dtype(values, tensors, place)
+    return [_cast(tensor, dtype, place, position) for position, tensor in enumerate(tensors)]
+
+
+def as_indices(values: list[Any], place: Place) -> list[torch.Tensor]:
+    """Tensors of int64, since a narrower type could overflow when shifted."""
+    tensors = _all_converted(values, place)
+    if {tensor.dtype for tensor in tensors} == {torch.int64}:
+        return tensors
+    for position, tensor in enumerate(tensors):
+        if tensor.numel() and (tensor.dtype == torch.bool or not torch.can_cast(tensor.dtype, torch.int64)):
+            raise place.fault(position, f"has {tensor.dtype}, where whole numbers are needed")
+    return [tensor.long() for tensor in tensors]
+
+
+def _all_converted(values: list[Any], place: Place) -> list[torch.Tensor]:
+    if all(issubclass(kind, torch.Tensor) for kind in set(map(type, values))):
+        return values
+    return [_converted(value, place, position) for position, value in enumerate(values)]
+
+
+def _converted(value: Any, place: Place, position: int) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise place.fault(position, "has lists of unlike lengths. Those are `sequences`.") from None
+    if array.dtype.kind not in "biufc":
+        raise place.fault(position, f"has {value!r:.60}, where a tensor, an array or a list of numbers is needed")
+    if isinstance(value, list | tuple):
+        if not array.size:
+            return torch.empty(array.shape, dtype=torch.int64, device="cpu")
+        # NumPy makes floats or unsigned numbers of what int64 cannot hold.
+        if array.dtype.kind in "uf" and np.abs(array).max().item() >= _EXACT_IN_FLOAT:
+            for number in np.array(value, object).flat:
+                if isinstance(number, int) and abs(number) > _EXACT_IN_FLOAT:
+                    raise place.fault(position, f"has {number}, which this tensor cannot hold exactly")
+    return from_array(array)
+
+
+def _common_dtype(values: list[Any], tensors: list[torch.Tensor], place: Place) -> torch.dtype:
+    listed = [isinstance(value, list | tuple) for value in values]
+    telling = [i for i, t in enumerate(tensors) if t.numel() or not (listed[i] or t.ndim == 1)] or [0]
+    if all(listed[i] for i in telling) and {tensors[i].dtype for i in telling} == {torch.int64, torch.float64}:
+        return torch.float64
+    among = Place(place.path, lambda at: place.describe(telling[at]))
+    among.require_same([tensors[i] for i in telling], lambda tensor: str(tensor.dtype))
+    return tensors[telling[0]].dtype
+
+
+def _cast(tensor: torch.Tensor, dtype: torch.dtype, place: Place, position: int) -> torch.Tensor:
+    """Floats may be rounded to a shorter float. No other value may change."""
+    if tensor.dtype == dtype:
+        return tensor
+    cast = tensor.to(dtype)
+    if tensor.is_floating_point() and dtype.is_floating_point:
+        kept = cast.isfinite() == tensor.isfinite()
+    else:
+        kept = (cast.to(tensor.dtype) == tensor) & ((cast < 0) == (tensor < 0))
+    if not kept.all():
+        raise place.fault(position, f"has {tensor[~kept][0].item()}, which {dtype} cannot hold")
+    return cast
+
+
+def alike(
+    tensors: list[torch.Tensor], place: Place, trait: Callable[[torch.Size], Any], advice: str
+) -> tuple[list[torch.Tensor], list[torch.Size]]:
+    """Tensors whose shapes have the same `trait`, and those shapes. A bare `[]` takes on the others' axes."""
+    shapes = [tensor.shape for tensor in tensors]
+    if len(set(map(trait, set(shapes)))) == 1:
+        return tensors, shapes
+    model = next(position for position, shape in enumerate(shapes) if shape != (0,))
+    if shapes[model]:
+        tensors = [t.reshape(0, *shapes[model][1:]) if t.shape == (0,) else t for t in tensors]
+    for position, tensor in enumerate(tensors):
+        if trait(tensor.shape) != trait(shapes[model]):
+            one, other = describe_tensor(tensors[model]), describe_tensor(tensor)
+            raise place.fault(model, f"has {one}, but {place.describe(position)} has {other}. {advice}")
+    return tensors, [tensor.shape for tensor in tensors]
+
+
+def as_rows(tensors: list[torch.Tensor], place: Place) -> tuple[list[torch.Tensor], list[int]]:
+    """Tensors that differ along the first axis alone, and their lengths."""
+    tensors, shapes = alike(tensors, place, lambda shape: shape and (shape[1:],), "Only the first axis may differ.")
+    if not shapes[0]:
+        raise place.fault(0, "has a single number, where rows are needed")
+    return tensors, [shape[0] for shape in shapes]
+
+
+def concatenated(tensors: list[torch.Tensor], total: int) -> torch.Tensor:
+    return torch.cat(tensors, out=room_for(tensors, (total, *tensors[0].shape[1:])))
+
+
+def padded_rows(tensors: list[torch.Tensor], lengths: list[int], pad_value: Number) -> torch.Tensor:
+    """One concatenation with padding between the tensors: it writes each byte once, and keeps gradients."""
+    longest, first = max(lengths), tensors[0]
+    padding = first.new_full((longest - min(lengths), *first.shape[1:]), pad_value)
+    tails = {length: padding[: longest - length] for length in set(lengths)}
+    pieces = tensors * 2
+    pieces[::2], pieces[1::2] = tensors, [tails[length] for length in lengths]
+    return concatenated(pieces, longest * len(tensors)).view(len(tensors), longest, *first.shape[1:])
+
+
+def holds(dtype: torch.dtype, number: Number) -> bool:
+    if dtype.is_floating_point or dtype.is_complex:
+        return not math.isfinite(number) or abs(number) <= torch.finfo(dtype).max
+    least, most = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return least <= number <= most and number == int(number)
+
+
+def able_to_hold(
+    pad_value: Number, tensors: list[torch.Tensor], given: list[Any] | None, place: Place
+) -> list[torch.Tensor]:
+    """The tensors, if they can be padded with this. If they were `given` as lists, they become floats for a float."""
+    if holds(tensors[0].dtype, pad_value):
+        return tensors
+    if isinstance(pad_value, float) and given and all(isinstance(value, list | tuple) for value in given):
+        return as_tensors(tensors, place, torch.float64)
+    raise place.fault(0, f"has {tensors[0].dtype}, which cannot hold the pad value {pad_value}")
