@@ -58,6 +58,9 @@ class Field(Structured):
     def _parts(self) -> dict[str, Any]:
         return {name: part for name, part in vars(self).items() if name not in (*self._setting_names, "_batched")}
 
+    def __bool__(self) -> bool:
+        return True  # Not by `len`: a random field has no rows until it is drawn.
+
     def __getattr__(self, name: str) -> Any:
         hint = "" if self._batched else " It is one example: lengths, masks and draws come with `collate`."
         raise AttributeError(f"this {type(self).__name__} has no {name!r}.{hint}")

@@ -33,13 +33,14 @@ class SequenceRows(Rows):
 
     lengths: torch.Tensor
     """[S]"""
-    mask: torch.Tensor
-    """[S, L]: true where `values` is real."""
+
+    @property
+    def mask(self) -> torch.Tensor:
+        """[S, L]: true where `values` is real."""
+        return mask_of(self.lengths, first_part(self.values).shape[1])
 
     def _set_lengths(self, by_example: list[list[int]], place: Place, links: Links) -> None:
-        values = first_part(self.values)
-        self.lengths = whole_numbers(list(chain.from_iterable(by_example)), values.device)
-        self.mask = mask_of(self.lengths, values.shape[1])
+        self.lengths = whole_numbers(list(chain.from_iterable(by_example)), first_part(self.values).device)
         self._set_counts(list(map(len, by_example)), place, links)
 
     def _by_example(self) -> dict[str, Any]:
@@ -79,7 +80,7 @@ class Sequences(SequenceRows):
     def to_nested(self) -> Any:
         """A jagged nested tensor [S, j, ...]."""
         self._require_batch()
-        return mapped(self.values, lambda part: jagged(part[self.mask], self.lengths, self.mask.shape[1]))
+        return mapped(self.values, lambda part: jagged(part[self.mask], self.lengths, part.shape[1]))
 
     def _merge(self, examples: list[Self], place: Place, links: Links) -> None:
         self.values, lengths = merge_parts([example.values for example in examples], place, self._merge_part)
@@ -102,7 +103,7 @@ class Sequences(SequenceRows):
         return padded_rows(tensors, lengths, self.pad_value)[: len(given)], grouped(lengths, counts)
 
     def _points(self, indices: torch.Tensor) -> torch.Tensor:
-        return super()._points(indices) & self.mask.view(*self.mask.shape, *[1] * (indices.ndim - 2))
+        return super()._points(indices) & self.mask.view(*indices.shape[:2], *[1] * (indices.ndim - 2))
 
     def _split(self) -> list[dict[str, Any]]:
         lengths, counts = self.lengths.tolist(), self.counts.tolist()

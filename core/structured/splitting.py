@@ -13,13 +13,15 @@ from .tree import Node, is_per_sample, joined_path, parts_of, rebuilt, walk
 
 def size_of(batch: Any) -> int | None:
     """The number of examples. A field type knows it. Failing that, a tensor tells, and then a list."""
-    values = list(walk(batch, lambda value: not (isinstance(value, Field) or is_per_sample(value))))
-    sizes = (
-        [value.batch_size for value in values if isinstance(value, Field) and value.is_batched]
-        or [len(value) for value in values if isinstance(value, torch.Tensor) and value.ndim]
-        or [len(value) for value in values if is_per_sample(value)]
-    )
-    return sizes[0] if sizes else None
+    tensors, lists = [], []
+    for value in walk(batch, lambda value: not (isinstance(value, Field) or is_per_sample(value))):
+        if isinstance(value, Field) and value.is_batched:
+            return value.batch_size
+        if isinstance(value, torch.Tensor) and value.ndim:
+            tensors.append(value)
+        elif isinstance(value, list):
+            lists.append(value)
+    return next(map(len, tensors or lists), None)
 
 
 def known_size_of(batch: Any) -> int:

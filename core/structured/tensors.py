@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,12 @@ from .. import buffers
 from .place import Place
 
 Number = bool | int | float
+_NEEDED = "where a tensor, an array or a list of numbers is needed"
 _EXACT_IN_FLOAT = 1 << 53
+_NUMPY_TYPES = {torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64, torch.half, torch.float, torch.double}
+_requires_grad = attrgetter("requires_grad")
+_MOST_SCATTERED = 2048
+"""Up to this many numbers in a tensor, scattering them by a mask costs less than copying it on its own."""
 
 
 def from_array(value: torch.Tensor | np.ndarray) -> torch.Tensor:
@@ -36,7 +42,7 @@ def mask_of(lengths: torch.Tensor, longest: int) -> torch.Tensor:
 def room_for(tensors: Sequence[torch.Tensor], shape: Sequence[int]) -> torch.Tensor | None:
     """The loader's memory for a large result, as `out=`. None where torch should allocate it."""
     first = tensors[0]
-    if math.prod(shape) * first.itemsize < buffers.LARGE or not first.is_cpu or any(t.requires_grad for t in tensors):
+    if math.prod(shape) * first.itemsize < buffers.LARGE or not first.is_cpu or any(map(_requires_grad, tensors)):
         return None
     return buffers.empty(shape, first.dtype)
 
@@ -72,12 +78,15 @@ def _all_converted(values: list[Any], place: Place) -> list[torch.Tensor]:
 def _converted(value: Any, place: Place, position: int) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value
+    if not isinstance(value, np.ndarray | np.generic | list | tuple | range | Number):
+        # NumPy would read a PIL image too, but with its channels last.
+        raise place.fault(position, f"has a value of type {type(value).__name__}, {_NEEDED}")
     try:
         array = np.asarray(value)
     except ValueError:
         raise place.fault(position, "has lists of unlike lengths. Those are `sequences`.") from None
     if array.dtype.kind not in "biufc":
-        raise place.fault(position, f"has {value!r:.60}, where a tensor, an array or a list of numbers is needed")
+        raise place.fault(position, f"has {value!r:.60}, {_NEEDED}")
     if isinstance(value, list | tuple):
         if not array.size:
             return torch.empty(array.shape, dtype=torch.int64, device="cpu")
@@ -143,13 +152,21 @@ def concatenated(tensors: list[torch.Tensor], total: int) -> torch.Tensor:
 
 
 def padded_rows(tensors: list[torch.Tensor], lengths: list[int], pad_value: Number) -> torch.Tensor:
-    """One concatenation with padding between the tensors: it writes each byte once, and keeps gradients."""
+    """[len(tensors), longest, ...]. Gradients pass."""
     longest, first = max(lengths), tensors[0]
-    padding = first.new_full((longest - min(lengths), *first.shape[1:]), pad_value)
+    shape = (len(tensors), longest, *first.shape[1:])
+    suits_numpy = first.is_cpu and first.dtype in _NUMPY_TYPES and not any(map(_requires_grad, tensors))
+    if suits_numpy and 0 < math.prod(shape[1:]) <= _MOST_SCATTERED:
+        padded = buffers.empty(shape, first.dtype).fill_(pad_value)
+        mask = np.arange(longest, dtype=np.int16) < np.array(lengths, np.int16)[:, None]
+        padded.numpy()[mask] = torch.cat(tensors).numpy()
+        return padded
+    # One concatenation with the padding between the tensors writes each byte once.
+    padding = first.new_full((longest - min(lengths), *shape[2:]), pad_value)
     tails = {length: padding[: longest - length] for length in set(lengths)}
     pieces = tensors * 2
     pieces[::2], pieces[1::2] = tensors, [tails[length] for length in lengths]
-    return concatenated(pieces, longest * len(tensors)).view(len(tensors), longest, *first.shape[1:])
+    return concatenated(pieces, longest * len(tensors)).view(shape)
 
 
 def holds(dtype: torch.dtype, number: Number) -> bool:

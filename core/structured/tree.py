@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 from types import NoneType
 from typing import Any, Self
 
@@ -120,7 +121,10 @@ def joined_path(path: str, key: object) -> str:
 
 def _is_plain_list(value: Any) -> bool:
     """Lists of tokens are long and common, so they are passed over in one step."""
-    return isinstance(value, list) and _PLAIN.issuperset(map(type, value))
+    if not isinstance(value, list):
+        return False
+    types = set(map(type, value))
+    return _PLAIN.issuperset(map(type, chain.from_iterable(value)) if types == {list} else types)
 
 
 def walk(root: Any, enters: Callable[[Any], bool] = lambda _: True) -> Iterator[Any]:

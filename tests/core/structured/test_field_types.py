@@ -8,7 +8,7 @@ from torch import tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from mmproc import DataError, Flat, Indices, Padded, Permutation, RangeSample, Sequences, Shuffle, collate, uncollate
-from support import assert_same
+from support import assert_same, noise
 
 T, F = True, False
 
@@ -73,8 +73,9 @@ def test_sequences_and_indices_can_be_groups():
 @pytest.mark.parametrize("seed", range(25))
 def test_padding_agrees_with_torch_and_flatten_undoes_unflatten(seed):
     rng = np.random.default_rng(seed)
-    rest = [(), (3,), (2, 2)][seed % 3]
+    rest = [(), (3,), (2, 2), (2500,)][seed % 4]
     tensors = [tensor(rng.random((n, *rest))) for n in rng.integers(0, 1 + seed % 6, 1 + seed % 5)]
+    tensors = [each.bfloat16() for each in tensors] if seed % 7 == 0 else tensors
     expected = pad_sequence(tensors, batch_first=True, padding_value=-2)
     flat, padded = collate(map(Flat, tensors)), collate(Padded(each, -2) for each in tensors)
     sequences = collate(
@@ -105,6 +106,9 @@ def test_gradients_pass():
         return padded, flat.flatten(padded * 2), *others
 
     assert torch.autograd.gradcheck(through, [torch.rand(n, 2).double().requires_grad_() for n in (1, 3)])
+    wide = torch.rand(2, 50_000, requires_grad=True)
+    collate([Padded(wide), Padded(wide[:1])]).values.sum().backward()
+    assert wide.grad.unique(dim=1).tolist() == [[2], [1]]
 
 
 def test_several_parts_share_their_rows():
@@ -166,7 +170,8 @@ def test_lists_of_numbers_are_never_truncated():
         (Flat([]), Flat(3), "sample 1 has"),
         (Flat(3), Flat(3), "a single number"),
         (Flat([1]), Flat(["a"]), r"sample 1 has \['a'\]"),
-        (Flat([1]), Flat({"a": [1]}), "sample 1 has {'a'"),
+        (Flat([1]), Flat({"a": [1]}), "sample 1 has a value of type dict"),
+        (Padded(noise(2, 2)), Padded(noise(2, 2)), "sample 0 has a value of type Image"),
         (Flat([1]), Flat([2**63, 1]), "sample 1 has 9223372036854775808"),
         (Flat([0.5]), Flat([2**60 + 1]), "sample 1 has 1152921504606846977"),
         (Flat([1], dtype=torch.uint8), Flat([-1], dtype=torch.uint8), "sample 1 has -1, which torch.uint8"),

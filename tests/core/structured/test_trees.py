@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch.utils import _pytree as pytree
@@ -109,7 +110,8 @@ def test_examples_and_batches_survive_copying(clone):
 
 def test_numpy_and_lists():
     batch = collate([scene(1), scene(2)])
-    assert batch.numpy().words.mask.tolist() == batch.tolist().words.mask == batch.words.mask.tolist()
+    assert batch.numpy().words.values.tolist() == batch.tolist().words.values == batch.words.values.tolist()
+    assert isinstance(batch.numpy().picture.regions.counts, np.ndarray)
 
 
 def test_samples_and_batches_are_pytrees_whose_structure_is_free_of_sizes():
