@@ -1,1 +1,3 @@
 """Images: decoding, the torchvision bridge and its fused pass. torchvision and Numba load when a chain is built."""
+
+from . import frcnn, presets  # noqa: F401 (registers them)

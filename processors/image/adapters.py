@@ -37,20 +37,31 @@ def as_transform(processor: Any, key: str = "image") -> ProcessorTransform:
     return ProcessorTransform(processor, key)
 
 
-class OnImage:
-    """Runs a step that knows nothing of boxes or masks on the image alone."""
+class Wrapper:
+    """Hands a step its input in the form that it needs."""
 
     def __init__(self, step: Callable[..., Any]) -> None:
         self.step = step
+
+    def __call__(self, value: Any) -> Any:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return repr(self.step)
+
+
+def unwrapped(step: Any) -> Any:
+    return step.step if isinstance(step, Wrapper) else step
+
+
+class OnImage(Wrapper):
+    """Runs a step that knows nothing of boxes or masks on the image alone."""
 
     def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
         image = self.step(sample["image"])
         if _size(image) != _size(sample["image"]):
             raise ProcessorError(f"{self} changed the image's size, so its boxes and masks no longer fit")
         return sample | {"image": image}
-
-    def __repr__(self) -> str:
-        return repr(self.step)
 
 
 def _size(image: Any) -> tuple[int, ...]:

@@ -1,31 +1,32 @@
-"""Grey to three channels."""
+"""Colour models: grey to three channels, and the others to RGB."""
 
-from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 
 from ...core.errors import DataError
-from ...core.processor import BaseProcessor, missing_key
 from ...core.registry import registry
+from ..arrays import ValueProcessor
+from .decoding import DecodeParams, upright_rgb
+from .values import array_to_image
+
+
+def grey_or_rgb(image: Any) -> Image.Image:
+    """Other colour models become RGB, as they do when a file is decoded."""
+    image = array_to_image(image) if isinstance(image, np.ndarray) else image
+    if not isinstance(image, Image.Image):
+        raise DataError(f"the image must be a PIL image, an array or a file, not {type(image).__name__}")
+    return image if image.mode in ("L", "RGB") else upright_rgb(image, DecodeParams(orientation=False))
 
 
 @registry.register_processor("GrayScale")
 @registry.register_processor("GrayScaleTo3Channels")
-class GrayScaleTo3Channels(BaseProcessor):
+class GrayScaleTo3Channels(ValueProcessor):
     """Repeats a one-channel image three times, and leaves others alone. It is bare or under `image`."""
 
-    deterministic = thread_safe = True
-    worth_caching = False
-    reads = writes = ("image",)
-
-    def __call__(self, item: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(item, Mapping):
-            return self.transform(item)
-        if "image" not in item:
-            raise missing_key(["image"], item)
-        return {"image": self.transform(item["image"])}
+    key = "image"
 
     def transform(self, image: Any) -> Any:
         if isinstance(image, Image.Image):

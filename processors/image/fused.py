@@ -14,6 +14,7 @@ from ...core.chunk import Column
 from .canvas import Canvas, JpegCanvas, PlainCanvas
 from .decoding import ImageFile
 from .geometry import Dice, Geometry, Resize
+from .own_steps import NormalizeBGR255
 from .plain import PlainStep
 from .values import array_to_image, kernel_pixels
 
@@ -26,6 +27,18 @@ class Table(NamedTuple):
     bits: np.ndarray
     dtype: torch.dtype
     is_tv_image: bool
+    reverses_channels: bool
+
+    @classmethod
+    def of(cls, steps: list[Callable[[Any], Any]], channels: int) -> "Table":
+        """The real steps, run on a picture of all 256 levels. So the values are torchvision's to the bit."""
+        ramp: Any = Image.fromarray(np.arange(256, dtype=np.uint8)[None]).convert("RGB" if channels == 3 else "L")
+        for step in steps:
+            ramp = step(ramp)
+        values = ramp.as_subclass(torch.Tensor)[:, 0].contiguous()
+        bits = values.view(_BITS[values.dtype.itemsize]).numpy()
+        reversals = sum(isinstance(step, NormalizeBGR255) and step.to_bgr255 for step in steps)
+        return cls(bits, values.dtype, isinstance(ramp, tv_tensors.Image), channels == 3 and reversals % 2 == 1)
 
 
 class Unwritten(NamedTuple):
@@ -38,12 +51,30 @@ class Unwritten(NamedTuple):
     def layout(self) -> tuple[tuple[int, int, int], torch.dtype]:
         return (len(self.table.bits), self.canvas.height, self.canvas.width), self.table.dtype
 
+    def write(self, target: np.ndarray) -> None:
+        if not self.table.reverses_channels:
+            self.canvas.write(self.table.bits, target)
+            return
+        for plane in range(3):
+            channel = Canvas(self.canvas.settle()[..., 2 - plane, None])
+            channel.mirrored = self.canvas.mirrored
+            channel.write(self.table.bits[plane : plane + 1], target[plane : plane + 1])
+
     def tensor(self) -> torch.Tensor:
         shape, dtype = self.layout
         bits = np.empty(shape, self.table.bits.dtype)
-        self.canvas.write(self.table.bits, bits)
+        self.write(bits)
         tensor = torch.from_numpy(bits).view(dtype)
         return tv_tensors.Image(tensor) if self.table.is_tv_image else tensor
+
+
+def open_file(file: ImageFile, reduced_decode: bool = False) -> Canvas:
+    if file.is_at_hand and not reduced_decode:
+        return Canvas(file.pixels())
+    data = file.read()
+    if jpeg := file.as_jpeg(data):
+        return JpegCanvas(file, jpeg, reduced_decode)
+    return Canvas(file.pixels() if file.is_at_hand else file.decode_any(data, file.params))
 
 
 def finished(value: Any) -> Any:
@@ -68,7 +99,7 @@ class ImageColumn:
                 self._batch = buffers.empty((self._size, *shape), dtype)
                 self._bits = self._batch.view(_BITS[dtype.itemsize]).numpy()
             if value.layout == self._layout:
-                value.canvas.write(value.table.bits, self._bits[self._written])
+                value.write(self._bits[self._written])
                 self._written += 1
                 return
         self._others.append(finished(value))
@@ -107,7 +138,7 @@ class FusedRun:
             canvas = Canvas(value.cached(self._recipe, lambda: self._fixed_part(value.uncached())))
             geometry = geometry[len(self._fixed) :]
         elif isinstance(value, ImageFile):
-            canvas = self._open(value)
+            canvas = open_file(value, self._reduced_decode)
         elif (pixels := kernel_pixels(value)) is not None:
             canvas = Canvas(pixels)
         else:
@@ -118,16 +149,8 @@ class FusedRun:
             return canvas.to_image()
         return Unwritten(canvas, self._table(canvas.settle().shape[2]))
 
-    def _open(self, file: ImageFile) -> Canvas:
-        if file.is_at_hand and not self._reduced_decode:
-            return Canvas(file.pixels())
-        data = file.read()
-        if jpeg := file.as_jpeg(data):
-            return JpegCanvas(file, jpeg, self._reduced_decode)
-        return Canvas(file.pixels() if file.is_at_hand else file.decode_any(data, file.params))
-
     def _fixed_part(self, file: ImageFile) -> np.ndarray:
-        canvas = self._open(file)
+        canvas = open_file(file, self._reduced_decode)
         for step in self._fixed:
             step.apply(canvas, None)
         return canvas.settle()
@@ -143,12 +166,6 @@ class FusedRun:
         return value
 
     def _table(self, channels: int) -> Table:
-        """The real steps, run on a picture of all 256 levels. So the values are torchvision's to the bit."""
         if channels not in self._tables:
-            ramp: Any = Image.fromarray(np.arange(256, dtype=np.uint8)[None]).convert("RGB" if channels == 3 else "L")
-            for step in self._pointwise:
-                ramp = step(ramp)
-            values = ramp.as_subclass(torch.Tensor)[:, 0].contiguous()
-            bits = values.view(_BITS[values.dtype.itemsize]).numpy()
-            self._tables[channels] = Table(bits, values.dtype, isinstance(ramp, tv_tensors.Image))
+            self._tables[channels] = Table.of(self._pointwise, channels)
         return self._tables[channels]

@@ -8,7 +8,9 @@ from PIL import Image
 from ...core.chunk import resolved
 from ...core.errors import DataError
 from ...core.processor import claim
-from .adapters import OnImage, ProcessorTransform
+from ...core.registry import is_built_in
+from .adapters import ProcessorTransform, unwrapped
+from .own_steps import OwnStep
 from .steps import native_name
 from .values import array_to_image
 
@@ -32,12 +34,14 @@ _NEED_TENSORS = {"ConvertImageDtype", "Normalize", "ToDtype"}
 class PlainStep:
     def __init__(self, step: Any) -> None:
         self.step = step
-        inner = step.step if isinstance(step, OnImage) else step
+        inner = unwrapped(step)
         self._native = native_name(inner)
         self.name = self._native or (repr(inner) if isinstance(inner, ProcessorTransform) else type(inner).__name__)
         if isinstance(inner, ProcessorTransform):
             self.deterministic = bool(claim(inner.processor, "deterministic"))
             self.thread_safe = self.deterministic and bool(claim(inner.processor, "thread_safe"))
+        elif isinstance(inner, OwnStep):
+            self.deterministic = self.thread_safe = not inner.random
         else:
             self.deterministic = self.thread_safe = self._native in _DETERMINISTIC
         self.uses_globals = not self.deterministic
@@ -55,6 +59,10 @@ class PlainStep:
 
 
 def may_change_input(step: Any) -> bool:
+    step = unwrapped(step)
+    if isinstance(step, ProcessorTransform) and is_built_in(type(step.processor)):
+        # Only the user's steps inside a built-in could, and it guards against those itself.
+        return False
     if native_name(step) is None:
-        return True
+        return not isinstance(step, OwnStep)
     return bool(getattr(step, "inplace", False)) or any(map(may_change_input, getattr(step, "transforms", ())))

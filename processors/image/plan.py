@@ -1,5 +1,6 @@
 """Planning a chain once: which steps fuse, and whether its value ranges make sense."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,10 +9,12 @@ from ...core.chunk import Column
 from ...core.errors import ConfigError
 from ...core.processor import KEEP
 from ...core.randomness import seed_globals
-from .adapters import ProcessorTransform, SampleDropped
+from .adapters import ProcessorTransform, SampleDropped, unwrapped
 from .channels import GrayScaleTo3Channels
+from .dice import SampleDice
 from .fused import FusedRun, ImageColumn, finished
 from .geometry import Dice, Flip, Geometry, restate
+from .own_steps import NormalizeBGR255, OwnStep
 from .plain import PlainStep, may_change_input
 from .steps import native_name
 from .targets import Targets
@@ -23,8 +26,18 @@ _POINTWISE = {"Normalize", "RGB", "ToPureTensor", *_CONVERSIONS}
 
 
 class Plan:
-    def __init__(self, steps: list[Any], fuse: bool, reduced_decode: bool, targets: Targets | None = None) -> None:
+    def __init__(
+        self,
+        steps: list[Any],
+        fuse: bool,
+        reduced_decode: bool = False,
+        targets: Targets | None = None,
+        key: str = "image",
+        convert: Callable[[Any], Any] | None = None,
+    ) -> None:
+        """`convert` checks and converts an input that is not an image."""
         _check_value_range(steps)
+        self.key, self._convert = key, convert
         self.targets = targets
         self.parts = _fused_parts(steps, reduced_decode) if fuse else [PlainStep(step) for step in steps]
         self.deterministic = all(part.deterministic for part in self.parts)
@@ -37,30 +50,30 @@ class Plan:
 
     def run_one(self, item: dict[str, Any]) -> dict[str, Any] | None:
         """Draws from the caller's generators."""
-        result = self._run(item, None if self.deterministic else Dice())
-        return None if result is None else result | {"image": finished(result["image"])}
+        result = self._run(item, None if self.deterministic else SampleDice())
+        return None if result is None else result | {self.key: finished(result[self.key])}
 
     def run_batch(self, columns: dict[str, Column], seeds: list[int] | None) -> dict[str, Any]:
-        size = len(columns["image"])
-        generator = torch.Generator() if seeds and not self.uses_globals else None
-        dice = None if self.deterministic else Dice(generator)
+        size = len(columns[self.key])
+        dice = None if self.deterministic else SampleDice()
         images = ImageColumn(size)
-        results: dict[str, Any] = {key: [] for key in columns} | {"image": images}
+        results: dict[str, Any] = {key: [] for key in columns} | {self.key: images}
         keep = []
         for position in range(size):
-            if seeds and generator:
-                generator.manual_seed(seeds[position])
-            elif seeds:
+            if seeds and self.uses_globals:
                 seed_globals(seeds[position])
+            elif seeds and dice:
+                dice.seed(seeds[position])
             result = self._run({key: column[position] for key, column in columns.items()}, dice)
             keep.append(result is not None)
             for key, column in results.items():
                 column.append(result and result[key])
-        return results | {"image": images.column(), KEEP: keep}
+        return results | {self.key: images.column(), KEEP: keep}
 
     def _run(self, item: dict[str, Any], dice: Dice | None) -> dict[str, Any] | None:
         """The image in the result may still be unwritten."""
-        value = accepted(item["image"], self.may_change_input)
+        value = self._convert(item[self.key]) if self._convert else item[self.key]
+        value = accepted(value, self.may_change_input)
         if self.targets:
             value = self.targets.wrap(value, item)
         try:
@@ -68,7 +81,7 @@ class Plan:
                 value = part.run(finished(value) if position else value, dice)
         except SampleDropped:
             return None
-        return self.targets.unwrap(value) if self.targets else {"image": value}
+        return self.targets.unwrap(value) if self.targets else {self.key: value}
 
 
 class _OpenRun:
@@ -81,14 +94,16 @@ class _OpenRun:
         self.zero_kept = True
 
     def take(self, step: Any) -> bool:
-        geometry = restate(step, self.is_tensor)
+        is_own_geometry = isinstance(step, OwnStep) and isinstance(step, Geometry) and not self.is_tensor
+        geometry = step if is_own_geometry else restate(step, self.is_tensor)
         if not (self._commutes(geometry) if geometry else self._is_pointwise(step)):
             return False
         self.steps.append((step, geometry))
         name = native_name(step)
         self.is_tensor |= name in _TO_TENSOR
-        self.zero_kept &= name != "Normalize"
-        self.levels_kept &= name not in ("ToTensor", "Normalize") and getattr(step, "dtype", torch.uint8) == torch.uint8
+        normalizes = name == "Normalize" or isinstance(step, NormalizeBGR255)
+        self.zero_kept &= not normalizes
+        self.levels_kept &= not normalizes and name != "ToTensor" and getattr(step, "dtype", torch.uint8) == torch.uint8
         return True
 
     def _commutes(self, geometry: Geometry) -> bool:
@@ -100,7 +115,7 @@ class _OpenRun:
             return native_name(step) in _TO_TENSOR
         if isinstance(step, ProcessorTransform):
             return type(step.processor) is GrayScaleTo3Channels
-        return native_name(step) in _POINTWISE
+        return isinstance(step, NormalizeBGR255) or native_name(step) in _POINTWISE
 
 
 def _fused_parts(steps: list[Any], reduced_decode: bool) -> list[FusedRun | PlainStep]:
@@ -116,8 +131,8 @@ def _fused_parts(steps: list[Any], reduced_decode: bool) -> list[FusedRun | Plai
 def _check_value_range(steps: list[Any]) -> None:
     """Refuse a Normalize meant for 0 to 1 on values that still run to 255."""
     is_float, unscaled_at = False, None
-    for position, step in enumerate(steps):
-        name = native_name(step) or native_name(getattr(step, "step", None))
+    for position, step in enumerate(map(unwrapped, steps)):
+        name = native_name(step)
         if name == "ToTensor":
             is_float, unscaled_at = True, None
         elif name in _CONVERSIONS and isinstance(step.dtype, torch.dtype):

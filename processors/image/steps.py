@@ -2,9 +2,11 @@
 
 import enum
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, fields
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, ClassVar
 
 import torch
 from torchvision import transforms as v1
@@ -14,8 +16,12 @@ from ...core.build import build_processor
 from ...core.errors import ConfigError, config_path, suggest
 from ...core.files import PathLike
 from ...core.params import check_keys, convert, mend_for, param
-from ...core.registry import registry
-from .adapters import OnImage, as_transform
+from ...core.processor import BaseProcessor, declares_params
+from ...core.registry import is_built_in, registry
+from ..arrays import ValueProcessor
+from .adapters import OnImage, ProcessorTransform, as_transform
+from .bridge import Chain
+from .presets import Preset
 
 _TEXT_PARAMS = {"format", "labels_getter", "clamping_mode", "padding_mode", "value"}
 _ENUMS: dict[str, type[enum.Enum]] = {"interpolation": v1.InterpolationMode, "policy": v1.AutoAugmentPolicy}
@@ -25,7 +31,7 @@ _SIZED = {"Resize", "CenterCrop", "RandomCrop", "RandomResizedCrop", "FiveCrop",
 
 @dataclass
 class StepSpec:
-    type: str = param("A torchvision transform, `v2.` and one, or a registered processor.")
+    type: str = param("A torchvision transform, `v2.` and one, a registered processor, or a torchaudio transform.")
     params: dict[str, Any] | list[Any] | None = param("Keyword or positional arguments.", None)
 
 
@@ -43,34 +49,59 @@ def native_name(step: Any) -> str | None:
     return name if type(step) in (_V1.get(name), _V2.get(name)) else None
 
 
+def step_spec(entry: Any) -> StepSpec:
+    return StepSpec(type=entry) if isinstance(entry, str) else convert(entry, StepSpec)
+
+
+def build_registered(spec: StepSpec, data_dir: PathLike | None, training: bool) -> Any:
+    """The processor that a step names. Positional params go by the order in which it declares them."""
+    params = spec.params
+    if isinstance(params, list):
+        with config_path("type"):
+            cls: Any = registry.get_processor_class(spec.type)
+        is_declared = issubclass(cls, BaseProcessor) and declares_params(cls)
+        names = [field.name for field in fields(cls.Params)] if is_declared else _keywords(cls)
+        with config_path("params"):
+            params = _named(params, names, spec.type)
+    return build_processor({"type": spec.type, "params": params}, data_dir, training=training)
+
+
 @dataclass
 class StepBuilder:
     data_dir: PathLike | None
     training: bool
-    with_targets: bool
+    with_targets: bool = False
     """Steps get a dict with boxes or masks, which only v2 can move along with the image."""
+    key: ClassVar[str] = "image"
+    """Where a processor finds the value, unless it names a key of its own."""
 
     def build_all(self, entries: Any) -> list[Callable[..., Any]]:
+        """The steps of a whole chain. Those that only group others are opened up, so that their parts can fuse."""
+        return [self._for_targets(part) for step in self._build_each(entries) for part in _opened(step)]
+
+    def _build_each(self, entries: Any) -> list[Callable[..., Any]]:
         steps = []
         for position, entry in enumerate(entries if isinstance(entries, list) else [entries]):
             with config_path(position):
-                step: Any = entry if callable(entry) else self._build(entry)
-            if native_name(step) == "Compose":
-                steps += step.transforms
-            else:
-                steps.append(OnImage(step) if self.with_targets and not isinstance(step, v2.Transform) else step)
+                steps.append(entry if callable(entry) else self._build(step_spec(entry)))
         return steps
 
-    def _build(self, entry: Any) -> Callable[..., Any]:
-        spec = StepSpec(type=entry) if isinstance(entry, str) else convert(entry, StepSpec)
+    def _for_targets(self, step: Any) -> Callable[..., Any]:
+        return OnImage(step) if self.with_targets and not isinstance(step, v2.Transform | OnImage) else step
+
+    def _build(self, spec: StepSpec) -> Callable[..., Any]:
         cls = self._native_class(spec.type)
-        if cls is not None:
-            with config_path("params"):
-                return self._build_native(cls, spec.params or {})
-        if spec.type not in registry.processors():
-            names = [*_V1, *_V2, *(f"v2.{name}" for name in _V2), *registry.processors()]
-            raise ConfigError(f"unknown transform {spec.type!r}.{suggest(spec.type, names)}")
-        return as_transform(build_processor(vars(spec), self.data_dir, training=self.training))
+        if cls is None and spec.type in registry.processors():
+            return self._build_processor(spec)
+        cls = cls or _audio_class(spec.type)
+        with config_path("params"):
+            return self._build_native(cls, spec.params or {})
+
+    def _build_processor(self, spec: StepSpec) -> Callable[..., Any]:
+        processor = build_registered(spec, self.data_dir, self.training)
+        if self.with_targets and getattr(processor, "moves_pixels", False):
+            raise ConfigError(f"{spec.type} would leave `boxes` and `masks` behind. Use torchvision's steps with them.")
+        return as_transform(processor, processor.key if isinstance(processor, ValueProcessor | Chain) else self.key)
 
     def _native_class(self, name: str) -> type | None:
         if name.startswith("v2."):
@@ -81,20 +112,16 @@ class StepBuilder:
         return _V1.get(name) or _V2.get(name)
 
     def _build_native(self, cls: type, params: dict[str, Any] | list[Any]) -> Any:
-        parameters = inspect.signature(cls).parameters
-        known = {name: p for name, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+        known = _parameters(cls)
         if isinstance(params, list):
-            if len(params) > len(known):
-                raise ConfigError(
-                    f"{cls.__name__} takes at most {len(known)} values ({', '.join(known)}), got {params}"
-                )
-            params = dict(zip(known, params, strict=False))
+            params = _named(params, known, cls.__name__)
         check_keys(params, known)
         for name, parameter in known.items():
             if parameter.default is parameter.empty and name not in params:
                 raise ConfigError(f"is required by {cls.__name__}", name)
-        arguments = {}
-        for name, value in params.items():
+        arguments = dict(params)
+        # torchaudio's arguments need no translating, and many of them are text.
+        for name, value in params.items() if cls.__module__.startswith("torchvision.") else ():
             with config_path(name):
                 arguments[name] = self._argument(name, value)
         if cls.__name__ in _SIZED:
@@ -107,7 +134,7 @@ class StepBuilder:
     def _argument(self, name: str, value: Any) -> Any:
         """What YAML cannot spell: nested steps, enums and dtypes."""
         if name == "transforms":
-            return self.build_all(value)
+            return list(map(self._for_targets, self._build_each(value)))
         if name in _ENUMS and not isinstance(value, enum.Enum):
             members = {member.value: member for member in _ENUMS[name]}
             text = _PILLOW_CODES.get(value, str(value)) if isinstance(value, int) else str(value)
@@ -126,6 +153,43 @@ class StepBuilder:
                 raise ConfigError(f"cannot be text, got {value!r}.{mend_for(item)}")
         # Pillow takes a colour only as a tuple.
         return tuple(value) if name == "fill" and isinstance(value, list) else value
+
+
+def _opened(step: Any) -> Iterator[Any]:
+    processor = step.processor if isinstance(step, ProcessorTransform) else None
+    if isinstance(processor, Preset) and is_built_in(type(processor)):
+        yield from processor.transforms
+    elif native_name(step) == "Compose":
+        for part in step.transforms:
+            yield from _opened(part)
+    else:
+        yield step
+
+
+def _audio_class(name: str) -> type:
+    """The last place where a name is looked for, so that only audio steps need torchaudio."""
+    audio = _classes(import_module("torchaudio.transforms")) if find_spec("torchaudio") else {}
+    if name not in audio:
+        names = [*_V1, *_V2, *(f"v2.{name}" for name in _V2), *registry.processors(), *audio]
+        advice = "" if audio else " An audio step needs torchaudio, which is not installed: pip install torchaudio"
+        raise ConfigError(f"unknown transform {name!r}.{suggest(name, names)}{advice}")
+    return audio[name]
+
+
+def _parameters(cls: type) -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(cls).parameters
+    return {name: p for name, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+
+
+def _keywords(cls: type) -> list[str]:
+    """The params that a user's class takes in `__init__`."""
+    return [name for name in _parameters(cls) if name not in ("config", "cfg", "data_dir")]
+
+
+def _named(values: list[Any], names: Collection[str], owner: str) -> dict[str, Any]:
+    if len(values) > len(names):
+        raise ConfigError(f"{owner} takes at most {len(names)} values ({', '.join(names)}), got {values}")
+    return dict(zip(names, values, strict=False))
 
 
 def _choose(name: str, options: dict[str, Any]) -> Any:

@@ -1,0 +1,99 @@
+"""The steps of MMF's image processors that torchvision lacks. Each runs on its own, or as part of a fused pass."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision.transforms import InterpolationMode
+
+from ...core.errors import BadSample, DataError
+from ..arrays import normalized
+from .canvas import PlainCanvas, Resampling
+from .channels import grey_or_rgb
+from .dice import SampleDice
+from .filters import BILINEAR
+from .geometry import AnyCanvas, Geometry
+from .values import array_to_image
+
+PILLOW_BILINEAR = Resampling(
+    method=BILINEAR, as_torch=False, is_v2=False, interpolation=InterpolationMode.BILINEAR, antialias=True
+)
+
+
+def by_short_side(
+    height: int, width: int, wanted: int, max_size: int | None, make_whole: Callable[[float], int]
+) -> tuple[int, int]:
+    """MMF's size rule. The limit lowers the short side and the long one follows, so rounding up can exceed it."""
+    short, long = sorted((height, width))
+    if not short:
+        raise BadSample(f"a {width}×{height} image cannot be resized", "unfit image size")
+    if max_size is not None and long / short * wanted > max_size:
+        wanted = max(make_whole(max_size * short / long), 1)
+    other = int(wanted * long / short)
+    return (other, wanted) if width < height else (wanted, other)
+
+
+class OwnStep:
+    """It leaves its input alone, and draws only if `random`."""
+
+    random: Any = False
+
+    def __call__(self, image: Any) -> Any:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class ResizeShortest(OwnStep, Geometry):
+    sizes: tuple[int, ...]
+    max_size: int | None
+
+    @property
+    def random(self) -> bool:  # type: ignore[override]
+        return len(self.sizes) > 1
+
+    def apply(self, canvas: AnyCanvas, dice: Any) -> None:
+        size = dice.python.choice(self.sizes) if self.random else self.sizes[0]
+        canvas.resize(by_short_side(canvas.height, canvas.width, size, self.max_size, int), PILLOW_BILINEAR)
+
+    def __call__(self, image: Any) -> Any:
+        canvas = PlainCanvas(array_to_image(image) if isinstance(image, np.ndarray) else image)
+        self.apply(canvas, SampleDice())
+        return canvas.value
+
+
+@dataclass(frozen=True)
+class GreyOrRGB(OwnStep, Geometry):
+    def apply(self, canvas: AnyCanvas, dice: Any) -> None:
+        """The pixels of a fused pass are grey or RGB already."""
+
+    def __call__(self, image: Any) -> Image.Image:
+        return grey_or_rgb(image)
+
+
+@dataclass(frozen=True)
+class NormalizeBGR255(OwnStep):
+    mean: list[float]
+    std: list[float]
+    to_bgr255: bool
+
+    def __call__(self, image: Any) -> torch.Tensor:
+        if not (isinstance(image, torch.Tensor) and image.ndim == 3 and image.is_floating_point()):
+            found = f"{image.dtype} {list(image.shape)}" if isinstance(image, torch.Tensor) else type(image).__name__
+            raise DataError(
+                f"NormalizeBGR255 needs a float [channels, height, width] tensor, not {found}. Put ToTensor before it."
+            )
+        return normalized(image.flip(0).mul_(255) if self.to_bgr255 else image, self.mean, self.std)
+
+
+@dataclass(frozen=True)
+class PadToSquare(OwnStep):
+    size: int
+
+    def __call__(self, image: torch.Tensor) -> torch.Tensor:
+        height, width = image.shape[-2:]
+        if max(height, width) > self.size:
+            raise BadSample(f"the {width}×{height} image is larger than `pad_size`, {self.size}", "unfit image size")
+        return torch.nn.functional.pad(image, (0, self.size - width, 0, self.size - height))
