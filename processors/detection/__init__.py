@@ -1,1 +1,3 @@
 """Images with detection targets."""
+
+from . import chains, steps  # noqa: F401 (registers them)

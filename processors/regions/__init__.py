@@ -1,1 +1,3 @@
 """Boxes and region features."""
+
+from . import boxes, features  # noqa: F401 (registers them)

@@ -1,8 +1,17 @@
+from types import SimpleNamespace
+
 import pytest
 
 from mmproc import build_processor
 from support import GOLDEN, assert_same
 from support.golden import load_golden
+
+
+def arguments(kind, given):
+    """What MMF's processor was called with."""
+    if kind.startswith("detection_"):
+        return given
+    return [SimpleNamespace(**given) if kind == "prediction.argmax" else given]
 
 
 @pytest.mark.parametrize("path", sorted(GOLDEN.glob("*.json")), ids=lambda path: path.stem)
@@ -11,4 +20,4 @@ def test_gives_what_mmf_gave(path):
     processor = build_processor(golden["config"], data_dir=GOLDEN)
     assert golden["cases"]
     for case in golden["cases"]:
-        assert_same(processor(case["input"]), case["output"], atol=1e-5)
+        assert_same(processor(*arguments(golden["config"]["type"], case["input"])), case["output"], atol=1e-5)

@@ -1,0 +1,57 @@
+"""How detection processors are called."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from ...core.processor import BaseProcessor, Columns, Reads
+from ...core.randomness import seed_globals
+
+if TYPE_CHECKING:
+    from .scene import Scene
+
+
+class DetectionStep(BaseProcessor):
+    """Called on (image, target), it returns that pair. Called on a dict, it returns `image` and any `target`."""
+
+    thread_safe = takes_files = moves_pixels = True
+    worth_caching = False
+    # The second entry makes the target optional.
+    reads: Reads | None = ("image", ("target", "image"))
+    writes: tuple[str, ...] | None = ("image", "target")
+
+    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        # Imported here because torchvision and the kernels take a second or two to load.
+        from .scene import Scene
+
+        self._scene = Scene
+
+    def apply(self, scene: "Scene") -> None:
+        raise NotImplementedError
+
+    def __call__(self, item: Any, target: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(item, Mapping):
+            return super().__call__(item)
+        scene = self._scene(item, target)
+        self.apply(scene)
+        return scene.image(), scene.target
+
+    def process_batch(self, columns: Columns) -> Mapping[str, Any]:
+        key = self._image_key(columns)
+        images, targets = [], []
+        given = zip(columns[key], columns.get("target", [None] * columns.size), strict=True)
+        for position, (image, target) in enumerate(given):
+            seed = columns.seeds[position] if columns.seeds else None
+            if seed is not None and not self.thread_safe:
+                seed_globals(seed)
+            scene = self._scene(image, target, seed if self.thread_safe else None)
+            self._apply_to_sample(scene, columns, position)
+            images.append(scene.image())
+            targets.append(scene.target)
+        return {key: images, "target": targets} if "target" in columns else {key: images}
+
+    def _image_key(self, columns: Columns) -> str:
+        return "image"
+
+    def _apply_to_sample(self, scene: "Scene", columns: Columns, position: int) -> None:
+        self.apply(scene)

@@ -1,0 +1,168 @@
+"""Detection steps made of other steps. All of ours in one chain share a single pass over the pixels."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ...core.errors import ConfigError, DataError, ProcessorError, config_path
+from ...core.params import param
+from ...core.processor import Columns, claim, keys_read
+from ...core.registry import is_built_in, registry
+from .base import DetectionStep
+from .steps import (
+    DetectionNormalize,
+    DetectionRandomHorizontalFlip,
+    DetectionRandomResize,
+    DetectionRandomSizeCrop,
+    DetectionToTensor,
+    Sizes,
+    check_sizes,
+)
+
+if TYPE_CHECKING:
+    from .scene import Scene
+
+_IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+
+
+class _Group(DetectionStep):
+    def _build(self, key: str) -> list[Any]:
+        """The step or steps under the param `key`."""
+        from ..image.steps import build_registered, step_spec
+
+        entries, steps = getattr(self.params, key), []
+        for position, entry in enumerate(entries if isinstance(entries, list) else [entries]):
+            with config_path(key, position):
+                step = entry if callable(entry) else build_registered(step_spec(entry), self.data_dir, self.training)
+                if is_built_in(type(step)) and not isinstance(step, DetectionStep):
+                    raise ConfigError(f"{type(step).__name__} takes no target. Make it a stage of its own.")
+                steps.append(step)
+        return steps
+
+
+def _works_on_scenes(step: Any) -> bool:
+    return isinstance(step, DetectionStep) and claim(step, "process_batch") is not None
+
+
+def _run(steps: list[Any], scene: "Scene") -> None:
+    for step in steps:
+        if _works_on_scenes(step):
+            step.apply(scene)
+            continue
+        # Copies, since a user's step may work in place.
+        result = step(*deepcopy((scene.image(), scene.target)))
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise ProcessorError(f"{step!r} must return (image, target), not {type(result).__name__}")
+        scene.replace(*result)
+
+
+def _all_claim(steps: list[Any], name: str) -> bool:
+    return all(claim(step, name) for step in steps)
+
+
+def _thread_safe(steps: list[Any]) -> bool:
+    """Only our steps get a sample's own generators. Any other has to make no draws."""
+    others = [step for step in steps if not _works_on_scenes(step)]
+    return _all_claim(steps, "thread_safe") and _all_claim(others, "deterministic")
+
+
+@registry.register_processor("detection_compose")
+class DetectionCompose(_Group):
+    """Runs detection steps on `image` and `target`, in order."""
+
+    @dataclass
+    class Params:
+        transforms: list[Any] = param("The steps: names, `{type, params}`, or callables of (image, target).")
+
+    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        self.transforms = self._build("transforms")
+
+    @property
+    def deterministic(self) -> bool:  # type: ignore[override]
+        return _all_claim(self.transforms, "deterministic")
+
+    @property
+    def thread_safe(self) -> bool:  # type: ignore[override]
+        return _thread_safe(self.transforms)
+
+    def apply(self, scene: "Scene") -> None:
+        _run(self.transforms, scene)
+
+
+@registry.register_processor("detection_random_select")
+class DetectionRandomSelect(_Group):
+    """Runs one of two detection steps on `image` and `target`."""
+
+    @dataclass
+    class Params:
+        transforms1: Any = param("A step, or a list of steps.")
+        transforms2: Any = param("The other step, or list of steps.")
+        p: float = param("The chance of the first.", 0.5, minimum=0, maximum=1)
+
+    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        self.transforms1, self.transforms2 = self._build("transforms1"), self._build("transforms2")
+
+    @property
+    def thread_safe(self) -> bool:  # type: ignore[override]
+        return _thread_safe(self.transforms1 + self.transforms2)
+
+    def apply(self, scene: "Scene") -> None:
+        _run(self.transforms1 if scene.dice.python.random() < self.params.p else self.transforms2, scene)
+
+
+@registry.register_processor("detr_image_and_target")
+class DETRImageAndTargetProcessor(DetectionStep):
+    """DETR's augmentation and normalising of `img` (or `image`) and `target`.
+
+    It augments if `dataset_type` is `train`. Without that key, it does so in a split for training.
+    """
+
+    @dataclass
+    class Params:
+        train_image_sizes: Sizes = param("The short sides that the result's is drawn from in training.")
+        train_resize_random_sizes: Sizes = param("The short sides to draw from before a crop.")
+        train_crop_size: tuple[int, int] = param("The least and greatest side of a crop.", minimum=1)
+        test_image_size: int = param("The short side outside training.", minimum=1)
+        max_size: int | None = param("The result's short side is lowered until the long one is about this.", minimum=1)
+
+        def __post_init__(self) -> None:
+            check_sizes(self.train_image_sizes, "train_image_sizes")
+            check_sizes(self.train_resize_random_sizes, "train_resize_random_sizes")
+            if self.train_crop_size[0] > self.train_crop_size[1]:
+                raise ConfigError(f"the least side comes first, got {list(self.train_crop_size)}", "train_crop_size")
+
+    reads = (("img", "image"), ("target", "img", "image"), ("dataset_type", "img", "image"))
+    writes = None  # The image keeps the key that it came under.
+
+    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        params = self.params
+        crop = [
+            DetectionRandomResize(sizes=params.train_resize_random_sizes),
+            DetectionRandomSizeCrop(min_size=params.train_crop_size[0], max_size=params.train_crop_size[1]),
+        ]
+        augmenting = [
+            DetectionRandomHorizontalFlip(),
+            DetectionRandomSelect(transforms1=[], transforms2=crop),
+            DetectionRandomResize(sizes=params.train_image_sizes, max_size=params.max_size),
+        ]
+        resizing = [DetectionRandomResize(sizes=[params.test_image_size], max_size=params.max_size)]
+        ending = [DetectionToTensor(), DetectionNormalize(_IMAGENET)]
+        self._steps = {"train": augmenting + ending, "val": resizing + ending, "test": resizing + ending}
+
+    def apply(self, scene: "Scene", dataset_type: Any = None) -> None:
+        if dataset_type is None:
+            dataset_type = "train" if self.training else "val"
+        if not isinstance(dataset_type, str) or dataset_type not in self._steps:
+            raise DataError(f"`dataset_type` must be train, val or test, not {dataset_type!r}")
+        scene.to_grey_or_rgb()
+        for step in self._steps[dataset_type]:
+            step.apply(scene)
+
+    def _image_key(self, columns: Columns) -> str:
+        return keys_read([("img", "image")], columns)[0]
+
+    def _apply_to_sample(self, scene: "Scene", columns: Columns, position: int) -> None:
+        self.apply(scene, columns["dataset_type"][position] if "dataset_type" in columns else None)

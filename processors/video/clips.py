@@ -1,0 +1,149 @@
+"""Steps on a clip, which is bare or under `video`. The random ones draw from Python's `random`."""
+
+import random
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from ...core.errors import BadSample, ConfigError, DataError
+from ...core.params import param
+from ...core.registry import registry
+from ..arrays import MeanStd, ValueProcessor, as_tensor, normalized
+
+
+def as_clip(value: Any) -> torch.Tensor:
+    clip = as_tensor(value, "the video")
+    if clip.ndim != 4:
+        raise DataError(f"the video must have four dimensions, not the shape {list(clip.shape)}")
+    if not clip.numel():
+        raise BadSample(f"the video is empty: its shape is {list(clip.shape)}", "empty video")
+    return clip
+
+
+def channels_first(value: Any) -> torch.Tensor:
+    """A [channels, time, height, width] clip. One that is plainly still as it was decoded is refused."""
+    clip = as_clip(value)
+    if len(clip) > 4 and clip.shape[-1] in (1, 3):
+        raise DataError(
+            f"the video must be [channels, time, height, width], not {list(clip.shape)}. Put video_to_tensor first."
+        )
+    return clip
+
+
+class ClipStep(ValueProcessor):
+    key = "video"
+
+    def transform(self, value: Any) -> torch.Tensor:
+        return self._on_clip(channels_first(value))
+
+    def _on_clip(self, clip: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+
+@registry.register_processor("permute_and_rescale")
+@registry.register_processor("video_to_tensor")
+class VideoToTensor(ValueProcessor):
+    """Turns a `video` of [time, height, width, channels] levels into float32 [channels, time, height, width] / 255."""
+
+    key = "video"
+
+    def transform(self, value: Any) -> torch.Tensor:
+        return as_clip(value).permute(3, 0, 1, 2).to(torch.float32, copy=True).div_(255)
+
+
+@registry.register_processor("video_resize")
+class VideoResize(ClipStep):
+    """Resizes the frames of `video` bilinearly, without antialiasing."""
+
+    @dataclass
+    class Params:
+        size: tuple[int, int] | int = param("Height and width, or the short side alone.", minimum=1)
+
+    def _on_clip(self, clip: torch.Tensor) -> torch.Tensor:
+        size = self.params.size
+        # A scale factor also places the samples, and otherwise than the size that it leads to would.
+        target = {"scale_factor": size / min(clip.shape[-2:])} if isinstance(size, int) else {"size": size}
+        return functional.interpolate(clip, mode="bilinear", **target)
+
+
+class _Crop(ClipStep):
+    @dataclass
+    class Params:
+        size: tuple[int, int] = param("Height and width.", minimum=1)
+
+    def _on_clip(self, clip: torch.Tensor) -> torch.Tensor:
+        (height, width), (rows, columns) = self.params.size, clip.shape[-2:]
+        if height > rows or width > columns:
+            raise BadSample(
+                f"a crop of {width}×{height} is larger than the {columns}×{rows} frames", "unfit image size"
+            )
+        top, left = self._corner(rows - height, columns - width)
+        return clip[..., top : top + height, left : left + width]
+
+    def _corner(self, spare_rows: int, spare_columns: int) -> tuple[int, int]:
+        raise NotImplementedError
+
+
+@registry.register_processor("video_center_crop")
+class VideoCenterCrop(_Crop):
+    """Cuts the middle out of the frames of `video`."""
+
+    def _corner(self, spare_rows: int, spare_columns: int) -> tuple[int, int]:
+        return round(spare_rows / 2), round(spare_columns / 2)
+
+
+@registry.register_processor("video_random_crop")
+class VideoRandomCrop(_Crop):
+    """Cuts the same random window out of every frame of `video`."""
+
+    deterministic = thread_safe = False
+
+    def _corner(self, spare_rows: int, spare_columns: int) -> tuple[int, int]:
+        if not spare_rows and not spare_columns:
+            return 0, 0
+        return random.randint(0, spare_rows), random.randint(0, spare_columns)
+
+
+@registry.register_processor("video_random_horizontal_flip")
+class VideoRandomHorizontalFlip(ClipStep):
+    """Mirrors all frames of `video`, or none."""
+
+    @dataclass
+    class Params:
+        p: float = param("The chance of mirroring.", 0.5, minimum=0, maximum=1)
+
+    deterministic = thread_safe = False
+
+    def _on_clip(self, clip: torch.Tensor) -> torch.Tensor:
+        return clip.flip(-1) if random.random() < self.params.p else clip
+
+
+@registry.register_processor("video_normalize")
+class VideoNormalize(ClipStep):
+    """Normalises each channel of `video`."""
+
+    @dataclass
+    class Params(MeanStd):
+        pass
+
+    def _on_clip(self, clip: torch.Tensor) -> torch.Tensor:
+        return normalized(clip, self.params.mean, self.params.std)
+
+
+@registry.register_processor("video_pad")
+class VideoPad(ClipStep):
+    """Pads the frames of `video` with a constant."""
+
+    @dataclass
+    class Params:
+        padding: list[int] = param("In torch's order: left, right, top, bottom, then frames before and after.")
+        fill: float = param("The constant.", 0.0)
+
+        def __post_init__(self) -> None:
+            if len(self.padding) not in (2, 4, 6):
+                raise ConfigError(f"must be two, four or six numbers, got {self.padding}", "padding")
+
+    def _on_clip(self, clip: torch.Tensor) -> torch.Tensor:
+        return functional.pad(clip, self.params.padding, value=self.params.fill)

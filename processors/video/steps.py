@@ -1,0 +1,29 @@
+"""From a YAML list to steps on clips."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...core.registry import registry
+from ..image.adapters import Wrapper
+from ..image.steps import StepBuilder, StepSpec, native_name
+from .clips import channels_first
+
+
+class OnFrames(Wrapper):
+    """torchvision takes the frames as a batch of images, which share one draw."""
+
+    def __call__(self, clip: Any) -> torch.Tensor:
+        return self.step(channels_first(clip).transpose(0, 1)).transpose(0, 1)
+
+
+class VideoStepBuilder(StepBuilder):
+    key = "video"
+
+    def _build(self, spec: StepSpec) -> Callable[..., Any]:
+        if spec.type in registry.processors():
+            return self._build_processor(spec)
+        step = super()._build(spec)
+        # A step such as RandomApply only passes the clip on to steps that were built here too.
+        return OnFrames(step) if native_name(step) and not hasattr(step, "transforms") else step
