@@ -146,7 +146,7 @@ def clip_work():
     mean, std = torch.tensor([MEAN, STD])[..., None, None, None]
 
     def to_tensor(clip):
-        return clip.permute(3, 0, 1, 2).float() / 255
+        return clip.permute(3, 0, 1, 2).contiguous().float().div_(255)
 
     clips, size = [to_tensor(frames[0])] * 4, "16×240×320"
     yield size, spec("video_to_tensor"), to_tensor, frames
@@ -154,7 +154,7 @@ def clip_work():
     yield size, spec("video_center_crop", size=[112, 112]), v1.CenterCrop(112), clips * 100
     yield size, spec("video_random_crop", size=[112, 112]), v1.RandomCrop(112), clips * 100
     yield size, spec("video_random_horizontal_flip", p=1), functional.hflip, clips
-    yield size, spec("video_normalize", mean=MEAN, std=STD), lambda clip: (clip - mean) / std, clips
+    yield size, spec("video_normalize", mean=MEAN, std=STD), lambda clip: (clip - mean).div_(std), clips
     yield size, spec("video_pad", padding=[4] * 4), lambda clip: pad(clip, [4] * 4), clips
     steps = [spec("Resize", size=[140, 140]), spec("RandomCrop", size=112), spec("Normalize", mean=MEAN, std=STD)]
     on_frames = v1.Compose([v1.Resize([140, 140]), v1.RandomCrop(112), v1.Normalize(MEAN, STD)])

@@ -93,7 +93,9 @@ def check_mean_std(mean: Sequence[float], std: Sequence[float], std_key: str) ->
         raise ConfigError(f"would divide by zero: {std}", std_key)
 
 
-def normalized(values: torch.Tensor, mean: Sequence[float], std: Sequence[float]) -> torch.Tensor:
+def normalized(
+    values: torch.Tensor, mean: Sequence[float], std: Sequence[float], in_place: bool = False
+) -> torch.Tensor:
     """(values - mean) / std along the first dimension. A single channel is repeated for each mean."""
     channels = max(len(mean), len(std))
     if channels > 1 and len(values) not in (1, channels):
@@ -105,4 +107,5 @@ def normalized(values: torch.Tensor, mean: Sequence[float], std: Sequence[float]
         torch.tensor(numbers, dtype=dtype, device=values.device).expand(channels).view(-1, *[1] * (values.ndim - 1))
         for numbers in (mean, std)
     )
-    return (values - shift).div_(scale)
+    shifted = values.sub_(shift) if in_place and len(values) >= channels else values - shift
+    return shifted if set(std) == {1} else shifted.div_(scale)

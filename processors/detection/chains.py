@@ -25,49 +25,41 @@ if TYPE_CHECKING:
 _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
 
-class _Group(DetectionStep):
-    def _build(self, key: str) -> list[Any]:
-        """The step or steps under the param `key`."""
+class _Steps:
+    """The step or steps under one param. Their claims are looked up once, since that is slow."""
+
+    def __init__(self, owner: DetectionStep, key: str) -> None:
         from ..image.steps import build_registered, step_spec
 
-        entries, steps = getattr(self.params, key), []
+        entries, steps = getattr(owner.params, key), []
         for position, entry in enumerate(entries if isinstance(entries, list) else [entries]):
             with config_path(key, position):
-                step = entry if callable(entry) else build_registered(step_spec(entry), self.data_dir, self.training)
+                step = entry if callable(entry) else build_registered(step_spec(entry), owner.data_dir, owner.training)
                 if is_built_in(type(step)) and not isinstance(step, DetectionStep):
                     raise ConfigError(f"{type(step).__name__} takes no target. Make it a stage of its own.")
                 steps.append(step)
-        return steps
+        self._steps = [(step, isinstance(step, DetectionStep) and bool(claim(step, "process_batch"))) for step in steps]
+        self.deterministic = all(claim(step, "deterministic") for step in steps)
+        # Only a step that takes the scene gets the sample's own generators. Any other has to make no draws.
+        self.thread_safe = all(
+            claim(step, "thread_safe") and (takes_scene or claim(step, "deterministic"))
+            for step, takes_scene in self._steps
+        )
 
-
-def _works_on_scenes(step: Any) -> bool:
-    return isinstance(step, DetectionStep) and claim(step, "process_batch") is not None
-
-
-def _run(steps: list[Any], scene: "Scene") -> None:
-    for step in steps:
-        if _works_on_scenes(step):
-            step.apply(scene)
-            continue
-        # Copies, since a user's step may work in place.
-        result = step(*deepcopy((scene.image(), scene.target)))
-        if not (isinstance(result, tuple | list) and len(result) == 2):
-            raise ProcessorError(f"{step!r} must return (image, target), not {type(result).__name__}")
-        scene.replace(*result)
-
-
-def _all_claim(steps: list[Any], name: str) -> bool:
-    return all(claim(step, name) for step in steps)
-
-
-def _thread_safe(steps: list[Any]) -> bool:
-    """Only our steps get a sample's own generators. Any other has to make no draws."""
-    others = [step for step in steps if not _works_on_scenes(step)]
-    return _all_claim(steps, "thread_safe") and _all_claim(others, "deterministic")
+    def apply(self, scene: "Scene") -> None:
+        for step, takes_scene in self._steps:
+            if takes_scene:
+                step.apply(scene)
+                continue
+            # Copies, since a user's step may work in place.
+            result = step(*deepcopy((scene.image(), scene.target)))
+            if not (isinstance(result, tuple | list) and len(result) == 2):
+                raise ProcessorError(f"{step!r} must return (image, target), not {type(result).__name__}")
+            scene.replace(*result)
 
 
 @registry.register_processor("detection_compose")
-class DetectionCompose(_Group):
+class DetectionCompose(DetectionStep):
     """Runs detection steps on `image` and `target`, in order."""
 
     @dataclass
@@ -76,22 +68,22 @@ class DetectionCompose(_Group):
 
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
-        self.transforms = self._build("transforms")
+        self._steps = _Steps(self, "transforms")
 
     @property
     def deterministic(self) -> bool:  # type: ignore[override]
-        return _all_claim(self.transforms, "deterministic")
+        return self._steps.deterministic
 
     @property
     def thread_safe(self) -> bool:  # type: ignore[override]
-        return _thread_safe(self.transforms)
+        return self._steps.thread_safe
 
     def apply(self, scene: "Scene") -> None:
-        _run(self.transforms, scene)
+        self._steps.apply(scene)
 
 
 @registry.register_processor("detection_random_select")
-class DetectionRandomSelect(_Group):
+class DetectionRandomSelect(DetectionStep):
     """Runs one of two detection steps on `image` and `target`."""
 
     @dataclass
@@ -102,14 +94,14 @@ class DetectionRandomSelect(_Group):
 
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
-        self.transforms1, self.transforms2 = self._build("transforms1"), self._build("transforms2")
+        self._first, self._second = _Steps(self, "transforms1"), _Steps(self, "transforms2")
 
     @property
     def thread_safe(self) -> bool:  # type: ignore[override]
-        return _thread_safe(self.transforms1 + self.transforms2)
+        return self._first.thread_safe and self._second.thread_safe
 
     def apply(self, scene: "Scene") -> None:
-        _run(self.transforms1 if scene.dice.python.random() < self.params.p else self.transforms2, scene)
+        (self._first if scene.dice.python.random() < self.params.p else self._second).apply(scene)
 
 
 @registry.register_processor("detr_image_and_target")

@@ -13,7 +13,7 @@ from ...core.errors import ConfigError, DataError
 from ...core.params import param
 from ...core.processor import BaseProcessor
 from ...core.registry import registry
-from ..arrays import as_tensor, check_mean_std, value_of
+from ..arrays import as_tensor, check_mean_std, normalized, value_of
 from .channels import grey_or_rgb
 from .decoding import ImageFile
 
@@ -69,18 +69,24 @@ class FRCNNPreprocess(BaseProcessor):
         return tuple(part[0] for part in parts) if single_image else parts
 
     def _batch(self, pictures: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        originals = list(map(_planes, pictures))
+        images = list(map(self._prepared, originals))
+        sizes = torch.tensor([image.shape[1:] for image in images])
+        scales = torch.tensor([planes.shape[1:] for planes in originals]) / sizes
+        if len(images) == 1:
+            return images[0][None], sizes, scales
+        batch = images[0].new_full((len(images), 3, *sizes.amax(0).tolist()), self.params.pad_value)
+        for padded, image in zip(batch, images, strict=True):
+            padded[:, : image.shape[1], : image.shape[2]] = image
+        return batch, sizes, scales
+
+    def _prepared(self, planes: torch.Tensor) -> torch.Tensor:
         model = self.params.model
-        originals = [_planes(picture).to(model.device) for picture in pictures]
-        sizes = [self._size(*planes.shape[1:]) for planes in originals]
-        images = torch.empty(len(sizes), 3, *map(max, zip(*sizes, strict=True)), device=model.device)
-        mean, std = images.new_tensor([model.pixel_mean, model.pixel_std])[..., None, None]
-        for image, planes, (height, width) in zip(images, originals, sizes, strict=True):
-            planes = planes.flip(0) if self.params.input.format == "BGR" else planes
-            resized = torch.nn.functional.interpolate(planes.float()[None], (height, width), mode="bilinear")[0]
-            torch.sub(resized, mean, out=image[:, :height, :width]).div_(std)
-            image[:, height:] = image[:, :, width:] = self.params.pad_value
-        new_sizes = torch.tensor(sizes)
-        return images, new_sizes, torch.tensor([planes.shape[1:] for planes in originals]) / new_sizes
+        planes = planes.to(model.device)
+        planes = planes.flip(0) if self.params.input.format == "BGR" else planes
+        size = self._size(*planes.shape[1:])
+        image = torch.nn.functional.interpolate(planes.float()[None], size, mode="bilinear")[0].contiguous()
+        return normalized(image, model.pixel_mean, model.pixel_std, in_place=True)
 
     def _size(self, height: int, width: int) -> tuple[int, int]:
         short, most = self.params.input.min_size_test, self.params.input.max_size_test

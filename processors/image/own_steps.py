@@ -85,7 +85,8 @@ class NormalizeBGR255(OwnStep):
             raise DataError(
                 f"NormalizeBGR255 needs a float [channels, height, width] tensor, not {found}. Put ToTensor before it."
             )
-        return normalized(image.flip(0).mul_(255) if self.to_bgr255 else image, self.mean, self.std)
+        image = image.flip(0).mul_(255) if self.to_bgr255 else image
+        return normalized(image, self.mean, self.std, in_place=self.to_bgr255)
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,9 @@ class VideoToTensor(ValueProcessor):
     key = "video"
 
     def transform(self, value: Any) -> torch.Tensor:
-        return as_clip(value).permute(3, 0, 1, 2).to(torch.float32, copy=True).div_(255)
+        # Laid out anew, since later steps are several times slower while the channels stay interleaved.
+        clip = as_clip(value).permute(3, 0, 1, 2)
+        return clip.to(torch.float32, memory_format=torch.contiguous_format, copy=True).div_(255)
 
 
 @registry.register_processor("video_resize")
