@@ -52,14 +52,14 @@ def region_work():
         return item | {"bbox": torch.cat([boxes, (boxes[:, 2:] - boxes[:, :2]).prod(1, keepdim=True)], 1)}
 
     def masked_region(item):
-        rows, rolls = item["image_feature_0"].clone(), torch.rand(100)
+        rows, rolls = item["image_feature"].clone(), torch.rand(100)
         rows[rolls < 0.135] = 0
         return rows, torch.where(rolls < 0.15, 1, -1)
 
     yield "20 boxes", spec("bbox"), bbox, [{"info": info}] * 500
     yield "100 boxes", spec("transformer_bbox"), transformer_bbox, [located] * 500
     yield "100×2048", spec("copy", max_length=128), lambda rows: pad(rows, (0, 0, 0, 28)), features
-    yield "100×2048", spec("masked_region"), masked_region, [{"image_feature_0": rows} for rows in features]
+    yield "100×2048", spec("masked_region"), masked_region, [{"image_feature": rows} for rows in features]
 
 
 def picture_work(paths, pictures, planes):

@@ -31,7 +31,7 @@ class CopyProcessor(ValueProcessor):
 
 @registry.register_processor("masked_region")
 class MaskedRegionProcessor(BaseProcessor):
-    """Picks rows of `image_feature_0` and zeroes most of them in a copy. `image_labels` is 1 for those picked, else -1.
+    """Picks rows of `image_feature` and zeroes most of them in a copy. `image_labels` is 1 for those picked, else -1.
 
     Called on a bare array or tensor, it zeroes the rows in place and returns the bare labels.
     """
@@ -40,7 +40,7 @@ class MaskedRegionProcessor(BaseProcessor):
     class Params:
         mask_probability: float = param("The chance that a row is picked.", 0.15, minimum=0, maximum=1)
         mask_region_probability: float = param("The chance that a picked row is zeroed.", 0.9, minimum=0, maximum=1)
-        feature_key: str = param("The key of the [n, ...] features.", "image_feature_0")
+        feature_key: str = param("The key of the [n, ...] features.", "image_feature")
         label_key: str = param("The key for the int64 [n] labels.", "image_labels")
 
     thread_safe = True

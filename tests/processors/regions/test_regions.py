@@ -92,9 +92,9 @@ def test_masked_region_draws_once_for_each_row_in_either_form(form):
     labels = torch.tensor([1 if u < 0.4 else -1 for u in rolls])
     sums = [0 if u < 0.4 and u / 0.4 < 0.7 else 2 for u in rolls]
     features = form((200, 2))
-    result = seeded(3, processor, {"image_feature_0": features})
+    result = seeded(3, processor, {"image_feature": features})
     assert_same(result["image_labels"], labels)
-    assert (result["image_feature_0"].sum(1).tolist(), features.min()) == (sums, 1)
+    assert (result["image_feature"].sum(1).tolist(), features.min()) == (sums, 1)
     assert_same(seeded(3, processor, features), labels)
     assert features.sum(1).tolist() == sums
 
