@@ -7,6 +7,7 @@ from typing import Any
 
 from .chunk import Chunk
 from .errors import ProcessorError, raise_with_context
+from .processor import missing_key
 from .randomness import batch_seed, borrowed_globals, seed_globals
 from .sample import SampleList
 from .stage import Stage
@@ -34,15 +35,30 @@ def run_on_batch(stage: Stage, batch: Any, chunk: Chunk) -> Any:
 
 def _merged(stage: Stage, batch: Any) -> Any:
     if not isinstance(batch, SampleList):
-        raise ProcessorError(f"it needs a batch with named fields, but got a {type(batch).__name__}")
-    seen = batch.copy()
-    if stage.inputs:
-        seen = SampleList.of({key: getattr(batch, source) for key, source in stage.inputs.items()})
-    result = stage.processor(seen)
+        raise ProcessorError(
+            f"it needs a batch with named fields, but got a {type(batch).__name__}. "
+            "A stage that returns a tuple, such as `as_tuple`, must come last."
+        )
+    result = stage.processor(_seen(stage, batch))
     if result is None:
         raise ProcessorError("it returned None, but a whole batch cannot be dropped. Filter under `processors`.")
     if not isinstance(result, Mapping):
+        if stage.outputs:
+            raise ProcessorError(f"`outputs` renames the keys of a dict, but it returned a {type(result).__name__}")
         return result
     merged = batch.copy()
     merged.update(stage.renamed(result))
     return merged
+
+
+def _seen(stage: Stage, batch: SampleList) -> SampleList:
+    """`inputs` never hides `valid`, without which padding would pass for samples."""
+    seen = batch.copy()
+    if stage.inputs:
+        seen.clear()
+        for key, source in (({"valid": "valid"} if "valid" in batch else {}) | dict(stage.inputs)).items():
+            try:
+                seen[key] = batch[source]
+            except KeyError:
+                raise missing_key([source], batch) from None
+    return seen

@@ -10,13 +10,14 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from ...core.chunk import ABSENT, Chunk, Column, Deferred, entries, has_deferred
-from ...core.errors import ConfigError, DataError, suggest
+from ...core.errors import ConfigError, suggest
 from ...core.pipeline import Pipeline
-from ...core.processor import Padding
+from ...core.processor import Padding, claim
 from ...core.randomness import Draws
 from ...core.registry import is_built_in
 from ...core.stage import Stage
 from ...core.stats import Stats
+from ...processors.parallel.filters import length_of
 from ..members import members_of
 from ..sources.objects import as_record
 from .fetching import WHOLE, fetch, innermost, is_built_in_reader, is_concatenation, is_subset
@@ -72,6 +73,8 @@ class Ruler:
         self._stages = list(self._needed_stages(dataset)) if is_built_in_reader(dataset) else None
 
     def _needed_stages(self, dataset: Any) -> Iterator[Stage]:
+        """Random stages are left out where that is known to be harmless, or give a stand-in that draws nothing."""
+        after_noise = False
         for stage in dataset.pipeline.stages:
             targets = {stage.outputs.get(key, key) for key in stage.writes or ()}
             only_perturbs = (
@@ -81,8 +84,11 @@ class Ruler:
                 and targets <= {*stage.sources(filter(None, targets))}
                 and not getattr(stage.processor, "padding", None)
             )
-            if not (stage.takes_files or only_perturbs):
+            if stand_in := claim(stage.processor, "while_measuring"):
+                yield stand_in(stage, after_noise)
+            elif not (stage.takes_files or only_perturbs):
                 yield stage
+            after_noise |= not (stage.deterministic or stage.takes_files)
 
     def lengths(self, samples: list[Any], numbers: list[int]) -> np.ndarray:
         draws = Draws(getattr(self._dataset, "seed", 0))
@@ -114,20 +120,11 @@ class Ruler:
             if self._field in padding.keys and (lengths := _unpadded(chunk, padding)) is not None:
                 return lengths
         try:
-            return [_length(value) for value in entries(chunk.columns[self._field])]
+            return [length_of(value) for value in entries(chunk.columns[self._field])]
         except TypeError:
             raise ConfigError(
                 f"{self._field!r} has no length: it must be a text, list, tensor or whole number", "bucket_by"
             ) from None
-
-
-def _length(value: Any) -> int:
-    if isinstance(value, str):
-        return len(value.split())
-    length = len(value) if getattr(value, "ndim", not isinstance(value, int)) else value.__index__()
-    if length < 0:
-        raise DataError(f"a length cannot be {length}")
-    return int(length)
 
 
 def _unpadded(chunk: Chunk, padding: Padding) -> list[int] | None:

@@ -1,0 +1,40 @@
+"""Finding the fields of a batch."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ...core import buffers
+from ...core.errors import DataError
+from ...core.item import Item
+from ...core.processor import keys_read
+
+
+def check_batch(batch: Any) -> None:
+    if isinstance(batch, Item):
+        raise DataError("it works on whole batches, so it belongs under `batch_processors`, not `processors`")
+    if not isinstance(batch, Mapping):
+        raise DataError(f"it needs a batch with named fields, not a {type(batch).__name__}")
+
+
+def find_tensor(batch: Any, named: str | None, usual: Sequence[str] = ()) -> tuple[str, torch.Tensor]:
+    """The key and value of the field that a param names, or else of the first usual one that is there."""
+    check_batch(batch)
+    [key] = keys_read([named or tuple(usual)], batch)
+    if not (isinstance(batch[key], torch.Tensor) and batch[key].ndim):
+        raise DataError(f"{key!r} must be a tensor with a row for each sample, not {batch[key]!r:.80}")
+    return key, batch[key]
+
+
+def valid_rows(batch: Mapping[str, Any], size: int) -> torch.Tensor:
+    """On the CPU, false for each row that only pads the batch."""
+    valid = torch.as_tensor(batch.get("valid", [True] * size), dtype=torch.bool, device="cpu")
+    if valid.shape != (size,):
+        raise DataError(f"'valid' has the shape {list(valid.shape)}, but the batch has {size} rows")
+    return valid
+
+
+def result_like(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The `out` of a torch call: the loader's own memory, where the tensor's device and gradient allow."""
+    return buffers.empty(tensor.shape, tensor.dtype) if tensor.is_cpu and not tensor.requires_grad else None

@@ -1,0 +1,92 @@
+"""Hiding random parts of a tensor, for a model to fill in."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...core.build import BatchProcessor
+from ...core.errors import ConfigError, DataError
+from ...core.params import param
+from ...core.registry import registry
+from .fields import find_tensor, result_like, valid_rows
+
+
+@registry.register_processor("mask_tensor")
+class MaskTensorProcessor(BatchProcessor):
+    """Returns `masked`, a float field with random parts replaced, and `mask`, which is true there.
+
+    The field itself stays as it is, to serve as the target.
+    """
+
+    @dataclass
+    class Params:
+        field: str | None = param("The field to mask. Default: `x`, or else `image`.", None)
+        probability: float = param("The chance that a block is masked.", 0.15, minimum=0, maximum=1)
+        value: float = param("What masked entries are set to.", 0.0)
+        block: list[int] | None = param(
+            "What is masked together: a size for each axis of a sample, or -1 for all of it. Default: single entries.",
+            None,
+            minimum=-1,
+        )
+        length_field: str | None = param(
+            "For a field that is padded along a sample's first axis: the field with its length, or its mask.", None
+        )
+
+    thread_safe = True
+    writes = ("masked", "mask")
+
+    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        if 0 in (self.params.block or ()):
+            raise ConfigError(f"each size must be positive or -1, got {self.params.block}", "block")
+
+    def __call__(self, item: Any, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
+        key, values = find_tensor(item, self.params.field, ("x", "image"))
+        if not values.is_floating_point():
+            raise DataError(f"{key!r} must be a float tensor, not {values.dtype}")
+        sizes = self._block_sizes(key, values)
+        real = self._real(item, values)
+        mask = self._blocks(values.shape, sizes, real)
+        for axis, size in reversed(list(enumerate(sizes))):
+            if 1 < size < values.shape[axis]:
+                mask = mask.repeat_interleave(size, axis).narrow(axis, 0, values.shape[axis])
+        mask = (mask if real.all() else mask & real).to(values.device).expand(values.shape).contiguous()
+        masked = torch.where(mask, values.new_tensor(self.params.value), values, out=result_like(values))
+        self.count("masked", int(mask.count_nonzero()))
+        self.count("entries", int(real.sum()) * (values.numel() // max(real.numel(), 1)))
+        return {"masked": masked, "mask": mask}
+
+    def _block_sizes(self, key: str, values: torch.Tensor) -> list[int]:
+        block, shape = self.params.block or [1] * (values.ndim - 1), list(values.shape[1:])
+        if len(block) != len(shape):
+            raise DataError(f"`block` is {block}, but it needs a size for each axis of a sample's {key!r}: {shape}")
+        return [1, *(max(length, 1) if size == -1 else size for size, length in zip(block, shape, strict=True))]
+
+    def _real(self, batch: Any, values: torch.Tensor) -> torch.Tensor:
+        """False for padding. It has as many axes as the values, and broadcasts over them."""
+        real = valid_rows(batch, len(values))
+        if self.params.length_field:
+            key, lengths = find_tensor(batch, self.params.length_field)
+            if values.ndim < 2 or lengths.shape not in (values.shape[:1], values.shape[:2]):
+                raise DataError(
+                    f"{key!r}, of shape {list(lengths.shape)}, is neither a length nor a mask for each row of a "
+                    f"tensor of shape {list(values.shape)}"
+                )
+            lengths = lengths.cpu()
+            steps = torch.arange(values.shape[1], device="cpu")
+            real = real[:, None] & (lengths.bool() if lengths.ndim == 2 else steps < lengths[:, None])
+        return real.reshape(*real.shape, *[1] * (values.ndim - real.ndim))
+
+    def _blocks(self, shape: torch.Size, sizes: list[int], real: torch.Tensor) -> torch.Tensor:
+        """Which blocks are masked: at least one, so that a loss over them is never the mean of nothing."""
+        grid = [-(-length // size) for length, size in zip(shape, sizes, strict=True)]
+        scores = torch.rand(grid, generator=self.generator(), device="cpu")
+        if not real.all():
+            if self.params.length_field:  # A block counts if any of it is real.
+                real = torch.stack([part.any(1) for part in real.split(sizes[1], 1)], 1)
+            scores.masked_fill_(~real, 1)
+        chosen = scores < self.params.probability
+        if self.params.probability and real.any() and scores.numel() and not chosen.any():
+            chosen.view(-1)[scores.argmin()] = True
+        return chosen

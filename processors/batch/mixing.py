@@ -1,0 +1,125 @@
+"""MixUp and CutMix, with the draws and results of torchvision's, on the real rows of a batch."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...core.build import BatchProcessor
+from ...core.errors import ConfigError, DataError
+from ...core.params import param
+from ...core.registry import registry
+from .fields import find_tensor, result_like, valid_rows
+
+
+class Mixer(BatchProcessor):
+    """Mixes each row with the one before it, and their targets in the same shares."""
+
+    @dataclass
+    class Params:
+        alpha: float = param("A row's own share is drawn from Beta(alpha, alpha), once per batch.", 1.0, minimum=0)
+        num_classes: int | None = param("Needed if the targets are class numbers.", None, minimum=1)
+        probability: float = param("The share of the batches that are mixed.", 1.0, minimum=0, maximum=1)
+        field: str | None = param("The field to mix. Default: `image`, or else `x`.", None)
+        target_field: str | None = param("Its targets. Default: `targets`, `label` or `y`.", None)
+        one_hot_in_evaluation: bool = param("Outside training, give targets the shape that they have in it.", False)
+
+    thread_safe = True
+
+    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        if not self.params.alpha:
+            raise ConfigError("must be above 0. To turn mixing off, set `probability: 0`.", "alpha")
+
+    def __call__(self, item: Any, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
+        params = self.params
+        key, values = find_tensor(item, params.field, ("image", "x"))
+        target_key, targets = find_tensor(item, params.target_field, ("targets", "label", "y"))
+        if len(values) != len(targets):
+            raise DataError(f"{key!r} has {len(values)} rows, but {target_key!r} has {len(targets)}")
+        self._check(key, values)
+        if self.training or params.one_hot_in_evaluation:
+            targets = self._shares(target_key, targets)
+        generator = self.generator()
+        if self.training and (params.probability == 1 or _uniform(generator) < params.probability):
+            real = valid_rows(item, len(values)).nonzero()[:, 0]
+            partners = torch.arange(len(values), device="cpu")
+            partners[real] = real.roll(1)
+            values, own_share = self._mix(values, partners.to(values.device), _beta(params.alpha, generator), generator)
+            targets = targets[partners].lerp_(targets, own_share)
+            self.count("samples", len(real))
+        return {key: values, target_key: targets}
+
+    def _shares(self, key: str, targets: torch.Tensor) -> torch.Tensor:
+        """Floats of shape [batch, classes]."""
+        classes = self.params.num_classes
+        if targets.ndim == 2 and classes in (None, targets.shape[1]):
+            return targets if targets.is_floating_point() else targets.float()
+        if targets.ndim != 1 or targets.is_floating_point():
+            raise DataError(
+                f"{key!r} must be class numbers of shape [batch], or shares of shape [batch, {classes or 'classes'}], "
+                f"not {targets.dtype} of shape {list(targets.shape)}"
+            )
+        if classes is None:
+            raise DataError(f"{key!r} holds class numbers, so the param `num_classes` is needed")
+        for wrong in targets[(targets < 0) | (targets.long() >= classes)].tolist():
+            raise DataError(f"{key!r} has the class {wrong}, but `num_classes` is {classes}")
+        return torch.nn.functional.one_hot(targets.long(), classes).float()
+
+    def _check(self, key: str, values: torch.Tensor) -> None:
+        raise NotImplementedError
+
+    def _mix(
+        self, values: torch.Tensor, partners: torch.Tensor, share: float, generator: torch.Generator
+    ) -> tuple[torch.Tensor, float]:
+        """The mixed rows, and the share that each really kept of itself."""
+        raise NotImplementedError
+
+
+def _uniform(generator: torch.Generator) -> float:
+    return float(torch.rand((), generator=generator, device="cpu"))
+
+
+def _beta(alpha: float, generator: torch.Generator) -> float:
+    """What `torch.distributions.Beta` draws, which itself takes no generator."""
+    return float(torch._sample_dirichlet(torch.tensor([alpha, alpha], device="cpu"), generator)[0])
+
+
+@registry.register_processor("mixup")
+class MixUpProcessor(Mixer):
+    """In training, blends each row of `image` with another, and turns `targets` into the two classes' shares."""
+
+    def _check(self, key: str, values: torch.Tensor) -> None:
+        if not values.is_floating_point():
+            raise DataError(f"{key!r} must be a float tensor to be blended, not {values.dtype}")
+
+    def _mix(
+        self, values: torch.Tensor, partners: torch.Tensor, share: float, generator: torch.Generator
+    ) -> tuple[torch.Tensor, float]:
+        return torch.index_select(values, 0, partners, out=result_like(values)).lerp_(values, share), share
+
+
+@registry.register_processor("cutmix")
+class CutMixProcessor(Mixer):
+    """In training, pastes a box from another row into each `image`, and turns `targets` into shares by area."""
+
+    def _check(self, key: str, values: torch.Tensor) -> None:
+        if values.ndim < 3 or 0 in values.shape[-2:]:
+            raise DataError(f"{key!r} must have the shape [batch, ..., height, width], not {list(values.shape)}")
+
+    def _mix(
+        self, values: torch.Tensor, partners: torch.Tensor, share: float, generator: torch.Generator
+    ) -> tuple[torch.Tensor, float]:
+        height, width = values.shape[-2:]
+        columns, rows = (_cut(length, share, generator) for length in (width, height))
+        mixed = values.clone() if (out := result_like(values)) is None else out.copy_(values)
+        mixed[..., rows, columns] = values[..., rows, columns][partners]
+        return mixed, 1 - (rows.stop - rows.start) * (columns.stop - columns.start) / (height * width)
+
+
+def _cut(length: int, share: float, generator: torch.Generator) -> slice:
+    """The box along one axis, around a random centre and clipped to the image."""
+    centre = int(torch.randint(length, (), generator=generator, device="cpu"))
+    half = int(0.5 * math.sqrt(1 - share) * length)
+    return slice(max(centre - half, 0), min(centre + half, length))

@@ -1,0 +1,34 @@
+"""From a batch with named fields to a plain tuple."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ...core.build import BatchProcessor
+from ...core.errors import ConfigError
+from ...core.params import param
+from ...core.processor import missing_key
+from ...core.registry import registry
+from .fields import check_batch
+
+
+@registry.register_processor("as_tuple")
+class AsTupleProcessor(BatchProcessor):
+    """Returns the batch's `fields` as a tuple, for a loop such as `for x, y in loader`. It must come last."""
+
+    @dataclass
+    class Params:
+        fields: list[str] = param("The fields, in order.")
+
+    deterministic = thread_safe = True
+
+    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        if not self.params.fields:
+            raise ConfigError("must name at least one field", "fields")
+
+    def __call__(self, item: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        check_batch(item)
+        try:
+            return tuple(item[field] for field in self.params.fields)
+        except KeyError as error:
+            raise missing_key(error.args, item) from None

@@ -1,0 +1,100 @@
+"""Fixed tokens before or after each side."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from ...core.params import param
+from ...core.registry import registry
+from .alignment import Moves
+from .sides import SIDES, Edit, Side, SideProcessor, in_form_of, tokens_of
+
+
+class Affix(SideProcessor):
+    deterministic = True
+    kind: ClassVar[str]
+
+    def _tokens(self, side: str) -> list[str]:
+        return tokens_of(getattr(self.params, f"{side}_{self.kind}"))
+
+    def _edit_columns(
+        self, sides: dict[str, Any], seeds: list[int], counts: Counter[str]
+    ) -> dict[str, list[Edit | None]]:
+        edits: dict[str, list[Edit | None]] = {}
+        for side in SIDES:
+            if added := self._tokens(side):
+                # A side that is absent is made, so that a prefix can start the decoding.
+                column = sides.get(side, [None] * len(seeds))
+                edits[side] = [
+                    Edit(in_form_of(source, added.copy())) if value is None else self._attach(added, value)
+                    for value, source in zip(column, sides["src"], strict=True)
+                ]
+                counts["tokens"] += len(added) * len(column)
+        return edits
+
+    def _attach(self, added: list[str], value: Side) -> Edit:
+        raise NotImplementedError
+
+    def _joined(self, first: Side, second: Side, form: Side) -> Side:
+        """A string keeps its own spacing, which matters to some tokenizers."""
+        if isinstance(form, str):
+            return " ".join(part if isinstance(part, str) else " ".join(part) for part in (first, second) if part)
+        return tokens_of(first) + tokens_of(second)
+
+
+@registry.register_processor("prefix")
+class PrefixProcessor(Affix):
+    """Puts fixed tokens before `src` and `tgt`, and shifts `align`."""
+
+    @dataclass
+    class Params:
+        src_prefix: str = param("Tokens to put before `src`, with spaces between them.", "")
+        tgt_prefix: str = param("Tokens to put before `tgt`, with spaces between them.", "")
+
+    kind = "prefix"
+
+    def _attach(self, added: list[str], value: Side) -> Edit:
+        return Edit(self._joined(added, value, value), _shifted(value, len(added)))
+
+    def reverse(self, prediction: Side, side: str = "tgt") -> Side:
+        """The prediction without the prefix, if it starts with it."""
+        added, tokens = self._tokens(side), tokens_of(prediction)
+        if not added or tokens[: len(added)] != added:
+            return prediction
+        if not isinstance(prediction, str):
+            return tokens[len(added) :]
+        for token in added:
+            prediction = prediction.partition(token)[2]
+        return prediction.lstrip()
+
+
+def _shifted(value: Side, by: int) -> Moves:
+    length = len(tokens_of(value))
+    yield from zip(range(length), range(by, by + length), strict=True)
+
+
+@registry.register_processor("suffix")
+class SuffixProcessor(Affix):
+    """Puts fixed tokens after `src` and `tgt`. `align` stays as it is."""
+
+    @dataclass
+    class Params:
+        src_suffix: str = param("Tokens to put after `src`, with spaces between them.", "")
+        tgt_suffix: str = param("Tokens to put after `tgt`, with spaces between them.", "")
+
+    kind = "suffix"
+    moves_tokens = False
+
+    def _attach(self, added: list[str], value: Side) -> Edit:
+        return Edit(self._joined(value, added, value))
+
+    def reverse(self, prediction: Side, side: str = "tgt") -> Side:
+        """The prediction without the suffix, if it ends with it."""
+        added, tokens = self._tokens(side), tokens_of(prediction)
+        if not added or tokens[-len(added) :] != added:
+            return prediction
+        if not isinstance(prediction, str):
+            return tokens[: -len(added)]
+        for token in reversed(added):
+            prediction = prediction.rpartition(token)[0]
+        return prediction.rstrip()

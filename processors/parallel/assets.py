@@ -1,0 +1,50 @@
+"""The models and token lists that the processors load."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from ...core.errors import ConfigError, config_path
+from ...core.files import PathLike, find_asset
+from ..text.vocabulary import SPECIALS, read_lines
+
+Value = TypeVar("Value")
+
+
+class Loaded(Generic[Value]):
+    """The result of `load(*arguments)`. A pickle holds only the arguments, and loads it again."""
+
+    def __init__(self, load: Callable[..., Value], *arguments: Any) -> None:
+        self._recipe = load, *arguments
+        self.value = load(*arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Loaded, self._recipe
+
+
+def listed_tokens(path: Path, least_count: int = 0) -> list[str]:
+    """The distinct tokens of a file with one on each line, which a tab and its count may follow."""
+    tokens = []
+    for line in filter(None, read_lines(path)):
+        token, _, count = line.partition("\t")
+        if least_count and not count.isdecimal():
+            raise ConfigError(f"a threshold needs a token, a tab and a count on each line, but {path} has {line!r:.60}")
+        if not least_count or int(count) >= least_count:
+            tokens.append(token)
+    return list(dict.fromkeys(tokens))
+
+
+def substitutes(name: str, data_dir: PathLike | None, key: str) -> Loaded[list[str]]:
+    """The tokens that noise may draw, from the file that the param `key` names."""
+    with config_path(key):
+        return Loaded(_ordinary_tokens, find_asset(name, data_dir))
+
+
+def _ordinary_tokens(path: Path) -> list[str]:
+    specials = {*SPECIALS, "<blank>", "<mask>"}
+    tokens = [token for token in listed_tokens(path) if token not in specials]
+    if len(tokens) < 2:
+        raise ConfigError(f"{path} must list at least two tokens besides the special ones")
+    if spaced := next((token for token in tokens if " " in token), None):
+        raise ConfigError(f"{path} has {spaced!r:.60}, but a token has no space. A count comes after a tab.")
+    return tokens

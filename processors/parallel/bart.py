@@ -1,0 +1,184 @@
+"""The noise that BART is trained to undo (Lewis et al., 2020)."""
+
+import math
+from bisect import bisect
+from collections import Counter
+from dataclasses import dataclass
+from itertools import accumulate, chain, pairwise
+from typing import Any, Literal
+
+from ...core.errors import ConfigError
+from ...core.params import param
+from ...core.registry import registry
+from ...core.stage import Stage
+from .assets import substitutes
+from .draws import Dice
+from .noise import Noise, check_mask_token, mask_token_param
+from .sides import Edit, Side, in_form_of, tokens_of
+
+_SPACER, _JOINER = "▁", "￭"
+_STOPS = {form.format(stop) for stop in ".?!" for form in ("{}", _SPACER + "{}", _JOINER + "{}")}
+
+Origins = list[tuple[int, ...]]
+"""For each token, the positions in the input that it stands for."""
+
+
+@registry.register_processor("bart")
+class BartNoiseProcessor(Noise):
+    """In training, shuffles the sentences of `src`, masks, inserts and rotates, in that order. `align` follows."""
+
+    @dataclass
+    class Params:
+        permute_sent_ratio: float = param("The share of the sentences that are shuffled.", 0.0, minimum=0, maximum=1)
+        mask_ratio: float = param("The share of the words or subwords that are masked.", 0.0, minimum=0, maximum=1)
+        insert_ratio: float = param("Masks to insert, per token.", 0.0, minimum=0, maximum=1)
+        rotate_ratio: float = param("The share of the samples that start at a random token.", 0.0, minimum=0, maximum=1)
+        random_ratio: float = param("The share of the masks that are a random token.", 0.0, minimum=0, maximum=1)
+        mask_length: Literal["subword", "word", "span-poisson"] = param("What is masked at a time.", "subword")
+        poisson_lambda: float = param("The mean number of words in a span.", 3.0, minimum=0.1, maximum=100)
+        replace_length: Literal[-1, 0, 1] = param("A span becomes a mask per token (-1), nothing, or one mask.", -1)
+        mask_token: str = mask_token_param()
+        src_vocab: str | None = param("For `random_ratio`: a file with a token on each line.", None)
+
+    noisy_sides = ("src",)
+
+    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        params = self.params
+        check_mask_token(params.mask_token)
+        if params.src_vocab:
+            self._vocab = substitutes(params.src_vocab, self.data_dir, "src_vocab")
+        elif params.random_ratio:
+            raise ConfigError("is required with `random_ratio`, which draws tokens from it", "src_vocab")
+        mean = params.poisson_lambda
+        self._span_odds = list(accumulate(math.exp(k * math.log(mean) - mean - math.lgamma(k + 1)) for k in range(256)))
+
+    def _edit(self, value: Side, side: str, seed: int, counts: Counter[str]) -> Edit | None:
+        params, tokens, dice = self.params, tokens_of(value), Dice(seed)
+        counts["tokens"] += len(tokens)
+        if not tokens:
+            return None
+        origins: Origins = list(zip(range(len(tokens))))
+        if params.permute_sent_ratio and (order := self._sentence_order(tokens, dice)):
+            tokens, origins = [tokens[i] for i in order], [origins[i] for i in order]
+            counts["permuted"] += 1
+        if params.mask_ratio:
+            tokens, origins = self._masked(tokens, origins, dice, counts)
+        if inserted := _share(len(tokens), params.insert_ratio):
+            tokens = tokens.copy()
+            for _ in range(inserted):
+                position = int(dice.random() * (len(tokens) + 1))
+                tokens.insert(position, self._mask(dice))
+                origins.insert(position, ())
+            counts["inserted"] += inserted
+        if params.rotate_ratio and dice.random() < params.rotate_ratio:
+            start = int(dice.random() * len(tokens))
+            tokens, origins = tokens[start:] + tokens[:start], origins[start:] + origins[:start]
+            counts["rotated"] += 1
+        return Edit(in_form_of(value, tokens), ((old, new) for new, olds in enumerate(origins) for old in olds))
+
+    def _sentence_order(self, tokens: list[str], dice: Dice) -> list[int] | None:
+        """The tokens' positions in their new order, or None for a single sentence."""
+        if _STOPS.isdisjoint(tokens[:-1]):
+            return None
+        starts = [i for i in range(1, len(tokens)) if tokens[i - 1] in _STOPS and tokens[i] not in _STOPS]
+        sentences = [range(*bounds) for bounds in pairwise([0, *starts, len(tokens)])]
+        chosen = dice.sample(range(len(sentences)), _share(len(sentences), self.params.permute_sent_ratio))
+        moved = dict(zip(sorted(chosen), chosen, strict=True))
+        order = list(chain.from_iterable(sentences[moved.get(place, place)] for place in range(len(sentences))))
+        return order if starts else None
+
+    def _masked(
+        self, tokens: list[str], origins: Origins, dice: Dice, counts: Counter[str]
+    ) -> tuple[list[str], Origins]:
+        bounds = range(len(tokens) + 1) if self.params.mask_length == "subword" else _word_bounds(tokens)
+        new_tokens: list[str] = []
+        new_origins: Origins = []
+        done = masked = 0
+        for first, last in self._spans(len(bounds) - 1, dice):
+            start, end = bounds[first], bounds[last]
+            new_tokens += tokens[done:start]
+            new_origins += origins[done:start]
+            if self.params.replace_length == -1 and end > start:
+                new_tokens += [self._mask(dice) for _ in range(start, end)]
+                new_origins += origins[start:end]
+            elif self.params.replace_length:
+                new_tokens.append(self._mask(dice))
+                new_origins.append(sum(origins[start:end], ()))
+            done, masked = end, masked + end - start
+        counts["masked"] += masked
+        return new_tokens + tokens[done:], new_origins + origins[done:]
+
+    def _spans(self, words: int, dice: Dice) -> list[tuple[int, int]]:
+        """In order. They never overlap, so exactly the share is masked. An empty one inserts a mask."""
+        budget = _share(words, self.params.mask_ratio)
+        lengths = [1] * budget
+        if self.params.mask_length == "span-poisson":
+            lengths = self._span_lengths(budget, dice)
+        # In a row of the spans and the words that stay, the spans take places at random.
+        places = sorted(dice.positions(words - budget + len(lengths), len(lengths)))
+        spans, shift = [], 0
+        for place, length in zip(places, lengths, strict=True):
+            spans.append((place + shift, place + shift + length))
+            shift += length - 1
+        return spans
+
+    def _span_lengths(self, budget: int, dice: Dice) -> list[int]:
+        lengths, left, empty = [], budget, self._most_empty_spans(budget)
+        while left:
+            length = min(bisect(self._span_odds, dice.random()), left)
+            empty -= not length
+            if length or empty >= 0:
+                lengths.append(length)
+                left -= length
+        if lengths:  # The last was cut to fit.
+            lengths.insert(int(dice.random() * len(lengths)), lengths.pop())
+        return lengths
+
+    def _most_empty_spans(self, budget: int) -> int:
+        """Well above the expected number. Without a limit, no token budget could be kept."""
+        return math.ceil(2 * budget * self._span_odds[0] / self.params.poisson_lambda) + (budget > 0)
+
+    def longest_result(self, length: int) -> int:
+        """The most tokens that it can make of this many."""
+        if self.params.mask_length == "span-poisson" and self.params.replace_length:
+            length += self._most_empty_spans(_share(length, self.params.mask_ratio))
+        return length + _share(length, self.params.insert_ratio)
+
+    def while_measuring(self, stage: Stage, after_noise: bool) -> Stage:
+        return Stage(stage.name, _LongestNoise(self), stage.inputs, stage.outputs) if self.training else stage
+
+    def _mask(self, dice: Dice) -> str:
+        is_random = self.params.random_ratio and dice.random() < self.params.random_ratio
+        return dice.choice(self._vocab.value) if is_random else self.params.mask_token
+
+
+class _LongestNoise(Noise):
+    """Makes `src` as long as the noise could, so that `max_tokens` holds with inserted masks."""
+
+    deterministic = True
+    noisy_sides = ("src",)
+
+    def __init__(self, bart: BartNoiseProcessor) -> None:
+        self._bart = bart
+
+    def _edit(self, value: Side, side: str, seed: int, counts: Counter[str]) -> Edit:
+        tokens = tokens_of(value)
+        added = [self._bart.params.mask_token] * (self._bart.longest_result(len(tokens)) - len(tokens))
+        return Edit(in_form_of(value, tokens + added))
+
+
+def _share(total: int, ratio: float) -> int:
+    """Rounded up. 0.1 of 30 is 3, although the product is a little more in floating point."""
+    return math.ceil(total * ratio - 1e-9)
+
+
+def _word_bounds(tokens: list[str]) -> list[int] | range:
+    """Where each word starts, and the end. Without the marks of subwords, each token is a word."""
+    text, later = "".join(tokens), range(1, len(tokens))
+    if _SPACER in text:
+        return [0, *(i for i in later if tokens[i].startswith(_SPACER)), len(tokens)]
+    if _JOINER in text:
+        inside = {i for i in later if tokens[i].startswith(_JOINER) or tokens[i - 1].endswith(_JOINER)}
+        return [i for i in range(len(tokens) + 1) if i not in inside]
+    return range(len(tokens) + 1)

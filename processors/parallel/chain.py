@@ -1,0 +1,88 @@
+"""A dataset's stages as a whole: checking their order, and undoing them on a prediction."""
+
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+from typing import Any
+
+from ...core.errors import ConfigError, DataError
+from ...core.registry import is_built_in
+from ...core.stage import Stage
+from ..text.vocab import VocabProcessor
+from ..text.vocabulary import Vocab
+from .affixes import Affix
+from .clean import CleanProcessor
+from .noise import UpperCaseProcessor
+from .sides import SIDES, SideProcessor, text_of
+from .subwords import SubwordTokenizer, check_ids, ids_of
+
+
+def check_chain(stages: Sequence[Stage], fields: Iterable[str]) -> None:
+    """Refuse stages that would leave `align` wrong, or that need plain text and would get subwords."""
+    present = set(fields)
+    tokenizers: dict[str, str] = {}
+    for stage in stages:
+        if "align" in present and (problem := _alignment_problem(stage, present)):
+            raise ConfigError(f"{problem}, or leave `align` out of `fields`.", stage.name)
+        keys = _keys_seen(stage, SIDES)
+        if isinstance(stage.processor, CleanProcessor | UpperCaseProcessor | SubwordTokenizer):
+            for source in filter(tokenizers.__contains__, keys):
+                raise ConfigError(
+                    f"needs plain text, but {tokenizers[source]!r} has split {source!r} into subwords", stage.name
+                )
+        if isinstance(stage.processor, SubwordTokenizer):
+            tokenizers |= {target: stage.name for target in keys.values() if target}
+        elif stage.writes is None and not is_built_in(type(stage.processor)):
+            tokenizers.clear()  # It may have joined them again.
+
+
+def _keys_seen(stage: Stage, keys: Iterable[str]) -> dict[str, str | None]:
+    """Of the processor's `keys` that it can see: the sample's key that it reads, and the one that it writes."""
+    inputs = stage.inputs or {key: key for key in keys}
+    return {inputs[key]: stage.outputs.get(key, key) for key in keys if key in inputs}
+
+
+def _alignment_problem(stage: Stage, present: set[str]) -> str | None:
+    if not isinstance(stage.processor, SideProcessor):
+        written = {stage.outputs.get(key, key): key for key in stage.writes or ()}
+        side = next((side for side in SIDES if side in written), None)
+        if side and "align" not in written and is_built_in(type(stage.processor)):
+            advice = f"Send its result elsewhere with `outputs: {{{written[side]}: other_key}}`"
+            return f"rewrites {side!r} without moving the links in 'align'. {advice}"
+        return None
+    sides = _keys_seen(stage, SIDES)
+    writes_align = "align" in _keys_seen(stage, ["align"]).values()
+    if not stage.processor.moves_tokens or not (writes_align or set(SIDES) & set(sides.values())):
+        return None
+    own_keys = all(stage.inputs.get(key, key) == key for key in (*SIDES, "align")) if stage.inputs else True
+    if writes_align and own_keys and all(source == target for source, target in sides.items() if source in present):
+        return None
+    return "moves tokens, but its `inputs` and `outputs` part them from 'align'. Send 'align' the same way as the sides"
+
+
+def reverse_chain(dataset: Any, prediction: Any, field: str = "tgt") -> str:
+    """The plain text of one prediction for `field`: tokens, ids or text, with the dataset's stages undone, last first.
+
+    Ids are those of a tokenizer, or of a `vocab` stage that read the field.
+    """
+    for stage in reversed(dataset.pipeline.stages):
+        processor = stage.processor
+        if isinstance(processor, VocabProcessor):
+            if field in stage.sources([field]) and (ids := ids_of(prediction)) is not None:
+                prediction = _words(ids, processor.vocab)
+        elif hasattr(processor, "reverse"):
+            if isinstance(processor, Affix) and ids_of(prediction) is not None:
+                continue  # An earlier stage made these ids, without the affix.
+            for side in SIDES:
+                if found := [source for source, target in _keys_seen(stage, [side]).items() if target == field]:
+                    prediction, field = processor.reverse(prediction, side), found[0]
+                    break
+    if ids_of(prediction) is not None:
+        raise DataError(f"the prediction is ids, but no stage of this dataset makes ids of {field!r}")
+    return text_of(prediction)
+
+
+def _words(ids: list[int], vocab: Vocab) -> list[str]:
+    """Up to the end token, without padding and the start token."""
+    before_end = list(takewhile(lambda index: index != Vocab.EOS_INDEX, ids))
+    check_ids(before_end, len(vocab))
+    return [vocab.itos[index] for index in before_end if index not in (Vocab.PAD_INDEX, Vocab.SOS_INDEX)]

@@ -1,0 +1,147 @@
+"""Dropping samples by length."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...core.errors import BadSample, ConfigError, DataError
+from ...core.params import param
+from ...core.processor import KEEP, BaseProcessor, Columns, Reads
+from ...core.registry import registry
+from ...core.stage import Stage
+from .sides import in_form_of, tokens_of
+
+_TARGET_MARKS = 2
+"""A target's limit includes the start and end tokens that a model adds."""
+
+
+def length_of(value: Any) -> int:
+    """A string's words, the entries of a list or tensor, or a whole number itself. Else a TypeError."""
+    if isinstance(value, str):
+        return len(tokens_of(value))
+    try:
+        length = len(value) if getattr(value, "ndim", not isinstance(value, int)) else value.__index__()
+    except AttributeError:  # NumPy's floats
+        raise TypeError(f"{value!r} is no whole number") from None
+    if length < 0:
+        raise DataError(f"a length cannot be {length}")
+    return int(length)
+
+
+def _fields_param(word: str) -> Any:
+    return param(f"Field: its {word} length. With this, a side is checked only if its limit is given too.", None)
+
+
+class LengthFilter(BaseProcessor):
+    deterministic = thread_safe = True
+    worth_caching = False
+    writes = ()
+
+    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        fields = self.params.fields or {}
+        for field, limit in fields.items():
+            if limit < 0:
+                raise ConfigError(f"must be at least 0, got {limit}.", "fields", field)
+        self.limits: dict[str, int] = {}
+        for side, marks in (("src", 0), ("tgt", _TARGET_MARKS)):
+            limit = getattr(self.params, key := f"{side}_seq_length")
+            if limit is not None and (not fields or key in self.config):
+                self.limits[side] = limit - marks
+        self.limits |= fields
+        self._optional = {"tgt"} - fields.keys()
+        needed = [field for field in self.limits if field not in self._optional]
+        self.reads: Reads = [*needed, *(("tgt", *needed[:1]) for field in self.limits if field in self._optional)]
+
+    def process_batch(self, columns: Columns) -> Mapping[str, Any]:
+        keep = [True] * columns.size
+        for field, limit in self.limits.items():
+            if field in columns or field not in self._optional:
+                rows = [
+                    row for row, length in self._lengths(columns, field) if keep[row] and self._fails(length, limit)
+                ]
+                for row in rows:
+                    keep[row] = False
+                if rows:
+                    self.count(field, len(rows))
+        return {KEEP: keep}
+
+    def _lengths(self, columns: Columns, field: str) -> list[tuple[int, int]]:
+        column = columns[field]
+        values = column.tolist() if isinstance(column, torch.Tensor) and column.ndim == 1 else column
+        may_lack = field in self._optional
+        try:
+            return [(row, length_of(value)) for row, value in enumerate(values) if value is not None or not may_lack]
+        except TypeError:
+            raise BadSample(
+                f"{field!r} has no length: it must be a text, list, tensor or whole number, not {values[0]!r:.60}",
+                "no length",
+            ) from None
+
+    def _fails(self, length: int, limit: int) -> bool:
+        raise NotImplementedError
+
+    def _greatest_lengths(self) -> dict[str, int]:
+        return {}
+
+    def while_measuring(self, stage: Stage, after_noise: bool) -> Stage:
+        """What runs in place of its `stage` while a loader measures lengths."""
+        keys = stage.inputs or {field: field for field in self.limits}
+        limits = {keys[field]: limit for field, limit in self._greatest_lengths().items() if field in keys}
+        return Stage(stage.name, _LongestKept(limits)) if after_noise else stage
+
+
+@registry.register_processor("filtertoolong")
+class FilterTooLongProcessor(LengthFilter):
+    """Drops a sample whose `src`, `tgt` or any of `fields` is too long."""
+
+    @dataclass
+    class Params:
+        src_seq_length: int | None = param("The most tokens in `src`.", 192, minimum=0)
+        tgt_seq_length: int | None = param("The most in `tgt`, with 2 counted for its start and end.", 192, minimum=2)
+        fields: dict[str, int] | None = _fields_param("greatest")
+
+    def _fails(self, length: int, limit: int) -> bool:
+        return length > limit
+
+    def _greatest_lengths(self) -> dict[str, int]:
+        return self.limits
+
+
+@registry.register_processor("filtertooshort")
+class FilterTooShortProcessor(LengthFilter):
+    """Drops a sample whose `src`, `tgt` or any of `fields` is too short."""
+
+    @dataclass
+    class Params:
+        src_seq_length: int | None = param("The fewest tokens in `src`.", 48, minimum=0)
+        tgt_seq_length: int | None = param("The fewest in `tgt`, with 2 counted for its start and end.", 48, minimum=0)
+        fields: dict[str, int] | None = _fields_param("least")
+
+    def _fails(self, length: int, limit: int) -> bool:
+        return length < limit
+
+
+class _LongestKept(BaseProcessor):
+    """Noise may carry any sample past a filter, so each is planned for, at the greatest length that could pass."""
+
+    deterministic = True
+
+    def __init__(self, limits: dict[str, int]) -> None:
+        self._limits = limits
+
+    def __call__(self, item: Any, *args: Any, **kwargs: Any) -> Any:
+        cut = {
+            field: _cut(value, limit)
+            for field, limit in self._limits.items()
+            if (value := item.get(field)) is not None and length_of(value) > limit
+        }
+        return cut | {"align": ""} if cut and "align" in item else cut
+
+
+def _cut(value: Any, length: int) -> Any:
+    if isinstance(value, str):
+        return in_form_of(value, tokens_of(value)[:length])
+    return value[:length] if getattr(value, "ndim", not isinstance(value, int)) else length

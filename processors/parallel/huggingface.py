@@ -1,0 +1,75 @@
+"""Subwords and their ids from a Hugging Face tokenizer."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...core.errors import ConfigError, DataError, config_path
+from ...core.files import asset_places, first_existing
+from ...core.params import param
+from ...core.registry import registry
+from ..transformer.loading import find_tokenizer, read_tokenizer
+from .assets import Loaded
+from .sides import Edit, Side, text_of
+from .subwords import Span, SubwordTokenizer, check_ids, count_split, piece_moves
+
+
+@registry.register_processor("huggingface_tokenize")
+class HuggingFaceTokenizeProcessor(SubwordTokenizer):
+    """Splits `src` and `tgt` into tokens, with lists of their ids in `src_ids` and `tgt_ids`. `align` follows."""
+
+    @dataclass
+    class Params:
+        path: str | None = param("A tokenizer.json, or its folder. It comes before `huggingface_model`.", None)
+        huggingface_model: str | None = param("The name of a model on the Hugging Face Hub.", None)
+        max_length: int | None = param("Each side is cut to this many, special tokens included.", None, minimum=1)
+
+    deterministic = True
+    writes_ids = True
+
+    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        params = self.params
+        if not (params.path or params.huggingface_model):
+            raise ConfigError("needs `path` or `huggingface_model`")
+        with config_path("path" if params.path else "huggingface_model"):
+            name = params.huggingface_model
+            if params.path:  # A misspelt path must not be taken for a name on the Hub.
+                name = first_existing(asset_places(params.path, self.data_dir), folders_too=True)
+            self._tokenizer = Loaded(_read, find_tokenizer(name, self.data_dir), params.max_length)
+        added = self._tokenizer.value.num_special_tokens_to_add(False)
+        if params.max_length is not None and params.max_length <= added:
+            raise ConfigError(f"leaves no room beside the {added} special tokens", "max_length")
+
+    def _edit(self, value: Side, side: str, seed: int, counts: Counter[str]) -> Edit:
+        # One text at a time starts no threads, which a later fork would lose.
+        encoding = self._tokenizer.value.encode(text_of(value))
+        tokens = encoding.tokens
+        count_split(value, tokens, counts)
+        return Edit(tokens, piece_moves(value, _spans(encoding)), encoding.ids)
+
+    def _decode_pieces(self, pieces: list[str], side: str) -> str:
+        ids = list(map(self._tokenizer.value.token_to_id, pieces))
+        if None in ids:
+            raise DataError(f"the prediction has {pieces[ids.index(None)]!r}, which is no token of this tokenizer")
+        return self._decode_ids(ids, side)
+
+    def _decode_ids(self, ids: list[int], side: str) -> str:
+        check_ids(ids, self._tokenizer.value.get_vocab_size())
+        return self._tokenizer.value.decode(ids)
+
+
+def _spans(encoding: Any) -> Iterator[Span | None]:
+    for span, sequence in zip(encoding.offsets, encoding.sequence_ids, strict=True):
+        yield None if sequence is None else span
+
+
+def _read(file: Path, max_length: int | None) -> Any:
+    tokenizer = read_tokenizer(file)
+    if getattr(tokenizer.model, "dropout", None):  # Its draws cannot be seeded.
+        tokenizer.model.dropout = None
+    if max_length is not None and max_length > tokenizer.num_special_tokens_to_add(False):
+        tokenizer.enable_truncation(max_length)
+    return tokenizer

@@ -1,0 +1,173 @@
+"""Noise for training: upper case, and dropped, masked or swapped tokens."""
+
+import math
+import unicodedata
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import regex
+
+from ...core.errors import ConfigError
+from ...core.params import param
+from ...core.registry import registry
+from .alignment import Moves
+from .assets import substitutes
+from .draws import Dice
+from .sides import SIDES, Edit, Side, SideProcessor, in_form_of, tokens_of
+
+# Only on capitals: in scripts without case, such marks are vowels and the like.
+_ACCENTS = regex.compile(r"(?<=\p{Lu})\p{Mn}+")
+
+Change = tuple[list[str], Moves | None]
+
+
+class Noise(SideProcessor):
+    """Changes each side on its own, and nothing outside training."""
+
+    noisy_sides: ClassVar[tuple[str, ...]] = SIDES
+
+    @property
+    def deterministic(self) -> bool:  # type: ignore[override]
+        return not self.training
+
+    def _works_on(self, side: str) -> bool:
+        return self.training and side in self.noisy_sides
+
+
+@registry.register_processor("uppercase")
+class UpperCaseProcessor(Noise):
+    """In training, writes `src` and `tgt` of some samples in capitals without accents."""
+
+    @dataclass
+    class Params:
+        upper_corpus_ratio: float = param("The share of the samples.", 0.01, minimum=0, maximum=1)
+
+    moves_tokens = False
+
+    def _edit(self, value: Side, side: str, seed: int, counts: Counter[str]) -> Edit | None:
+        if Dice(seed).random() >= self.params.upper_corpus_ratio:  # The same draw on both sides.
+            return None
+        counts["samples"] += side == "src"
+        return Edit(_capitals(value) if isinstance(value, str) else list(map(_capitals, tokens_of(value))))
+
+
+def _capitals(text: str) -> str:
+    return unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFD", text.upper())))
+
+
+class TokenNoise(Noise):
+    """Of n tokens, picks k from 0 to n - 1 with weight exp(-k * temperature), and changes k of them."""
+
+    counter: ClassVar[str]
+
+    def _edit(self, value: Side, side: str, seed: int, counts: Counter[str]) -> Edit | None:
+        tokens, dice = tokens_of(value), Dice(seed, side)
+        amount = _how_many(len(tokens), self._temperature(), dice.random())
+        counts["tokens"] += len(tokens)
+        if not amount:
+            return None
+        counts[self.counter] += amount
+        changed, moves = self._change(tokens, dice.positions(len(tokens), amount), side, dice)
+        return Edit(in_form_of(value, changed), moves)
+
+    def _temperature(self) -> float:
+        raise NotImplementedError
+
+    def _change(self, tokens: list[str], chosen: set[int], side: str, dice: Dice) -> Change:
+        raise NotImplementedError
+
+
+def _how_many(length: int, temperature: float, uniform: float) -> int:
+    """The inverse of the distribution function of that cut-off geometric law."""
+    if length < 2 or not temperature:
+        return int(uniform * length)
+    return min(int(math.log1p(uniform * math.expm1(-temperature * length)) / -temperature), length - 1)
+
+
+def _temperature_param(verb: str) -> Any:
+    return param(f"The higher it is, the fewer tokens are {verb}: about 0.6 a side at 1.", 1.0, minimum=0)
+
+
+def mask_token_param() -> Any:
+    return param("The token that stands for a masked one.", "<mask>")
+
+
+def check_mask_token(token: str) -> None:
+    if tokens_of(token) != [token]:
+        raise ConfigError(f"must be one token, without spaces, got {token!r}", "mask_token")
+
+
+@registry.register_processor("tokendrop")
+class TokenDropProcessor(TokenNoise):
+    """In training, removes a few tokens from `src` and `tgt`, and their links from `align`."""
+
+    @dataclass
+    class Params:
+        tokendrop_temperature: float = _temperature_param("dropped")
+
+    counter = "dropped"
+
+    def _temperature(self) -> float:
+        return self.params.tokendrop_temperature
+
+    def _change(self, tokens: list[str], chosen: set[int], side: str, dice: Dice) -> Change:
+        kept = [position for position in range(len(tokens)) if position not in chosen]
+        return [tokens[position] for position in kept], zip(kept, range(len(kept)), strict=True)
+
+
+@registry.register_processor("tokenmask")
+class TokenMaskProcessor(TokenNoise):
+    """In training, replaces a few tokens of `src` with a mask."""
+
+    @dataclass
+    class Params:
+        tokenmask_temperature: float = _temperature_param("masked")
+        mask_token: str = mask_token_param()
+
+    counter = "masked"
+    noisy_sides = ("src",)
+    moves_tokens = False
+
+    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        check_mask_token(self.params.mask_token)
+
+    def _temperature(self) -> float:
+        return self.params.tokenmask_temperature
+
+    def _change(self, tokens: list[str], chosen: set[int], side: str, dice: Dice) -> Change:
+        changed = tokens.copy()
+        for position in chosen:
+            changed[position] = self.params.mask_token
+        return changed, None
+
+
+@registry.register_processor("switchout")
+class SwitchOutProcessor(TokenNoise):
+    """In training, replaces a few tokens of `src` and `tgt` with other tokens of the vocabulary."""
+
+    @dataclass
+    class Params:
+        switchout_temperature: float = _temperature_param("replaced")
+        src_vocab: str = param("The tokens to draw from: a file with one on each line.")
+        tgt_vocab: str | None = param("The same for `tgt`, if it has its own.", None)
+
+    counter = "switched"
+    moves_tokens = False
+
+    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        self._vocabs = dict.fromkeys(SIDES, substitutes(self.params.src_vocab, self.data_dir, "src_vocab"))
+        if self.params.tgt_vocab:
+            self._vocabs["tgt"] = substitutes(self.params.tgt_vocab, self.data_dir, "tgt_vocab")
+
+    def _temperature(self) -> float:
+        return self.params.switchout_temperature
+
+    def _change(self, tokens: list[str], chosen: set[int], side: str, dice: Dice) -> Change:
+        changed = tokens.copy()
+        for position in sorted(chosen):
+            while changed[position] == tokens[position]:
+                changed[position] = dice.choice(self._vocabs[side].value)
+        return changed, None

@@ -1,0 +1,138 @@
+"""Subwords from a SentencePiece model."""
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ...core.errors import ConfigError, config_path
+from ...core.extras import import_extra
+from ...core.files import find_asset
+from ...core.params import param
+from ...core.registry import registry
+from .assets import Loaded, listed_tokens
+from .draws import Dice
+from .sides import SIDES, Edit, Side, text_of
+from .subwords import Span, SubwordTokenizer, check_ids, count_split, piece_moves
+
+_END = "</s>"
+
+_seed_lock = threading.Lock()
+"""The library has one seed for the whole process."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_seed_lock.acquire, after_in_parent=_seed_lock.release, after_in_child=_seed_lock.release
+    )
+
+
+def _nbest_param(side: str) -> Any:
+    return param(f"In training, `{side}` is drawn from this many best splits; -1 is all.", 1, minimum=-1, maximum=512)
+
+
+def _alpha_param(side: str) -> Any:
+    return param(f"For that draw on `{side}`: the smoothing of a unigram model, or BPE's dropout.", 0.0, minimum=0)
+
+
+@registry.register_processor("sentencepiece")
+class SentencePieceProcessor(SubwordTokenizer):
+    """Splits `src` and `tgt` into the pieces of a SentencePiece model. `align` follows."""
+
+    @dataclass
+    class Params:
+        src_subword_model: str = param("The model file for `src`.")
+        tgt_subword_model: str | None = param("The model file for `tgt`, if it has its own.", None)
+        src_subword_nbest: int = _nbest_param("src")
+        tgt_subword_nbest: int = _nbest_param("tgt")
+        src_subword_alpha: float = _alpha_param("src")
+        tgt_subword_alpha: float = _alpha_param("tgt")
+        src_subword_vocab: str | None = param("The only pieces for `src`: lines of a piece, a tab and a count.", None)
+        tgt_subword_vocab: str | None = param("The only pieces for `tgt`, likewise.", None)
+        src_vocab_threshold: int = param("The least count in `src_subword_vocab`.", 0, minimum=0)
+        tgt_vocab_threshold: int = param("The least count in `tgt_subword_vocab`.", 0, minimum=0)
+
+    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        self._models = {side: self._load(side) for side in SIDES}
+
+    def _setting(self, side: str, name: str) -> Any:
+        return getattr(self.params, f"{side}_{name}")
+
+    def _load(self, side: str) -> Loaded[Any]:
+        vocab, threshold = self._setting(side, "subword_vocab"), self._setting(side, "vocab_threshold")
+        if threshold and not vocab:
+            raise ConfigError(f"is required with `{side}_vocab_threshold`", f"{side}_subword_vocab")
+        vocab_file = find_asset(vocab, self.data_dir, f"{side}_subword_vocab") if vocab else None
+        name = self._setting(side, "subword_model") or self.params.src_subword_model
+        model_file = find_asset(name, self.data_dir, f"{side}_subword_model")
+        with config_path(f"{side}_subword_vocab" if vocab else f"{side}_subword_model"):
+            return Loaded(_read_model, model_file, vocab_file, threshold)
+
+    def _samples(self, side: str) -> bool:
+        return self.training and self._setting(side, "subword_nbest") not in (0, 1)
+
+    @property
+    def deterministic(self) -> bool:  # type: ignore[override]
+        return not any(map(self._samples, SIDES))
+
+    def _edit(self, value: Side, side: str, seed: int, counts: Counter[str]) -> Edit:
+        text = text_of(value)
+        pieces: list[str] = []
+        for number, part in enumerate(text.split(_END)):
+            pieces += [_END] * (number > 0) + self._encode(part, side, seed + number, str)
+        count_split(value, pieces, counts)
+        return Edit(pieces, piece_moves(value, self._spans(text, side, seed)))
+
+    def _spans(self, text: str, side: str, seed: int) -> Iterator[Span]:
+        """Of the same pieces. They cost more than the pieces do, and only an alignment asks for them."""
+        offset = 0
+        for number, part in enumerate(text.split(_END)):
+            if number:
+                yield offset - len(_END), offset
+            spans = self._encode(part, side, seed + number, "offset_mapping")["offsets"]
+            yield from ((start + offset, end + offset) for start, end in spans) if offset else spans
+            offset += len(part) + len(_END)
+
+    def _encode(self, text: str, side: str, seed: int, form: Any) -> Any:
+        model = self._models[side].value
+        if not self._samples(side):
+            return model.encode(text, out_type=form)
+        nbest, alpha = self._setting(side, "subword_nbest"), self._setting(side, "subword_alpha")
+        with _seed_lock:
+            _library().set_random_generator_seed(Dice(seed, side).getrandbits(31))
+            return model.encode(text, out_type=form, enable_sampling=True, nbest_size=nbest, alpha=alpha)
+
+    def _decode_pieces(self, pieces: list[str], side: str) -> str:
+        """The library would delete an end token."""
+        runs = groupby(pieces, _END.__eq__)
+        return " ".join(" ".join(run) if ends else self._models[side].value.decode(list(run)) for ends, run in runs)
+
+    def _decode_ids(self, ids: list[int], side: str) -> str:
+        model = self._models[side].value
+        check_ids(ids, model.vocab_size())
+        return model.decode(ids)
+
+
+def _library(module: str = "sentencepiece") -> ModuleType:
+    return import_extra(module, "sentencepiece", "The processor `sentencepiece`")
+
+
+def _read_model(file: Path, vocab_file: Path | None, threshold: int) -> Any:
+    try:
+        model = _library().SentencePieceProcessor(model_file=str(file))
+    except (RuntimeError, OSError) as error:
+        raise ConfigError(f"{file} is no SentencePiece model: {error}") from None
+    if vocab_file is None:
+        return model
+    allowed = set(listed_tokens(vocab_file, threshold))
+    _library("google.protobuf")
+    description = _library("sentencepiece.sentencepiece_model_pb2").ModelProto.FromString(file.read_bytes())
+    for entry in description.pieces:
+        # Single characters stay, so that every word can still be spelt.
+        if entry.type == entry.NORMAL and len(entry.piece) > 1 and entry.piece not in allowed:
+            entry.type = entry.UNUSED
+    return _library().SentencePieceProcessor(model_proto=description.SerializeToString())

@@ -1,0 +1,121 @@
+"""The sides of a sample, `src` and `tgt`, and the base of the processors that rewrite them."""
+
+import copy
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from ...core.errors import BadSample, DataError
+from ...core.processor import BaseProcessor, Columns, Reads
+from ...core.stage import Stage
+from .alignment import Moves, realigned
+from .draws import sample_seeds
+
+SIDES = ("src", "tgt")
+Side = str | Sequence[str]
+
+WORD = re.compile(r"[^ \t\n\r\f\v]+")
+"""A no-break space is part of a word, as it is for the tools that write alignments."""
+
+
+def tokens_of(side: Any) -> list[str]:
+    """A string's words, or a list's tokens. The result may be the sample's own list."""
+    if isinstance(side, str):
+        # The only printable white space is the plain space.
+        return side.split() if side.isprintable() else WORD.findall(side)
+    if isinstance(side, list | tuple) and all(issubclass(kind, str) for kind in set(map(type, side))):
+        return side if isinstance(side, list) else list(side)
+    raise BadSample(f"a side must be a string or a list of strings, not {side!r:.80}", "bad text")
+
+
+def text_of(side: Any) -> str:
+    return side if isinstance(side, str) else " ".join(tokens_of(side))
+
+
+def in_form_of(side: Side | None, tokens: list[str]) -> Side:
+    return " ".join(tokens) if isinstance(side, str) else tokens
+
+
+def sides_in(columns: Columns) -> dict[str, Any]:
+    return {"src": columns["src"]} | ({"tgt": columns["tgt"]} if "tgt" in columns else {})
+
+
+class Edit(NamedTuple):
+    """What became of one side."""
+
+    value: Side
+    moves: Moves | None = None
+    """None if each token kept its place. It may be lazy, since only an alignment needs it."""
+    ids: list[int] | None = None
+
+
+class SideProcessor(BaseProcessor):
+    """Rewrites `src`, and `tgt` and `align` where a sample has them. So which keys it writes is not declared."""
+
+    thread_safe = True
+    worth_caching = False
+    reads: Reads = ("src", ("tgt", "src"), ("align", "src"))
+    moves_tokens: ClassVar[bool] = True
+    """False if every token keeps its position."""
+    writes_ids: ClassVar[bool] = False
+
+    def process_batch(self, columns: Columns) -> Mapping[str, Any]:
+        sides = sides_in(columns)
+        seeds = [0] * columns.size if self.deterministic else sample_seeds(columns)
+        counts: Counter[str] = Counter()
+        edits = self._edit_columns(sides, seeds, counts)
+        result = dict(sides)
+        for side, column in edits.items():
+            if self.writes_ids:
+                result[f"{side}_ids"] = [edit and edit.ids for edit in column]
+            elif f"{side}_ids" in columns:
+                raise DataError(
+                    f"changing `{side}` would leave `{side}_ids` as it is. Move this stage before the one that "
+                    f"writes `{side}_ids`, or discard that key with `outputs: {{{side}_ids: null}}`."
+                )
+            before = sides.get(side, [None] * columns.size)
+            result[side] = [old if edit is None else edit.value for old, edit in zip(before, column, strict=True)]
+        if "align" in columns:
+            result["align"] = [
+                None if alignment is None else _follow(alignment, sides, edits, row)
+                for row, alignment in enumerate(columns["align"])
+            ]
+        for name, amount in counts.items():
+            self.count(name, amount)
+        return result
+
+    def _edit_columns(
+        self, sides: dict[str, Any], seeds: list[int], counts: Counter[str]
+    ) -> dict[str, list[Edit | None]]:
+        """For each side that it works on, an edit per sample, or None for no change."""
+        return {
+            side: [
+                None if value is None and side == "tgt" else self._edit(value, side, seed, counts)
+                for value, seed in zip(column, seeds, strict=True)
+            ]
+            for side, column in sides.items()
+            if self._works_on(side)
+        }
+
+    def _works_on(self, side: str) -> bool:
+        return True
+
+    def _edit(self, value: Side, side: str, seed: int, counts: Counter[str]) -> Edit | None:
+        raise NotImplementedError
+
+    def while_measuring(self, stage: Stage, after_noise: bool) -> Stage:
+        """What runs in place of its `stage` while a loader measures lengths: the same, without the random part."""
+        steady = copy.copy(self)
+        steady.training = False
+        return Stage(stage.name, steady, stage.inputs, stage.outputs)
+
+
+def _follow(alignment: Any, sides: dict[str, Any], edits: dict[str, list[Edit | None]], row: int) -> Any:
+    lengths = {side: len(tokens_of(column[row])) for side, column in sides.items() if column[row] is not None}
+    moves = {
+        side: edit.moves
+        for side, column in edits.items()
+        if side in lengths and (edit := column[row]) and edit.moves is not None
+    }
+    return realigned(alignment, lengths, moves)
