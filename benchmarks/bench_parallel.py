@@ -1,9 +1,10 @@
 """Each processor for parallel text, and each batch processor, through a loader on one core."""
 
+from itertools import chain
+
 import sentencepiece
 import torch
 from harness import Row, dataset_from, race, ratio_row, spec
-from image_peers import Mapped
 from tokenizers import BertWordPieceTokenizer
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 from torchvision.transforms import v2
@@ -23,9 +24,10 @@ def text_processors(setting, files):
     tokenizer.train(files, vocab_size=4000, show_progress=False)
     tokenizer.save(str(scratch / "tokenizer.json"))
     model, languages = str(scratch / "pieces.model"), str(setting.data / "vectors" / "lid.176.ftz")
+    pieces = sentencepiece.SentencePieceProcessor(model)
     sampling = {"src_subword_nbest": -1, "tgt_subword_nbest": -1, "src_subword_alpha": 0.1, "tgt_subword_alpha": 0.1}
     spans = {"mask_ratio": 0.3, "mask_length": "span-poisson", "replace_length": 1}
-    return {
+    processors = {
         "`filtertoolong`": spec("filtertoolong", src_seq_length=50, tgt_seq_length=50),
         "`filtertooshort`": spec("filtertooshort", src_seq_length=5, tgt_seq_length=5),
         "`prefix`": spec("prefix", src_prefix="<de>", tgt_prefix="<go>"),
@@ -40,11 +42,10 @@ def text_processors(setting, files):
         "`sentencepiece`": spec("sentencepiece", src_subword_model=model),
         "`sentencepiece`, sampled": spec("sentencepiece", src_subword_model=model, **sampling),
         "`huggingface_tokenize`": spec("huggingface_tokenize", path=str(scratch / "tokenizer.json")),
-    }, {
-        "`sentencepiece`": lambda text, model=sentencepiece.SentencePieceProcessor(model): model.encode(
-            text, out_type=str
-        ),
-        "`huggingface_tokenize`": lambda text: ((encoding := tokenizer.encode(text)).tokens, encoding.ids),
+    }
+    return processors, {
+        "`sentencepiece`": lambda texts: pieces.encode(texts, out_type=str, num_threads=1),
+        "`huggingface_tokenize`": lambda texts: [(each.tokens, each.ids) for each in map(tokenizer.encode, texts)],
     }
 
 
@@ -58,10 +59,11 @@ def text_rows(setting):
             for name, files in (("plain", SIDES), ("aligned", SIDES | {"align": "val.en-de.talp"}))
         }
         if encode := libraries.get(work):
-            encoded = Mapped(pairs, lambda pair, encode=encode: list(map(encode, pair)))
-            contenders["peer"] = DataLoader(encoded, BATCH, collate_fn=list)
+            contenders["peer"] = DataLoader(
+                pairs, BATCH, collate_fn=lambda batch, encode=encode: encode([*chain(*batch)])
+            )
         speeds, _ = race(contenders, len(pairs), setting.rounds)
-        row = ratio_row(work, speeds["plain"], "the library", speeds["peer"], None) if encode else Row(work, "")
+        row = ratio_row(work, speeds["plain"], "the library alone", speeds["peer"], None) if encode else Row(work, "")
         row.ours = f"{speeds['plain']:,.0f}/s; {speeds['aligned']:,.0f}/s with `align`"
         yield row
 

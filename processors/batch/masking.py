@@ -1,8 +1,10 @@
 """Hiding random parts of a tensor, for a model to fill in."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from ...core.build import BatchProcessor
@@ -51,10 +53,11 @@ class MaskTensorProcessor(BatchProcessor):
         for axis, size in reversed(list(enumerate(sizes))):
             if 1 < size < values.shape[axis]:
                 mask = mask.repeat_interleave(size, axis).narrow(axis, 0, values.shape[axis])
-        mask = (mask if real.all() else mask & real).to(values.device).expand(values.shape).contiguous()
+        mask = mask if real.all() else mask & real
+        self.count("masked", _entries(mask, values))
+        self.count("entries", _entries(real, values))
+        mask = mask.to(values.device).expand(values.shape).contiguous()
         masked = torch.where(mask, values.new_tensor(self.params.value), values, out=result_like(values))
-        self.count("masked", int(mask.count_nonzero()))
-        self.count("entries", int(real.sum()) * (values.numel() // max(real.numel(), 1)))
         return {"masked": masked, "mask": mask}
 
     def _block_sizes(self, key: str, values: torch.Tensor) -> list[int]:
@@ -81,12 +84,20 @@ class MaskTensorProcessor(BatchProcessor):
     def _blocks(self, shape: torch.Size, sizes: list[int], real: torch.Tensor) -> torch.Tensor:
         """Which blocks are masked: at least one, so that a loss over them is never the mean of nothing."""
         grid = [-(-length // size) for length, size in zip(shape, sizes, strict=True)]
-        scores = torch.rand(grid, generator=self.generator(), device="cpu")
+        seed = int(torch.randint(1 << 62, (), generator=self.generator(), device="cpu"))
+        # NumPy's raw bits come several times faster than torch.rand's floats.
+        bits, size = np.random.SFC64(seed), math.prod(grid)
+        scores = bits.random_raw((size + 1) // 2).view(np.uint32)[:size].reshape(grid)
+        chosen = torch.from_numpy(scores < round(self.params.probability * 2**32))
         if not real.all():
             if self.params.length_field:  # A block counts if any of it is real.
                 real = torch.stack([part.any(1) for part in real.split(sizes[1], 1)], 1)
-            scores.masked_fill_(~real, 1)
-        chosen = scores < self.params.probability
-        if self.params.probability and real.any() and scores.numel() and not chosen.any():
-            chosen.view(-1)[scores.argmin()] = True
+            chosen &= real
+        if self.params.probability and not chosen.numpy().any() and len(options := real.expand(grid).nonzero()):
+            chosen[tuple(options[int(bits.random_raw()) % len(options)])] = True
         return chosen
+
+
+def _entries(mask: torch.Tensor, values: torch.Tensor) -> int:
+    """How many of the values lie under a mask that broadcasts over them."""
+    return int(np.count_nonzero(mask.numpy())) * (values.numel() // max(mask.numel(), 1))

@@ -2,12 +2,12 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from ...core.params import param
+from ...core.processor import Columns
 from ...core.registry import registry
-from .alignment import Moves
-from .sides import SIDES, Edit, Side, SideProcessor, in_form_of, tokens_of
+from .sides import SIDES, Edit, Edits, Side, SideProcessor, in_form_of, tokens_of
 
 
 class Affix(SideProcessor):
@@ -17,17 +17,15 @@ class Affix(SideProcessor):
     def _tokens(self, side: str) -> list[str]:
         return tokens_of(getattr(self.params, f"{side}_{self.kind}"))
 
-    def _edit_columns(
-        self, sides: dict[str, Any], seeds: list[int], counts: Counter[str]
-    ) -> dict[str, list[Edit | None]]:
-        edits: dict[str, list[Edit | None]] = {}
+    def _edit_columns(self, columns: Columns, seeds: list[int], counts: Counter[str]) -> Edits:
+        edits: Edits = {}
         for side in SIDES:
             if added := self._tokens(side):
                 # A side that is absent is made, so that a prefix can start the decoding.
-                column = sides.get(side, [None] * len(seeds))
+                column = columns.get(side, [None] * columns.size)
                 edits[side] = [
                     Edit(in_form_of(source, added.copy())) if value is None else self._attach(added, value)
-                    for value, source in zip(column, sides["src"], strict=True)
+                    for value, source in zip(column, columns["src"], strict=True)
                 ]
                 counts["tokens"] += len(added) * len(column)
         return edits
@@ -54,7 +52,9 @@ class PrefixProcessor(Affix):
     kind = "prefix"
 
     def _attach(self, added: list[str], value: Side) -> Edit:
-        return Edit(self._joined(added, value, value), _shifted(value, len(added)))
+        return Edit(
+            self._joined(added, value, value), lambda: list(zip(range(len(added), len(added) + len(tokens_of(value)))))
+        )
 
     def reverse(self, prediction: Side, side: str = "tgt") -> Side:
         """The prediction without the prefix, if it starts with it."""
@@ -66,11 +66,6 @@ class PrefixProcessor(Affix):
         for token in added:
             prediction = prediction.partition(token)[2]
         return prediction.lstrip()
-
-
-def _shifted(value: Side, by: int) -> Moves:
-    length = len(tokens_of(value))
-    yield from zip(range(length), range(by, by + length), strict=True)
 
 
 @registry.register_processor("suffix")

@@ -2,30 +2,42 @@
 
 import operator
 import re
-from collections.abc import Iterable
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ...core.errors import BadSample
 
 Link = tuple[int, int]
-Moves = Iterable[tuple[int, int]]
-"""Pairs of a token's old position and a new one. A token that is gone has none, and one that is split has several."""
+Places = Sequence[Sequence[int]]
+"""For each old token, its new positions: none if it is gone, and several if it is split."""
+Moves = Callable[[], Places]
+"""Called only for a sample that has an alignment."""
 
 _LINK = re.compile(r"([0-9]+)-([0-9]+)")
 _CAUSE = "bad alignment"
 
 
-@lru_cache(maxsize=1 << 16)
-def _parsed(text: str) -> Link:
+def _parse(text: str) -> Link:
     if not (match := _LINK.fullmatch(text)):
         raise BadSample(f"the alignment has {text!r:.40}, which is no link such as 0-1", _CAUSE)
     return int(match[1]), int(match[2])
 
 
-@lru_cache(maxsize=1 << 16)
-def _written(link: Link) -> str:
-    return f"{link[0]}-{link[1]}"
+class _Memo(dict[Any, Any]):
+    """A corpus uses the same few thousand links over and over. A plain dict finds them faster than `lru_cache`."""
+
+    def __init__(self, compute: Callable[[Any], Any]) -> None:
+        self._compute = compute
+
+    def __missing__(self, key: Any) -> Any:
+        if len(self) > 1 << 16:
+            self.clear()
+        self[key] = value = self._compute(key)
+        return value
+
+
+_parsed = _Memo(_parse).__getitem__
+_written = _Memo(lambda link: f"{link[0]}-{link[1]}").__getitem__
 
 
 def _links(alignment: Any) -> list[Link]:
@@ -50,18 +62,23 @@ def realigned(alignment: Any, lengths: dict[str, int], moves: dict[str, Moves]) 
             )
     if not moves:
         return alignment
-    if "src" in moves:
-        places = _places(moves["src"], lengths["src"])
-        links = [(new, target) for source, target in links for new in places[source]]
-    if "tgt" in moves:
-        places = _places(moves["tgt"], lengths["tgt"])
-        links = [(source, new) for source, target in links for new in places[target]]
+    if len(moves) == 2:
+        sources, targets = moves["src"](), moves["tgt"]()
+        links = [(new, other) for source, target in links for new in sources[source] for other in targets[target]]
+    elif "src" in moves:
+        sources = moves["src"]()
+        links = [(new, target) for source, target in links for new in sources[source]]
+    else:
+        targets = moves["tgt"]()
+        links = [(source, new) for source, target in links for new in targets[target]]
     distinct = dict.fromkeys(links)
     return " ".join(map(_written, distinct)) if isinstance(alignment, str) else list(distinct)
 
 
-def _places(moves: Moves, length: int) -> list[tuple[int, ...]]:
+def places_from(origins: Iterable[Iterable[int]], length: int) -> Places:
+    """From the old positions that each new token stands for."""
     places: list[tuple[int, ...]] = [()] * length
-    for old, new in moves:
-        places[old] += (new,)
+    for new, olds in enumerate(origins):
+        for old in olds:
+            places[old] += (new,)
     return places

@@ -4,6 +4,7 @@ import math
 from bisect import bisect
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, chain, pairwise
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ from ...core.errors import ConfigError
 from ...core.params import param
 from ...core.registry import registry
 from ...core.stage import Stage
+from .alignment import places_from
 from .assets import substitutes
 from .draws import Dice
 from .noise import Noise, check_mask_token, mask_token_param
@@ -55,7 +57,7 @@ class BartNoiseProcessor(Noise):
 
     def _edit(self, value: Side, side: str, seed: int, counts: Counter[str]) -> Edit | None:
         params, tokens, dice = self.params, tokens_of(value), Dice(seed)
-        counts["tokens"] += len(tokens)
+        counts["tokens"] += (length := len(tokens))
         if not tokens:
             return None
         origins: Origins = list(zip(range(len(tokens))))
@@ -75,7 +77,7 @@ class BartNoiseProcessor(Noise):
             start = int(dice.random() * len(tokens))
             tokens, origins = tokens[start:] + tokens[:start], origins[start:] + origins[:start]
             counts["rotated"] += 1
-        return Edit(in_form_of(value, tokens), ((old, new) for new, olds in enumerate(origins) for old in olds))
+        return Edit(in_form_of(value, tokens), partial(places_from, origins, length))
 
     def _sentence_order(self, tokens: list[str], dice: Dice) -> list[int] | None:
         """The tokens' positions in their new order, or None for a single sentence."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import regex
 
 from ...core.errors import ConfigError, config_path, suggest
@@ -82,12 +83,13 @@ class CleanProcessor(BaseProcessor):
             [text_of(source), *(text_of(target) for target in targets if target is not None)]
             for source, *targets in zip(*sides_in(columns).values(), strict=True)
         ]
-        faults = list(map(self._fault, samples))
+        runs = _rows_with_runs(["\n".join(texts) for texts in samples]) if self.params.same_char else set()
+        faults = [self._fault(texts, row in runs) for row, texts in enumerate(samples)]
         for fault, amount in Counter(filter(None, faults)).items():
             self.count(fault, amount)
         return {KEEP: [fault is None for fault in faults]}
 
-    def _fault(self, texts: list[str]) -> str | None:
+    def _fault(self, texts: list[str], may_have_run: bool) -> str | None:
         """The first rule that the sample breaks. The cheap ones come first."""
         params, sides = self.params, list(map(tokens_of, texts))
         if not all(sides):
@@ -103,7 +105,7 @@ class CleanProcessor(BaseProcessor):
                 return "avg_tok"
             if self._wrong_script and not (self._allows_ascii and text.isascii()) and self._wrong_script.search(text):
                 return "scripts"
-            if params.same_char and _SAME_CHARACTER.search(text):
+            if may_have_run and _SAME_CHARACTER.search(text):
                 return "same_char"
             if params.same_word and _repeats_a_phrase(words):
                 return "same_word"
@@ -122,6 +124,14 @@ def _scripts(names: list[str], key: str) -> str:
         except regex.error:
             raise ConfigError(f"{name!r} is no Unicode script, such as Latin, Cyrillic, Han or Common", key) from None
     return "".join(classes)
+
+
+def _rows_with_runs(texts: list[str]) -> set[int]:
+    """Includes all with any character four times running. It spares the others the slow pattern."""
+    characters = np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), np.uint32)
+    same = characters[1:] == characters[:-1]
+    starts = np.flatnonzero(same[:-2] & same[1:-1] & same[2:])
+    return set(np.searchsorted(np.cumsum(list(map(len, texts))), starts, "right").tolist())
 
 
 def _repeats_a_phrase(words: list[str]) -> bool:

@@ -1,8 +1,8 @@
 """Subwords and their ids from a Hugging Face tokenizer."""
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,10 @@ from ...core.files import asset_places, first_existing
 from ...core.params import param
 from ...core.registry import registry
 from ..transformer.loading import find_tokenizer, read_tokenizer
+from .alignment import Places
 from .assets import Loaded
 from .sides import Edit, Side, text_of
-from .subwords import Span, SubwordTokenizer, check_ids, count_split, piece_moves
+from .subwords import SubwordTokenizer, check_ids, count_split, piece_places
 
 
 @registry.register_processor("huggingface_tokenize")
@@ -48,7 +49,7 @@ class HuggingFaceTokenizeProcessor(SubwordTokenizer):
         encoding = self._tokenizer.value.encode(text_of(value))
         tokens = encoding.tokens
         count_split(value, tokens, counts)
-        return Edit(tokens, piece_moves(value, _spans(encoding)), encoding.ids)
+        return Edit(tokens, partial(_places, value, encoding), encoding.ids)
 
     def _decode_pieces(self, pieces: list[str], side: str) -> str:
         ids = list(map(self._tokenizer.value.token_to_id, pieces))
@@ -61,9 +62,11 @@ class HuggingFaceTokenizeProcessor(SubwordTokenizer):
         return self._tokenizer.value.decode(ids)
 
 
-def _spans(encoding: Any) -> Iterator[Span | None]:
-    for span, sequence in zip(encoding.offsets, encoding.sequence_ids, strict=True):
-        yield None if sequence is None else span
+def _places(value: Side, encoding: Any) -> Places:
+    """The special tokens that the tokenizer put around the text belong to no word."""
+    sequences = encoding.sequence_ids
+    first = sequences.index(0) if 0 in sequences else 0
+    return piece_places(value, encoding.offsets[first : first + sequences.count(0)], first)
 
 
 def _read(file: Path, max_length: int | None) -> Any:

@@ -11,7 +11,7 @@ import regex
 from ...core.errors import ConfigError
 from ...core.params import param
 from ...core.registry import registry
-from .alignment import Moves
+from .alignment import Moves, Places
 from .assets import substitutes
 from .draws import Dice
 from .sides import SIDES, Edit, Side, SideProcessor, in_form_of, tokens_of
@@ -112,8 +112,17 @@ class TokenDropProcessor(TokenNoise):
         return self.params.tokendrop_temperature
 
     def _change(self, tokens: list[str], chosen: set[int], side: str, dice: Dice) -> Change:
-        kept = [position for position in range(len(tokens)) if position not in chosen]
-        return [tokens[position] for position in kept], zip(kept, range(len(kept)), strict=True)
+        kept, gone = tokens.copy(), sorted(chosen)
+        for position in reversed(gone):
+            del kept[position]
+
+        def places() -> Places:
+            found: list[tuple[int, ...]] = list(zip(range(len(kept))))
+            for position in gone:
+                found.insert(position, ())
+            return found
+
+        return kept, places
 
 
 @registry.register_processor("tokenmask")

@@ -3,8 +3,8 @@
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from types import ModuleType
@@ -14,13 +14,16 @@ from ...core.errors import ConfigError, config_path
 from ...core.extras import import_extra
 from ...core.files import find_asset
 from ...core.params import param
+from ...core.processor import Columns
 from ...core.registry import registry
 from .assets import Loaded, listed_tokens
 from .draws import Dice
-from .sides import SIDES, Edit, Side, text_of
-from .subwords import Span, SubwordTokenizer, check_ids, count_split, piece_moves
+from .sides import SIDES, Edit, Edits, sides_in, text_of
+from .subwords import Span, SubwordTokenizer, check_ids, count_split, piece_places
 
 _END = "</s>"
+
+Split = tuple[list[str], list[Span]]
 
 _seed_lock = threading.Lock()
 """The library has one seed for the whole process."""
@@ -79,31 +82,47 @@ class SentencePieceProcessor(SubwordTokenizer):
     def deterministic(self) -> bool:  # type: ignore[override]
         return not any(map(self._samples, SIDES))
 
-    def _edit(self, value: Side, side: str, seed: int, counts: Counter[str]) -> Edit:
-        text = text_of(value)
-        pieces: list[str] = []
-        for number, part in enumerate(text.split(_END)):
-            pieces += [_END] * (number > 0) + self._encode(part, side, seed + number, str)
-        count_split(value, pieces, counts)
-        return Edit(pieces, piece_moves(value, self._spans(text, side, seed)))
+    def _edit_columns(self, columns: Columns, seeds: list[int], counts: Counter[str]) -> Edits:
+        edits: Edits = {}
+        for side, column in sides_in(columns).items():
+            rows = [row for row, value in enumerate(column) if value is not None or side == "src"]
+            texts = [text_of(column[row]) for row in rows]
+            splits = self._split(texts, [seeds[row] for row in rows], side, "align" in columns)
+            edits[side] = [None] * columns.size
+            for row, (pieces, spans) in zip(rows, splits, strict=True):
+                count_split(column[row], pieces, counts)
+                edits[side][row] = Edit(pieces, partial(piece_places, column[row], spans))
+        return edits
 
-    def _spans(self, text: str, side: str, seed: int) -> Iterator[Span]:
-        """Of the same pieces. They cost more than the pieces do, and only an alignment asks for them."""
+    def _split(self, texts: list[str], seeds: list[int], side: str, with_spans: bool) -> list[Split]:
+        model, form = self._models[side].value, "offset_mapping" if with_spans else str
+        if self._samples(side):
+            results = [self._sample(text, seed, side, form) for text, seed in zip(texts, seeds, strict=True)]
+        else:
+            results = model.encode(texts, out_type=form, num_threads=1)
+        splits = [(result["pieces"], result["offsets"]) if with_spans else (result, []) for result in results]
+        for row in [row for row, text in enumerate(texts) if _END in text]:
+            splits[row] = self._split_at_ends(texts[row], seeds[row], side, with_spans)
+        return splits
+
+    def _split_at_ends(self, text: str, seed: int, side: str, with_spans: bool) -> Split:
+        """The library would cut an end token into pieces."""
+        parts, dice = text.split(_END), Dice(seed)
+        seeds = [dice.getrandbits(64) for _ in parts]
+        all_pieces: list[str] = []
+        all_spans: list[Span] = []
         offset = 0
-        for number, part in enumerate(text.split(_END)):
-            if number:
-                yield offset - len(_END), offset
-            spans = self._encode(part, side, seed + number, "offset_mapping")["offsets"]
-            yield from ((start + offset, end + offset) for start, end in spans) if offset else spans
-            offset += len(part) + len(_END)
+        for part, (pieces, spans) in zip(parts, self._split(parts, seeds, side, with_spans), strict=True):
+            all_pieces += [*pieces, _END]
+            all_spans += [(start + offset, end + offset) for start, end in (*spans, (len(part), len(part + _END)))]
+            offset += len(part + _END)
+        return all_pieces[:-1], all_spans[:-1]
 
-    def _encode(self, text: str, side: str, seed: int, form: Any) -> Any:
-        model = self._models[side].value
-        if not self._samples(side):
-            return model.encode(text, out_type=form)
+    def _sample(self, text: str, seed: int, side: str, form: Any) -> Any:
         nbest, alpha = self._setting(side, "subword_nbest"), self._setting(side, "subword_alpha")
+        model, set_seed = self._models[side].value, _library().set_random_generator_seed
         with _seed_lock:
-            _library().set_random_generator_seed(Dice(seed, side).getrandbits(31))
+            set_seed(Dice(seed, side).getrandbits(31))
             return model.encode(text, out_type=form, enable_sampling=True, nbest_size=nbest, alpha=alpha)
 
     def _decode_pieces(self, pieces: list[str], side: str) -> str:

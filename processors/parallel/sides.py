@@ -46,8 +46,12 @@ class Edit(NamedTuple):
 
     value: Side
     moves: Moves | None = None
-    """None if each token kept its place. It may be lazy, since only an alignment needs it."""
+    """None if each token kept its place."""
     ids: list[int] | None = None
+
+
+Edits = dict[str, list[Edit | None]]
+"""For each side that a processor works on: an edit per sample, or None for no change."""
 
 
 class SideProcessor(BaseProcessor):
@@ -64,7 +68,7 @@ class SideProcessor(BaseProcessor):
         sides = sides_in(columns)
         seeds = [0] * columns.size if self.deterministic else sample_seeds(columns)
         counts: Counter[str] = Counter()
-        edits = self._edit_columns(sides, seeds, counts)
+        edits = self._edit_columns(columns, seeds, counts)
         result = dict(sides)
         for side, column in edits.items():
             if self.writes_ids:
@@ -85,16 +89,13 @@ class SideProcessor(BaseProcessor):
             self.count(name, amount)
         return result
 
-    def _edit_columns(
-        self, sides: dict[str, Any], seeds: list[int], counts: Counter[str]
-    ) -> dict[str, list[Edit | None]]:
-        """For each side that it works on, an edit per sample, or None for no change."""
+    def _edit_columns(self, columns: Columns, seeds: list[int], counts: Counter[str]) -> Edits:
         return {
             side: [
                 None if value is None and side == "tgt" else self._edit(value, side, seed, counts)
                 for value, seed in zip(column, seeds, strict=True)
             ]
-            for side, column in sides.items()
+            for side, column in sides_in(columns).items()
             if self._works_on(side)
         }
 
@@ -111,7 +112,7 @@ class SideProcessor(BaseProcessor):
         return Stage(stage.name, steady, stage.inputs, stage.outputs)
 
 
-def _follow(alignment: Any, sides: dict[str, Any], edits: dict[str, list[Edit | None]], row: int) -> Any:
+def _follow(alignment: Any, sides: dict[str, Any], edits: Edits, row: int) -> Any:
     lengths = {side: len(tokens_of(column[row])) for side, column in sides.items() if column[row] is not None}
     moves = {
         side: edit.moves

@@ -1,14 +1,13 @@
 """What the subword tokenizers share."""
 
 import operator
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable
-from itertools import accumulate
+from collections.abc import Sequence
 from typing import Any
 
 from ...core.errors import DataError
-from .alignment import Moves
+from .alignment import Places
 from .sides import WORD, Side, SideProcessor, tokens_of
 
 Span = tuple[int, int]
@@ -50,19 +49,22 @@ def count_split(value: Side, pieces: list[str], counts: Counter[str]) -> None:
     counts["subwords"] += len(pieces)
 
 
-def piece_moves(value: Side, spans: Iterable[Span | None]) -> Moves:
-    """From where each piece lies in the side's text; None for a piece that the tokenizer added.
+def piece_places(value: Side, spans: Sequence[Span], first: int = 0) -> Places:
+    """Each word's pieces, from where the pieces lie in the side's text. `first` is the position of the first one.
 
     A piece that is only a space belongs to the word after it.
     """
     if isinstance(value, str):
         words = [word.span() for word in WORD.finditer(value)]
     else:
-        starts = accumulate((len(token) + 1 for token in value), initial=0)
-        words = [(start, start + len(token)) for token, start in zip(value, starts, strict=False)]
-    firsts, ends = [start for start, _ in words], [end for _, end in words]
-    for piece, span in enumerate(spans):
-        if span is not None and (word := bisect_right(ends, span[0])) < len(words):
-            yield word, piece
-            if span[1] > ends[word]:
-                yield from ((later, piece) for later in range(word + 1, bisect_left(firsts, span[1])))
+        words, start = [], 0
+        for length in map(len, value):
+            words.append((start, start + length))
+            start += length + 1
+    starts = [start for start, _ in spans]
+    places, done = [], 0
+    for start, end in words:
+        while done and spans[done - 1][1] > start:  # That piece reaches into this word too.
+            done -= 1
+        places.append(range(first + done, first + (done := bisect_left(starts, end, done))))
+    return places

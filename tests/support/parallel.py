@@ -49,7 +49,7 @@ def _sentences():
     return [record["src"] for record in pairs(300)]
 
 
-def sentencepiece_model(folder, kind="unigram", sentences=None, size=60, **options):
+def sentencepiece_model(folder, kind="unigram", sentences=None, size=34, **options):
     library = pytest.importorskip("sentencepiece")
     library.SentencePieceTrainer.train(
         sentence_iterator=iter(sentences or _sentences()),

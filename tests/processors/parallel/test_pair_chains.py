@@ -157,7 +157,7 @@ def test_the_ids_of_a_vocabulary_are_undone_too():
 
 def test_buckets_go_by_the_pieces_and_keep_the_budget(model):
     pieces = spec("sentencepiece", src_subword_model=model, tgt_subword_nbest=-1)
-    stages = {"pieces": pieces, "prefix": PREFIX, "long": spec("filtertoolong", src_seq_length=16), "drop": DROP}
+    stages = {"pieces": pieces, "prefix": PREFIX, "long": spec("filtertoolong", src_seq_length=45), "drop": DROP}
     loader = build_loader(dataset_of(pairs(400), processors=stages), bucket_by="src", max_tokens=120, shuffle=True)
     sizes = [len(batch.src) * max(map(len, batch.src)) for batch in loader]
     assert max(sizes) <= 120 and sum(sizes) / len(sizes) > 70 and loader.stats.dropped["long"]

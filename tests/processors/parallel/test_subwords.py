@@ -29,6 +29,7 @@ def test_sentencepiece_gives_the_librarys_pieces_and_reverses_them(model, tmp_pa
         forms = sample["tgt"], " ".join(sample["tgt"]), torch.tensor(targets.encode(record["tgt"]))
         assert {processor.reverse(form) for form in forms} == {record["tgt"]}
         assert processor.reverse(sample["src"], "src") == record["src"]
+    assert sum(len(sample["tgt"]) for sample in samples) > stats.counters["pieces.words"]  # Words do get split.
     assert stats.counters == {
         "pieces.words": 2 * sum(len(record["src"].split()) for record in RECORDS),
         "pieces.subwords": sum(len(sample["src"] + sample["tgt"]) for sample in samples),
