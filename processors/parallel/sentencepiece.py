@@ -100,7 +100,7 @@ class SentencePieceProcessor(SubwordTokenizer):
             results = [self._sample(text, seed, side, form) for text, seed in zip(texts, seeds, strict=True)]
         else:
             results = model.encode(texts, out_type=form, num_threads=1)
-        splits = [(result["pieces"], result["offsets"]) if with_spans else (result, []) for result in results]
+        splits: list[Split] = [(each["pieces"], each["offsets"]) if with_spans else (each, []) for each in results]
         for row in [row for row, text in enumerate(texts) if _END in text]:
             splits[row] = self._split_at_ends(texts[row], seeds[row], side, with_spans)
         return splits

@@ -2,6 +2,7 @@ import random
 from itertools import accumulate
 
 import pytest
+from tokenizers import BertWordPieceTokenizer
 
 from mmproc import BadSample, ConfigError, DataError, build_loader
 from mmproc.processors.parallel import check_chain, reverse_chain
@@ -81,6 +82,14 @@ def test_real_alignments_stay_right(tmp_path):
     model = sentencepiece_model(tmp_path, "bpe", texts, 1000, normalization_rule_name="identity")
     pieces = samples(pieces=spec("sentencepiece", src_subword_model=model))
     check_piece_links(records, pieces, lambda pieces: word_numbers(pieces, "▁"))
+
+    wordpiece = BertWordPieceTokenizer()
+    wordpiece.train_from_iterator(texts, vocab_size=600, show_progress=False)
+    wordpiece.save(str(tmp_path / "tokenizer.json"))
+    pieces = samples(pieces=spec("huggingface_tokenize", path=str(tmp_path)))[:300]
+    encodings = (wordpiece.encode(text.split(), is_pretokenized=True) for text in texts[:600])
+    numbers = {tuple(encoding.tokens): encoding.word_ids for encoding in encodings}
+    check_piece_links(records[:300], pieces, lambda pieces: numbers[tuple(pieces)])
 
 
 def test_real_alignments_that_count_from_one_are_refused():
@@ -188,6 +197,14 @@ def test_inserted_masks_keep_the_budget(replace_length):
     )
     loader = build_loader(dataset, bucket_by="src", max_tokens=60)
     assert 40 < max(len(batch.src) * max(map(len, batch.src)) for batch in loader) <= 60
+
+
+def test_a_stream_keeps_the_budget_too(model):
+    stages = {"pieces": spec("sentencepiece", src_subword_model=model), "bart": spec("bart", insert_ratio=0.2)}
+    dataset = dataset_of(dict(enumerate(pairs(100))).values(), processors=stages)
+    batches = list(build_loader(dataset, bucket_by="src", max_tokens=200))
+    assert sum(len(batch.src) for batch in batches) == 100
+    assert 150 < max(len(batch.src) * max(map(len, batch.src)) for batch in batches) <= 200
 
 
 def test_batches_differ_by_epoch_and_not_by_workers(model):
