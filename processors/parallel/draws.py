@@ -26,7 +26,8 @@ class Dice(random.Random):
         return state >> (64 - k)
 
     def random(self) -> float:
-        return self.getrandbits(53) / (1 << 53)
+        self._state = state = xxh3_64_intdigest(self._purpose, self._state)
+        return (state >> 11) * 2**-53
 
     def positions(self, length: int, amount: int) -> set[int]:
         """`amount` different positions below `length`, with one draw each (Floyd's method)."""

@@ -1,14 +1,12 @@
 """Subwords from a SentencePiece model."""
 
-import os
-import threading
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...core.errors import ConfigError, config_path
 from ...core.extras import import_extra
@@ -18,6 +16,7 @@ from ...core.processor import Columns
 from ...core.registry import registry
 from .assets import Loaded, listed_tokens
 from .draws import Dice
+from .piece_sampling import PieceSampler, resplit_spans
 from .sides import SIDES, Edit, Edits, sides_in, text_of
 from .subwords import Span, SubwordTokenizer, check_ids, count_split, piece_places
 
@@ -25,12 +24,10 @@ _END = "</s>"
 
 Split = tuple[list[str], list[Span]]
 
-_seed_lock = threading.Lock()
-"""The library has one seed for the whole process."""
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_seed_lock.acquire, after_in_parent=_seed_lock.release, after_in_child=_seed_lock.release
-    )
+
+class Model(NamedTuple):
+    library: Any
+    sampler: PieceSampler | None
 
 
 def _nbest_param(side: str) -> Any:
@@ -65,7 +62,7 @@ class SentencePieceProcessor(SubwordTokenizer):
     def _setting(self, side: str, name: str) -> Any:
         return getattr(self.params, f"{side}_{name}")
 
-    def _load(self, side: str) -> Loaded[Any]:
+    def _load(self, side: str) -> Loaded[Model]:
         vocab, threshold = self._setting(side, "subword_vocab"), self._setting(side, "vocab_threshold")
         if threshold and not vocab:
             raise ConfigError(f"is required with `{side}_vocab_threshold`", f"{side}_subword_vocab")
@@ -73,14 +70,12 @@ class SentencePieceProcessor(SubwordTokenizer):
         name = self._setting(side, "subword_model") or self.params.src_subword_model
         model_file = find_asset(name, self.data_dir, f"{side}_subword_model")
         with config_path(f"{side}_subword_vocab" if vocab else f"{side}_subword_model"):
-            return Loaded(_read_model, model_file, vocab_file, threshold)
-
-    def _samples(self, side: str) -> bool:
-        return self.training and self._setting(side, "subword_nbest") not in (0, 1)
+            nbest, alpha = self._setting(side, "subword_nbest"), self._setting(side, "subword_alpha")
+            return Loaded(_read_model, model_file, vocab_file, threshold, nbest, alpha)
 
     @property
     def deterministic(self) -> bool:  # type: ignore[override]
-        return not any(map(self._samples, SIDES))
+        return not (self.training and any(model.value.sampler for model in self._models.values()))
 
     def _edit_columns(self, columns: Columns, seeds: list[int], counts: Counter[str]) -> Edits:
         edits: Edits = {}
@@ -95,12 +90,13 @@ class SentencePieceProcessor(SubwordTokenizer):
         return edits
 
     def _split(self, texts: list[str], seeds: list[int], side: str, with_spans: bool) -> list[Split]:
-        model, form = self._models[side].value, "offset_mapping" if with_spans else str
-        if self._samples(side):
-            results = [self._sample(text, seed, side, form) for text, seed in zip(texts, seeds, strict=True)]
-        else:
-            results = model.encode(texts, out_type=form, num_threads=1)
+        model, sampler = self._models[side].value
+        results = model.encode(texts, out_type="offset_mapping" if with_spans else str, num_threads=1)
         splits: list[Split] = [(each["pieces"], each["offsets"]) if with_spans else (each, []) for each in results]
+        if sampler and self.training:
+            for row, (best, spans) in enumerate(splits):
+                pieces = sampler.sample(texts[row], best, Dice(seeds[row], side))
+                splits[row] = pieces, resplit_spans(best, spans, pieces) if with_spans else []
         for row in [row for row, text in enumerate(texts) if _END in text]:
             splits[row] = self._split_at_ends(texts[row], seeds[row], side, with_spans)
         return splits
@@ -118,20 +114,13 @@ class SentencePieceProcessor(SubwordTokenizer):
             offset += len(part + _END)
         return all_pieces[:-1], all_spans[:-1]
 
-    def _sample(self, text: str, seed: int, side: str, form: Any) -> Any:
-        nbest, alpha = self._setting(side, "subword_nbest"), self._setting(side, "subword_alpha")
-        model, set_seed = self._models[side].value, _library().set_random_generator_seed
-        with _seed_lock:
-            set_seed(Dice(seed, side).getrandbits(31))
-            return model.encode(text, out_type=form, enable_sampling=True, nbest_size=nbest, alpha=alpha)
-
     def _decode_pieces(self, pieces: list[str], side: str) -> str:
         """The library would delete an end token."""
-        runs = groupby(pieces, _END.__eq__)
-        return " ".join(" ".join(run) if ends else self._models[side].value.decode(list(run)) for ends, run in runs)
+        runs, model = groupby(pieces, _END.__eq__), self._models[side].value.library
+        return " ".join(" ".join(run) if ends else model.decode(list(run)) for ends, run in runs)
 
     def _decode_ids(self, ids: list[int], side: str) -> str:
-        model = self._models[side].value
+        model = self._models[side].value.library
         check_ids(ids, model.vocab_size())
         return model.decode(ids)
 
@@ -140,18 +129,24 @@ def _library(module: str = "sentencepiece") -> ModuleType:
     return import_extra(module, "sentencepiece", "The processor `sentencepiece`")
 
 
-def _read_model(file: Path, vocab_file: Path | None, threshold: int) -> Any:
+def _read_model(file: Path, vocab_file: Path | None, threshold: int, nbest: int, alpha: float) -> Model:
     try:
         model = _library().SentencePieceProcessor(model_file=str(file))
     except (RuntimeError, OSError) as error:
         raise ConfigError(f"{file} is no SentencePiece model: {error}") from None
-    if vocab_file is None:
-        return model
-    allowed = set(listed_tokens(vocab_file, threshold))
+    samples = nbest not in (0, 1)
+    if vocab_file is None and not samples:
+        return Model(model, None)
     _library("google.protobuf")
     description = _library("sentencepiece.sentencepiece_model_pb2").ModelProto.FromString(file.read_bytes())
-    for entry in description.pieces:
-        # Single characters stay, so that every word can still be spelt.
-        if entry.type == entry.NORMAL and len(entry.piece) > 1 and entry.piece not in allowed:
-            entry.type = entry.UNUSED
-    return _library().SentencePieceProcessor(model_proto=description.SerializeToString())
+    training = description.trainer_spec
+    if training.model_type not in (training.UNIGRAM, training.BPE):
+        raise ConfigError(f"only a unigram or BPE model can be sampled or limited to a vocabulary, not {file}")
+    if vocab_file is not None:
+        allowed = set(listed_tokens(vocab_file, threshold))
+        for entry in description.pieces:
+            # Single characters stay, so that every word can still be spelt.
+            if entry.type == entry.NORMAL and len(entry.piece) > 1 and entry.piece not in allowed:
+                entry.type = entry.UNUSED
+        model = _library().SentencePieceProcessor(model_proto=description.SerializeToString())
+    return Model(model, PieceSampler(model, description, nbest, alpha) if samples else None)

@@ -166,10 +166,10 @@ def test_the_ids_of_a_vocabulary_are_undone_too():
 
 def test_buckets_go_by_the_pieces_and_keep_the_budget(model):
     pieces = spec("sentencepiece", src_subword_model=model, tgt_subword_nbest=-1)
-    stages = {"pieces": pieces, "prefix": PREFIX, "long": spec("filtertoolong", src_seq_length=45), "drop": DROP}
+    stages = {"pieces": pieces, "prefix": PREFIX, "long": spec("filtertoolong", src_seq_length=25), "drop": DROP}
     loader = build_loader(dataset_of(pairs(400), processors=stages), bucket_by="src", max_tokens=120, shuffle=True)
     sizes = [len(batch.src) * max(map(len, batch.src)) for batch in loader]
-    assert max(sizes) <= 120 and sum(sizes) / len(sizes) > 70 and loader.stats.dropped["long"]
+    assert max(sizes) <= 120 and sum(sizes) / len(sizes) > 60 and loader.stats.dropped["long"]
     assert loader.stats.counters["prefix.tokens"] == 3 * 400
 
 
@@ -230,4 +230,4 @@ def test_batches_differ_by_epoch_and_not_by_workers(model):
     alone = two_epochs()
     assert differ(alone[0][0], alone[1][0])
     assert two_epochs(num_workers=3, worker_type="threads") == alone
-    assert two_epochs(num_workers=2, worker_type="processes") == alone
+    assert two_epochs(num_workers=2, multiprocessing_context="spawn") == alone

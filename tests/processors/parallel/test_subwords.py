@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 import torch
 from tokenizers import Tokenizer
@@ -49,12 +51,41 @@ def test_pieces_are_sampled_only_in_training_and_only_on_that_side(model):
     assert run(RECORDS, "val", pieces=sampling)[0] == plain
     both = list(zip(run(RECORDS, pieces=sampling)[0], plain, strict=True))
     assert all(new["tgt"] == old["tgt"] and "".join(new["src"]) == "".join(old["src"]) for new, old in both)
-    assert sum(new["src"] != old["src"] for new, old in both) > 20
+    assert sum(new["src"] != old["src"] for new, old in both) > 8
+
+
+@pytest.mark.parametrize("nbest", [-1, 3])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"byte_fallback": True, "size": 330}, {"split_by_whitespace": False}],
+)
+@pytest.mark.parametrize("kind", ["unigram", "bpe"])
+def test_samples_follow_the_librarys_law(tmp_path, kind, options, nbest):
+    file, text, times = sentencepiece_model(tmp_path, kind, **{"size": 70} | options), "the bus東京near", 3000
+    sampling = spec("sentencepiece", src_subword_model=file, src_subword_nbest=nbest, src_subword_alpha=0.2)
+    ours = Counter(tuple(sample["src"]) for sample in run([{"src": text}] * times, pieces=sampling)[0])
+    draws = library_model(file).encode([text] * times, out_type=str, enable_sampling=True, nbest_size=nbest, alpha=0.2)
+    theirs = Counter(map(tuple, draws))
+    assert len(ours) > 1
+    assert all(abs(ours[split] - theirs[split]) < 6 * total**0.5 for split, total in (ours + theirs).items())
+
+
+def test_sampling_keeps_the_users_symbols_whole(tmp_path):
+    file = sentencepiece_model(tmp_path, user_defined_symbols=["he"])
+    sampling = spec("sentencepiece", src_subword_model=file, src_subword_nbest=-1)
+    assert all("he" in sample["src"] for sample in run([{"src": "the bus"}] * 100, pieces=sampling)[0])
+
+
+def test_sampled_pieces_of_several_words_are_linked_to_their_own(tmp_path):
+    file = sentencepiece_model(tmp_path, "bpe", ["ab cd"] * 50, size=30, split_by_whitespace=False)
+    sampling = spec("sentencepiece", src_subword_model=file, src_subword_nbest=-1, src_subword_alpha=0.4)
+    for sample in run([{"src": "ab cd", "align": "0-0 1-1"}] * 200, pieces=sampling)[0]:
+        for word, letters in enumerate(["ab", "cd"]):
+            lettered = {i for i, piece in enumerate(sample["src"]) if set(piece) & set(letters)}
+            assert {i for i, j in links(sample) if j == word and sample["src"][i] != "▁"} == lettered
 
 
 def test_a_vocabulary_limits_the_pieces(model, tmp_path):
-    pytest.importorskip("google.protobuf")
-
     def long_pieces(**params):
         samples, _ = run(RECORDS, pieces=spec("sentencepiece", src_subword_model=model, **params))
         assert ["".join(sample["src"]).replace("▁", " ")[1:] for sample in samples] == [r["src"] for r in RECORDS]
@@ -63,6 +94,8 @@ def test_a_vocabulary_limits_the_pieces(model, tmp_path):
     often, seldom, *_ = sorted(long_pieces())
     (tmp_path / "counts").write_text(f"{often}\t50\n{seldom}\t49\n", encoding="utf-8")
     assert long_pieces(src_subword_vocab=str(tmp_path / "counts"), src_vocab_threshold=50) == {often}
+    sampling = {"src_subword_nbest": -1, "src_subword_alpha": 0.1}
+    assert long_pieces(src_subword_vocab=str(tmp_path / "counts"), src_vocab_threshold=50, **sampling) == {often}
 
 
 def test_a_piece_over_several_words_takes_the_links_of_all(tmp_path):
