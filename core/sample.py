@@ -27,12 +27,12 @@ class _Fields(dict[str, Any]):
 
     @classmethod
     def _labelled(cls, fields: Mapping[str, Any], labels: Mapping[str, Any]) -> Self:
-        made = cls.of(fields)
+        made = cls.wrapping(fields)
         vars(made).update(labels)
         return made
 
     @classmethod
-    def of(cls, fields: Mapping[str, Any]) -> Self:
+    def wrapping(cls, fields: Mapping[str, Any]) -> Self:
         """These very values, with nothing converted or checked."""
         made = cls.__new__(cls)
         dict.update(made, fields)
@@ -89,12 +89,8 @@ class SampleList(_Fields):
     def __init__(self, samples: Any = None, /, **more: Any) -> None:
         samples = samples if isinstance(samples, Mapping) else list(() if samples is None else samples)
         if isinstance(samples, list) and samples and isinstance(samples[0], Mapping):
-            samples = Collation(SampleList.of).samples(samples)
+            samples = Collation(SampleList.wrapping).samples(samples)
         super().__init__(samples, **more)
-
-    def label(self, dataset_name: str, dataset_type: str) -> None:
-        """Make `dataset_name` and `dataset_type` readable. They are no fields, so `model(**batch)` gets neither."""
-        vars(self).update(dataset_name=dataset_name, dataset_type=dataset_type)
 
     def __missing__(self, key: str) -> Any:
         if key == "valid" and vars(self):  # A loader adds the field only where some samples may not be real.
@@ -147,13 +143,18 @@ class SampleList(_Fields):
     def uncollate(self) -> list[Sample]:
         return uncollate(self)
 
-    _example = Sample.of
+    _example = Sample.wrapping
 
     def to_tensordict(self) -> Any:
         return to_tensordict(self)
 
     def __repr__(self) -> str:
         return tree_text(self)
+
+
+def label_batch(batch: SampleList, dataset_name: str, dataset_type: str) -> None:
+    """Make `dataset_name` and `dataset_type` readable. They are no fields, so `model(**batch)` gets neither."""
+    vars(batch).update(dataset_name=dataset_name, dataset_type=dataset_type)
 
 
 def collate(samples: Iterable[Any], *, seed: int | None = None, ids: Iterable[Any] | None = None) -> Any:
@@ -170,7 +171,7 @@ def collate(samples: Iterable[Any], *, seed: int | None = None, ids: Iterable[An
         return SampleList()
     draws = None if seed is None and ids is None else Draws(seed or 0)
     indices = None if ids is None else _numbered(list(ids), samples)
-    return Collation(SampleList.of, draws=draws, indices=indices).samples(kept)
+    return Collation(SampleList.wrapping, draws=draws, indices=indices).samples(kept)
 
 
 def _numbered(ids: list[Any], samples: list[Any]) -> list[int]:

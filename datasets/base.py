@@ -4,11 +4,12 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cached_property, wraps
 from typing import Any
 
 import torch
-from torch.utils.data import Dataset, get_worker_info
+from torch.utils.data import Dataset
 
 from ..core.chunk import Chunk
 from ..core.config import frozen_text, require
@@ -18,6 +19,7 @@ from ..core.pipeline import Pipeline
 from ..core.randomness import Draws, borrowed_globals, seed_globals
 from ..core.sample import Sample
 from ..core.stats import Stats
+from ..processors.parallel import check_chain
 from .declarations import check_fields, parse_rules
 from .entry import Entry, is_training, with_split_files, with_split_overrides
 from .fields import Fields
@@ -25,18 +27,38 @@ from .members import Members
 from .reading import Reader, report_faults
 from .sources.opening import open_source
 from .sources.records import Records, Source, Stream
-from .visits import Visits
+from .visits import Visits, in_plain_data_loader
 
-_outer: ContextVar[tuple[Draws, Stats] | None] = ContextVar("outer", default=None)
+
+@dataclass
+class Fetching:
+    """Users' `__getitem__` methods run inside one. The datasets that they read take their draws from it."""
+
+    draws: Draws
+    stats: Stats
+    _index: int = 0
+    _reads: int = 0
+
+    def begin(self, index: int) -> None:
+        self._index, self._reads = index, 0
+        seed_globals(self.draws.for_samples("__getitem__", [index])[0])
+
+    def draws_for(self, samples: list[Any]) -> Draws:
+        """A sample that is only passed on keeps its draws. A second view of it, or another sample, gets new ones."""
+        self._reads += 1
+        is_passed_on = self._reads == 1 and samples == [self._index]
+        return self.draws if is_passed_on else self.draws.branch(f"read {self._reads} for {self._index}")
+
+
+_outer: ContextVar[Fetching | None] = ContextVar("outer", default=None)
 
 
 @contextmanager
-def fetching_for(draws: Draws, stats: Stats) -> Iterator[None]:
-    """Users' `__getitem__` methods run inside this. The datasets that they read take their epoch from it."""
-    token = _outer.set((draws, stats))
+def fetching_for(draws: Draws, stats: Stats) -> Iterator[Fetching]:
+    token = _outer.set(fetching := Fetching(draws, stats))
     try:
         with borrowed_globals():
-            yield
+            yield fetching
     finally:
         _outer.reset(token)
 
@@ -115,6 +137,7 @@ class BaseDataset(Dataset[Any]):
         names = self.fields.names
         with config_path("processors"):
             pipeline.check_keys(names or [], all_known=names is not None)
+            check_chain(pipeline.stages, names or [])
         if names is not None and not self.has_own_getitem:
             check_fields(self._collate_rules, names, pipeline.stages)
         if self.entry.cache is None:
@@ -139,8 +162,9 @@ class BaseDataset(Dataset[Any]):
 
     def raw_sample(self, index: int) -> Sample:
         """A record's fields, with its image decoded, before any processor has run."""
+        samples = [self._position(index)]
         strict = Reader(self.records, self.fields, skips_faults=False)
-        return _samples(strict.read([self._position(index)], *self._context()).resolved())[0]
+        return _samples(strict.read(samples, *self._context(samples)).resolved())[0]
 
     def __len__(self) -> int:
         if not isinstance(self.records, Records | Sequence):
@@ -151,7 +175,7 @@ class BaseDataset(Dataset[Any]):
         """A Sample, or None if a processor dropped it. A list or slice gives a list of those."""
         several = self._several(index)
         indices = [self._position(i) for i in ([index] if several is None else several)]
-        samples = self._fetch(indices, counts_as_visit=get_worker_info() is not None)
+        samples = self._fetch(indices, counts_as_visit=in_plain_data_loader())
         return samples[0] if several is None else samples
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
@@ -181,11 +205,10 @@ class BaseDataset(Dataset[Any]):
             raise IndexError(f"sample {index} is out of range: the dataset has {size}")
         return operator.index(index) % size
 
-    def _context(self, epoch: int | None = None) -> tuple[Draws, Stats]:
-        return _outer.get() or (
-            Draws(self.seed, (self._visits.epoch or 0) if epoch is None else epoch),
-            Stats(),
-        )
+    def _context(self, samples: list[Any], epoch: int | None = None) -> tuple[Draws, Stats]:
+        if outer := _outer.get():
+            return outer.draws_for(samples), outer.stats
+        return Draws(self.seed, (self._visits.epoch or 0) if epoch is None else epoch), Stats()
 
     def _epochs(self, indices: Sequence[int], counts_as_visit: bool) -> Sequence[int | None]:
         return self._visits.count(indices) if counts_as_visit and not _outer.get() else [None] * len(indices)
@@ -197,16 +220,15 @@ class BaseDataset(Dataset[Any]):
         return list(map(self._kept(indices, epochs[0]).get, indices))
 
     def _kept(self, samples: list[Any], epoch: int | None) -> dict[int, Sample]:
-        chunk = self.run(samples, *self._context(epoch))
+        chunk = self.run(samples, *self._context(samples, epoch))
         if chunk.stats.faults and not _outer.get():  # A loader does this for itself.
             self._faults.update(chunk.stats.faults)
             report_faults(chunk.stats.faults, len(self._faults), self.entry.max_errors)
         return dict(zip(chunk.indices, _samples(chunk), strict=True))
 
     def _own_sample(self, getitem: Callable[..., Any], index: int, counts_as_visit: bool) -> Any:
-        draws, stats = self._context(self._epochs([index], counts_as_visit)[0])
-        with fetching_for(draws, stats):
-            seed_globals(draws.for_samples("__getitem__", [index + len(self) if index < 0 else index])[0])
+        with fetching_for(*self._context([index], self._epochs([index], counts_as_visit)[0])) as fetching:
+            fetching.begin(index + len(self) if index < 0 else index)
             return getitem(self, index)
 
     def __repr__(self) -> str:
@@ -222,7 +244,7 @@ def _seeded(getitem: Callable[..., Any]) -> Callable[..., Any]:
             return [seeded(self, each) for each in several]
         if _outer.get() or not hasattr(index, "__index__") or "_visits" not in vars(self):
             return getitem(self, index)
-        return self._own_sample(getitem, operator.index(index), counts_as_visit=get_worker_info() is not None)
+        return self._own_sample(getitem, operator.index(index), counts_as_visit=in_plain_data_loader())
 
     return seeded
 

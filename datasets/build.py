@@ -9,6 +9,7 @@ from ..core.errors import config_path
 from ..core.files import PathLike
 from ..core.registry import registry
 from .base import BaseDataset
+from .declarations import parse_rules
 from .entry import find_entry, is_training, with_split_overrides
 from .members import Members
 from .sources.opening import wrap_source
@@ -80,4 +81,5 @@ def attach_processors(
 def _attach(dataset: Any, block: Mapping[str, Any], split: str, data_dir: PathLike | None) -> None:
     data_dir = data_dir or block.get("data_dir")
     require(data_dir, "data_dir")
+    dataset._collate_rules = parse_rules(block.get("collate"))
     Members(block).attach(dataset, data_dir, is_training(split))

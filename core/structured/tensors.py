@@ -161,6 +161,11 @@ def padded_rows(tensors: list[torch.Tensor], lengths: list[int], pad_value: Numb
         mask = np.arange(longest, dtype=np.int16) < np.array(lengths, np.int16)[:, None]
         padded.numpy()[mask] = torch.cat(tensors).numpy()
         return padded
+    if suits_numpy and len(shape) == 2:  # For long rows of numbers, this takes 60% of the time of what follows.
+        padded = buffers.empty(shape, first.dtype)
+        for row, tensor, length in zip(padded.numpy(), tensors, lengths, strict=True):
+            row[:length], row[length:] = tensor.numpy(), pad_value
+        return padded
     # One concatenation with the padding between the tensors writes each byte once.
     padding = first.new_full((longest - min(lengths), *shape[2:]), pad_value)
     tails = {length: padding[: longest - length] for length in set(lengths)}

@@ -9,8 +9,9 @@ import torch
 from ...core.batch_stage import run_on_batch
 from ...core.chunk import Chunk
 from ...core.collation import Collation
+from ...core.errors import DataError
 from ...core.randomness import Draws
-from ...core.sample import SampleList
+from ...core.sample import SampleList, label_batch
 from ...core.stage import Stage
 from ...core.stats import Stats
 from ...core.structured.splitting import emptied
@@ -60,7 +61,9 @@ class Finisher:
         batch = self._collate(chunk, chunk.draws if seeded else None)
         valid = torch.arange(size, device="cpu") < real if self._masked else None
         if isinstance(batch, SampleList):
-            batch.label(*self._label)
+            label_batch(batch, *self._label)
+            if valid is not None and "valid" in batch:
+                raise DataError("the loader needs the name `valid` for its mask. Give the samples' field another.")
             if valid is not None:
                 batch["valid"] = valid
         chunk.stats.seconds["collating"] += perf_counter() - began
@@ -70,14 +73,18 @@ class Finisher:
 
     def _collate(self, chunk: Chunk, draws: Draws | None) -> Any:
         collation = Collation(
-            SampleList.of, lambda position: chunk.describe(chunk.indices[position]), self._rules, draws, chunk.indices
+            SampleList.wrapping,
+            lambda position: chunk.describe(chunk.indices[position]),
+            self._rules,
+            draws,
+            chunk.indices,
         )
         if WHOLE not in chunk.columns:
             return collation.columns(chunk.columns, chunk.patchy)
         batch = collation.samples(list(chunk.columns[WHOLE]))
         if not self.stages:
             return batch
-        return SampleList.of(record_parts(batch) if is_record(batch) else as_record(batch))
+        return SampleList.wrapping(record_parts(batch) if is_record(batch) else as_record(batch))
 
     def _marked(self, batch: Any, valid: torch.Tensor) -> Any:
         """A tuple has no place for a name. Padded, it gets the mask as its last part; a filler gets no rows."""

@@ -11,7 +11,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from ...core.chunk import Chunk, columns_of
 from ...core.errors import BadSample, ConfigError, raise_with_context
-from ...core.randomness import Draws, seed_globals
+from ...core.randomness import Draws
 from ...core.stats import Stats
 from ..base import BaseDataset, fetching_for
 from ..mixing import Mix
@@ -124,9 +124,9 @@ def _fetch_singly(dataset: Any, indices: list[int], draws: Draws, stats: Stats) 
         samples = [dataset[index % REPEAT] for index in indices]
     else:
         samples, skips_faults = [], isinstance(dataset, BaseDataset) and dataset.entry.on_error == "skip"
-        with fetching_for(draws, stats):
-            for index, seed in zip(indices, draws.for_samples("__getitem__", indices), strict=True):
-                seed_globals(seed)
+        with fetching_for(draws, stats) as fetching:
+            for index in indices:
+                fetching.begin(index)
                 try:
                     samples.append(dataset[index % REPEAT])
                 except Exception as error:

@@ -1,12 +1,13 @@
 """Samples' unpadded lengths: measuring them for buckets, and cutting a batch's padding to fit."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
 
 from ...core.chunk import ABSENT, Chunk, Column, Deferred, entries, has_deferred
@@ -52,16 +53,40 @@ def measure(dataset: Any, field: str) -> np.ndarray:
     for start in range(0, len(lengths), step):
         indices = list(range(start, min(start + step, len(lengths))))
         lengths[start : start + step] = ruler.lengths(indices, indices)
+    if not is_built_in_reader(dataset) and paddings_of(dataset) and len(lengths) > 50 and not np.ptp(lengths):
+        raise ConfigError(
+            f"every {field!r} has the length {lengths[0]}, so it looks padded. Keep the processor's own keys in the "
+            "sample, or name a field that holds the unpadded length.",
+            "bucket_by",
+        )
     return lengths
 
 
-class _ImageNeeded(BaseException):
-    """No Exception, so that it passes through the handlers of pipelines and users."""
+class _StandIn(Deferred):
+    """In the place of an image, so that a user's stage which handles text as well can run."""
 
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self._make, self.was_read = make, False
 
-class _Unopened(Deferred):
     def resolve(self) -> Any:
-        raise _ImageNeeded
+        self.was_read = True
+        return self._make()
+
+
+def _run_without_images(stage: Stage, chunk: Chunk, image_keys: list[str]) -> Chunk:
+    """First with an object that can only be passed on, then with a blank picture. Failing both, it is left out."""
+    for make in (object, partial(Image.new, "RGB", (256, 256))):
+        stand_in = _StandIn(make)
+        columns = chunk.columns | {key: [stand_in] * len(chunk) for key in image_keys}
+        try:
+            result = Pipeline([stage]).run(replace(chunk, columns=columns, patchy=set(chunk.patchy)))
+        except Exception:
+            if not stand_in.was_read:
+                raise
+            continue
+        if make is object or len(result) == len(chunk):  # Dropping a blank picture says nothing of the real one.
+            return result
+    return chunk
 
 
 class Ruler:
@@ -106,11 +131,9 @@ class Ruler:
 
     def _run(self, samples: list[Any], draws: Draws) -> Chunk:
         chunk: Chunk = self._dataset.reader.read(samples, draws, Stats())
-        for key in [key for key, column in chunk.columns.items() if has_deferred(column)]:
-            chunk.columns[key] = [_Unopened()] * len(chunk)
+        image_keys = [key for key, column in chunk.columns.items() if has_deferred(column)]
         for stage in self._stages or ():
-            with suppress(_ImageNeeded):
-                chunk = Pipeline([stage]).run(replace(chunk, columns=dict(chunk.columns), patchy=set(chunk.patchy)))
+            chunk = _run_without_images(stage, chunk, image_keys)
         return chunk
 
     def _lengths_in(self, chunk: Chunk) -> list[int]:
@@ -128,18 +151,18 @@ class Ruler:
 
 
 def _unpadded(chunk: Chunk, padding: Padding) -> list[int] | None:
-    """None if the processor did not return what it declares, as a subclass may not."""
-    if padding.length is not None:
-        column = chunk.columns.get(padding.length)
-        if column is None or padding.length in chunk.patchy:
-            return None
-        if isinstance(column, torch.Tensor):
-            return column.reshape(len(column), -1).sum(1).tolist()
-        return [int(torch.as_tensor(value).sum()) for value in column]
-    column = chunk.columns.get(padding.keys[0]) if padding.keys else None
-    if column is None or not all(isinstance(value, torch.Tensor) and value.ndim for value in entries(column)):
+    """None if the field is not what the processor declares, as with a subclass that makes a sentence vector."""
+    if padding.length in chunk.columns and padding.length not in chunk.patchy:
+        lengths = chunk.columns[str(padding.length)]
+        if isinstance(lengths, torch.Tensor):
+            return lengths.reshape(len(lengths), -1).sum(1).tolist()
+        return [int(torch.as_tensor(value).sum()) for value in lengths]
+    # A dataset that calls the processor itself may not have kept the length.
+    values: Any = entries(chunk.columns.get(padding.keys[0], [None])) if padding.keys else [None]
+    if not all(isinstance(value, torch.Tensor) and value.ndim > value.is_floating_point() for value in values):
         return None
-    return [int(value.nonzero()[:, 0].max()) + 1 if value.any() else 0 for value in entries(column)]
+    used_rows = (np.flatnonzero(value.ne(0).numpy().any(tuple(range(1, value.ndim)))) for value in values)
+    return [int(rows[-1]) + 1 if len(rows) else 0 for rows in used_rows]
 
 
 def fit_padding(chunk: Chunk, paddings: list[Padding]) -> None:

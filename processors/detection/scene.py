@@ -14,14 +14,14 @@ from torchvision.transforms.functional import to_tensor
 
 from ...core.errors import BadSample, DataError, ProcessorError
 from ..arrays import as_boxes, as_tensor, normalized
-from ..image.canvas import Canvas, PlainCanvas
+from ..image.canvas import PillowCanvas, PlainCanvas
 from ..image.channels import grey_or_rgb
 from ..image.decoding import ImageFile
 from ..image.dice import SampleDice
 from ..image.fused import Table, Unwritten, finished, open_file
 from ..image.geometry import AnyCanvas
 from ..image.own_steps import PILLOW_BILINEAR, by_short_side
-from ..image.values import accepted, array_to_image, kernel_pixels
+from ..image.values import accepted, array_to_image, suits_kernels
 
 _PER_BOX = {"labels": torch.int64, "area": torch.float32, "iscrowd": torch.int64, "attributes": torch.int64}
 """The fields that have a row for each box, and their dtypes when they are empty lists."""
@@ -121,8 +121,8 @@ class Scene:
     def _use_kernels(self) -> None:
         """Not from the start, since Pillow mirrors and crops in less time than it takes to get at its pixels."""
         value = getattr(self._canvas, "value", None)
-        if isinstance(value, Image.Image) and (pixels := kernel_pixels(value)) is not None:
-            self._canvas = Canvas(pixels)
+        if isinstance(value, Image.Image) and suits_kernels(value):
+            self._canvas = PillowCanvas(value)
 
     def _map_pixels(self, step: Callable[[Any], Any]) -> None:
         if isinstance(self._canvas, PlainCanvas):

@@ -11,13 +11,14 @@ from torchvision import tv_tensors
 
 from ...core import buffers
 from ...core.chunk import Column
-from .canvas import Canvas, JpegCanvas, PlainCanvas
+from .canvas import Canvas, JpegCanvas, PillowCanvas, PlainCanvas
 from .decoding import ImageFile
 from .geometry import Dice, Geometry, Resize
 from .own_steps import NormalizeBGR255
 from .plain import PlainStep
-from .values import array_to_image, kernel_pixels
+from .values import array_to_image, suits_kernels
 
+_ONLY_MOVE_PIXELS = {"CenterCrop", "RandomCrop", "RandomHorizontalFlip", "RandomVerticalFlip", "PILToTensor", "ToImage"}
 _BITS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
 
 
@@ -122,6 +123,8 @@ class FusedRun:
         self._reduced_decode = reduced_decode
         self._tables: dict[int, Table] = {}
         self.deterministic = not any(geometry.random for geometry in self._geometry)
+        # Pillow crops, flips and copies in less time than it takes to get at its pixels.
+        self._beats_pillow = any(step.name not in _ONLY_MOVE_PIXELS for step, _ in self._steps)
 
         # What a cache can store. A reduced decode picks its scale at the first resize, so that must be included.
         fixed = list(takewhile(lambda geometry: not geometry.random, self._geometry))
@@ -139,8 +142,10 @@ class FusedRun:
             geometry = geometry[len(self._fixed) :]
         elif isinstance(value, ImageFile):
             canvas = open_file(value, self._reduced_decode)
-        elif (pixels := kernel_pixels(value)) is not None:
-            canvas = Canvas(pixels)
+        elif isinstance(value, Image.Image) and suits_kernels(value) and self._beats_pillow:
+            canvas = PillowCanvas(value)
+        elif isinstance(value, np.ndarray) and suits_kernels(value):
+            canvas = Canvas(np.atleast_3d(value))
         else:
             return self._run_plainly(value, dice)
         for step in geometry:

@@ -38,10 +38,8 @@ def array_to_image(array: np.ndarray) -> Image.Image:
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
 
 
-def kernel_pixels(value: Any) -> np.ndarray | None:
-    """uint8 (height, width, 1 or 3), if the value is a grey or RGB picture."""
-    if isinstance(value, Image.Image) and value.mode in ("RGB", "L"):
-        value = np.asarray(value)
-    if not (isinstance(value, np.ndarray) and is_picture(value) and value.size) or value.shape[2:] == (4,):
-        return None
-    return value if value.ndim == 3 else value[..., None]
+def suits_kernels(value: Image.Image | np.ndarray) -> bool:
+    """Whether it is a grey or RGB picture with 8 bits a channel."""
+    if isinstance(value, Image.Image):
+        return value.mode in ("RGB", "L") and 0 not in value.size
+    return is_picture(value) and value.size > 0 and value.shape[2:] != (4,)

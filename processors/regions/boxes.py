@@ -62,7 +62,7 @@ class BBoxProcessor(BaseProcessor):
             "height": torch.from_numpy(boxes[:, 5].copy()),
             "bbox_types": ["xyxy"] * self.max_length,
         }
-        return {"bbox": Sample.of(bbox)}
+        return {"bbox": Sample.wrapping(bbox)}
 
 
 def _row(entry: Mapping[str, Any]) -> tuple[float, ...]:

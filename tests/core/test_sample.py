@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from mmproc import DataError, Sample, SampleList, collate
+from mmproc.core.sample import label_batch
 from support import assert_same
 
 
@@ -102,7 +103,7 @@ def test_batch_methods():
 )
 def test_a_batch_survives_copying_with_its_labels(clone):
     batch = collate([{"a": {"b": 1}}])
-    batch.label("memes", "val")
+    label_batch(batch, "memes", "val")
     again = clone(batch)
     assert_same(again, batch)
     assert (type(again.a), again.dataset_name, again["dataset_type"], list(again)) == (

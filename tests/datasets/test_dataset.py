@@ -3,7 +3,7 @@ import random
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, TensorDataset
 
 from mmproc import (
     ConfigError,
@@ -217,3 +217,30 @@ def test_the_shipped_hateful_memes_config(tmp_path):
     train, test = (build_dataset(load_config(tmp_path / "mine.yaml"), split=split)[0] for split in ("train", "test"))
     assert (train.image.shape, train.text.shape, train.targets) == ((3, 224, 224), (8,), 1)
     assert test.fields() == ["image", "text", "id"]
+
+
+def test_a_wrapper_in_a_plain_data_loader_gets_new_draws_each_epoch():
+    plain = DataLoader(ConcatDataset([dataset_of([{"id": 0}], processors=DRAWS)]), collate_fn=collate)
+    assert differ(list(plain), list(plain))
+
+
+def test_ranks_with_plain_data_loaders_do_not_repeat_each_others_draws(monkeypatch):
+    def first_visit(rank):
+        monkeypatch.setenv("RANK", str(rank))
+        return list(DataLoader(dataset_of([{"id": 0}], processors=DRAWS), collate_fn=collate))
+
+    assert differ(first_visit(0), first_visit(1))
+
+
+def test_a_wrapper_that_reads_a_sample_twice_gets_two_views():
+    class TwoViews:
+        inner = dataset_of([{"id": 0}], processors=DRAWS)
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return self.inner[0].draws, self.inner[0].draws
+
+    (views,) = build_loader(TwoViews(), 2)
+    assert len(torch.cat(views).unique(dim=0)) == 4

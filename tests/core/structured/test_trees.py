@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from mmproc import DataError, Flat, Indices, Padded, Sample, SampleList, Sequences, TensorData, collate, uncollate
 from mmproc.commands.run import describe_fields
+from mmproc.core.sample import label_batch
 from support import ROOT, assert_same
 from support.trees import Scene, check_pointers, scene
 
@@ -116,7 +117,7 @@ def test_numpy_and_lists():
 
 def test_samples_and_batches_are_pytrees_whose_structure_is_free_of_sizes():
     batch = collate([{"a": {"b": Flat([1, 2])}}])
-    batch.label("made", "val")
+    label_batch(batch, "made", "val")
     paths = [pytree.keystr(path) for path, _ in pytree.tree_leaves_with_path(batch)]
     assert paths == ["['a']['b'].values", "['a']['b'].counts", "['a']['b'].row_mask"]
     again = pytree.tree_map(torch.clone, batch)

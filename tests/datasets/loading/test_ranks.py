@@ -1,4 +1,5 @@
 import json
+from dataclasses import dataclass
 from datetime import timedelta
 
 import pytest
@@ -101,3 +102,13 @@ def test_one_rank_can_look_at_a_batch_without_getting_ahead():
     next(iter(loaders[0]))
     for _ in range(2):
         assert sorted(number for loader in loaders for batch in ids(loader) for number in batch) == list(range(16))
+
+
+def test_a_filler_keeps_no_strings_or_dataclass_fields():
+    @dataclass
+    class Example:
+        id: int
+        name: str
+
+    _, (_, filler) = on_two_ranks([Example(i, "a") for i in range(3)], 1, training=False)
+    assert (filler.id.tolist(), filler.name) == ([], [])

@@ -7,7 +7,7 @@ import torch
 from torch.utils import data
 
 from mmproc import ConfigError, DataError, build_loader, registry
-from mmproc.datasets import BatchSampler, Collator, Mix
+from mmproc.datasets import BaseDataset, BatchSampler, Collator, Mix
 from mmproc.processors import BaseProcessor
 from mmproc.processors.image.decoding import ImageFile
 from support import (
@@ -214,3 +214,36 @@ def test_a_subset_that_repeats_a_sample_draws_anew_for_each():
 def test_a_mix_inside_another_dataset_is_refused():
     with pytest.raises(ConfigError, match="would lose its weights"):
         build_loader(data.ConcatDataset([numbered(1), Mix([numbered(2), numbered(2)], [9, 1])]))
+
+
+@pytest.mark.parametrize("image", [lambda item: item["image"], lambda item: item["image"].resize((2, 2))])
+def test_a_stage_that_handles_both_text_and_image_counts_towards_the_length(photos, monkeypatch, image):
+    @registry.register_processor("twice")
+    class Twice(BaseProcessor):
+        def __call__(self, item):
+            return {**item, "text": f"{item['text']} {item['text']}", "image": image(item)}
+
+    dataset = dataset_in(photos, processors={"twice": {"type": "twice"}, "words": vocab_spec()})
+    with monkeypatch.context() as patch:
+        patch.delattr(ImageFile, "read")
+        loader = build_loader(dataset, bucket_by="text", max_tokens=16)
+    assert max(batch.text.numel() for batch in loader) == 16
+
+
+def test_buckets_over_a_dataset_that_calls_its_members_itself():
+    @registry.register_dataset("made")
+    class Own(BaseDataset):
+        def __getitem__(self, index):
+            indices = self.words(self.records[index])["text"]
+            return {"text": indices, "renamed": indices}
+
+    dataset = numbered(60, words=vocab_spec())
+    assert all(batch.text.all() for batch in build_loader(dataset, 4, bucket_by="text", bucket_edges=range(10)))
+    with pytest.raises(ConfigError, match="every 'renamed' has the length 50, so it looks padded"):
+        build_loader(dataset, 4, bucket_by="renamed")
+
+
+def test_a_field_named_like_the_loaders_own_is_never_hidden():
+    assert next(iter(build_loader([{"label": 1, "of": 2, "valid": 3}]))).label.tolist() == [1]
+    with pytest.raises(DataError, match="needs the name `valid`"):
+        list(build_loader([{"valid": 3}], 2, pad_last=True))

@@ -5,7 +5,7 @@ import pytest
 from tokenizers import BertWordPieceTokenizer
 
 from mmproc import BadSample, ConfigError, DataError, build_loader
-from mmproc.processors.parallel import check_chain, reverse_chain
+from mmproc.processors.parallel import reverse_chain
 from support import GOLDEN, dataset_of, differ, make, public, spec, vocab_spec
 from support.parallel import byte_tokenizer, linked_tokens, links, pairs, run, samples_of, sentencepiece_model, split
 
@@ -109,9 +109,7 @@ def test_a_bad_alignment_is_one_bad_sample(align):
 
 
 def checked(**processors):
-    dataset = dataset_of(pairs(3), processors=processors)
-    check_chain(dataset.pipeline.stages, dataset.fields.names)
-    return dataset
+    return dataset_of(pairs(3), processors=processors)
 
 
 @pytest.mark.parametrize(
