@@ -10,13 +10,14 @@ from ..core.params import convert, param
 from ..processors.image.decoding import DEFAULT_DECODING, DecodeParams
 
 _PER_SPLIT = ("annotations", "images")
-_SIDES = {"src", "tgt", "align"}
+_ROLES = {"src", "tgt", "align", "questions", "answers", "ocr"}
 
 
 @dataclass
 class FieldSpec:
     column: str | int | None = param("The column. By default, the one named like the field.", None)
-    dtype: str | None = param("`image`, `str`, or a tensor type such as `int64` or `float32`.", None)
+    dtype: str | None = param("`image`, `npy`, `str`, `json`, or a tensor type such as `int64` or `float32`.", None)
+    pattern: str | None = param("A text with `{}` for the value, such as `{:012d}.jpg`.", None)
 
 
 @dataclass
@@ -33,10 +34,22 @@ class ParallelFiles:
 
 
 @dataclass
+class QuestionFiles:
+    questions: str = param("The questions of VQA v2 or TextVQA.")
+    answers: str | None = param("VQA's annotations, joined by `question_id`.", None)
+    ocr: str | None = param("The words in each image, joined by `image_id`.", None)
+
+
+@dataclass
 class Entry:
     type: str | None = param("The name of a registered dataset class.", None)
     data_dir: str | None = param("The folder that the other paths are relative to.", None)
-    annotations: str | list[str] | ParallelFiles | None = param("The records: files or glob patterns.", None)
+    annotations: str | list[str] | dict[str, Any] | None = param("Files, glob patterns, or role: file.", None)
+    encoding: str = param("The encoding of the annotation files.", "utf-8")
+    skip_rows: int = param("Lines to leave out at the top of each file, such as a title.", 0, minimum=0)
+    delimiter: str | None = param("What separates a table's cells. Default: told from its first line.", None)
+    column_names: list[str] | None = param("The columns of a table that has no header.", None)
+    quotes: bool = param("False if a table's double quotes are plain text.", True)
     images: str | None = param("The folder of the images. Without `annotations`, its files are the records.", None)
     fields: dict[str, str | int | FieldSpec | None] | None = param("Sample key: column. Default: all columns.", None)
     processors: dict[str, Any] | None = param("Member name: `{type, params}`.", None)
@@ -49,6 +62,17 @@ class Entry:
     on_error: Literal["raise", "skip"] = param("What to do with a bad record or image.", "raise")
     max_errors: int = param("With `skip`: more faults than this in one epoch are an error.", 100, minimum=0)
     seed: int = param("The seed of all draws, unless the loader is given one.", 0)
+
+    def __post_init__(self) -> None:
+        try:
+            "a".encode(self.encoding)
+        except LookupError:
+            raise ConfigError(f"unknown encoding {self.encoding!r}. Try cp1252 or utf-16.", "encoding") from None
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n '):
+            raise ConfigError(
+                f'must be one character, and no space or quote; got {self.delimiter!r}. Write a tab as "\\t".',
+                "delimiter",
+            )
 
 
 def is_training(split: str) -> bool:
@@ -107,4 +131,4 @@ def with_split_files(block: dict[str, Any], split: str) -> dict[str, Any]:
 
 
 def _by_split(files: Any) -> bool:
-    return isinstance(files, dict) and not (files and files.keys() <= _SIDES)
+    return isinstance(files, dict) and not (files and files.keys() <= _ROLES)

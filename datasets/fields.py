@@ -2,7 +2,10 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from string import Formatter
 from typing import Any
 
 import numpy as np
@@ -10,17 +13,20 @@ import torch
 from PIL import Image
 
 from ..core.chunk import ABSENT, Column, columns_of
-from ..core.errors import ConfigError, DataError, MissingFileError, config_path, suggest
+from ..core.errors import BadSample, ConfigError, DataError, MissingFileError, config_path, located, suggest
 from ..core.files import under
 from ..processors.image.decoding import ImageFile, PixelCache, upright_rgb
+from .dtypes import TENSOR_TYPES, as_tensor, as_text
 from .entry import Entry, FieldSpec
+from .sources.arrays import ArrayFile
+from .sources.limits import check_content
 from .sources.objects import part_name
-from .sources.opening import find_folder
-from .sources.records import Record, Source
+from .sources.opening import find_folder, portable
+from .sources.parsing import parse_json
+from .sources.records import Record, Source, folded
 
-_TENSOR_TYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 _ALIASES = {"int": "int64", "long": "int64", "float": "float32", "double": "float64", "string": "str"}
-_TRUTH = {"true": 1, "false": 0}
+Head = list[tuple[str, Record]]
 
 
 class Fields:
@@ -30,6 +36,7 @@ class Fields:
         self._decoding = entry.decode
         self._columns: dict[str, str] | None = None
         self._dtypes = {"image": "image"}
+        self._patterns: dict[str, str] = {}
         available = list(dict.fromkeys(column for _, record in head for column in record))
         declared = entry.fields or source.default_fields
         if declared:
@@ -37,39 +44,70 @@ class Fields:
             for key, spec in declared.items():
                 if spec is not None:
                     with config_path("fields", key):
-                        self._columns[key] = self._declare(key, spec, available, head)
+                        spec = spec if isinstance(spec, FieldSpec) else FieldSpec(column=spec)
+                        self._columns[key] = _find_column(key, spec, available, head, source.column_advice)
+                        self._declare(key, spec)
         self.names: list[str] | None = list(self._columns or available) or None
         """The keys of a sample before any processor has run. None if the source cannot tell."""
         self._dtypes = {key: dtype for key, dtype in self._dtypes.items() if key in (self.names or ["image"])}
+        for key in self.names or source.image_columns:
+            if self._column(key) in source.image_columns:
+                self._dtypes.setdefault(key, "image")
         self.image_keys = [key for key, dtype in self._dtypes.items() if dtype == "image"]
+        self._data_root = os.path.join(under(entry.data_dir, ""), "")
         self._image_root = os.path.join(self._find_image_root(entry, head), "")
+        for key, dtype in self._dtypes.items():
+            if dtype == "npy":
+                self._check_arrays(key, head)
 
-    def _declare(self, key: str, spec: Any, available: list[str], head: list[tuple[str, Record]]) -> str:
-        spec = spec if isinstance(spec, FieldSpec) else FieldSpec(column=spec)
-        column = key if spec.column is None else spec.column
-        if isinstance(column, int):
-            column = str(column) if str(column) in available else part_name(column)
-        if head and column not in available:
-            raise ConfigError(f"the records have no column {column!r} (see {head[0][0]}).{suggest(column, available)}")
+    def _declare(self, key: str, spec: FieldSpec) -> None:
         if spec.dtype is not None:
             dtype = _ALIASES.get(spec.dtype, spec.dtype).removeprefix("torch.")
-            if dtype not in (known := ("image", "str", *_TENSOR_TYPES)):
+            if dtype not in (known := ("image", "npy", "str", "json", *TENSOR_TYPES)):
                 raise ConfigError(f"unknown type {spec.dtype!r}.{suggest(spec.dtype, known)}", "dtype")
             self._dtypes[key] = dtype
-        return column
+        if spec.pattern is not None:
+            self._patterns[key] = _checked_pattern(spec.pattern)
 
-    def _find_image_root(self, entry: Entry, head: list[tuple[str, Record]]) -> Path:
+    def _column(self, key: str) -> str:
+        return self._columns[key] if self._columns else key
+
+    def _file_name(self, key: str, record: Record) -> str | None:
+        value = record.get(self._column(key))
+        if key in self._patterns and value is not None:
+            value = _filled(self._patterns[key], value)
+        return portable(value) if isinstance(value, str) and value else None
+
+    def _first_files(self, keys: Sequence[str], head: Head) -> list[tuple[str, str]]:
+        found = []
+        for where, record in head:
+            with suppress(DataError):  # It is reported when the record's turn comes.
+                found += [(where, name) for key in keys if (name := self._file_name(key, record))]
+        return found
+
+    def _find_image_root(self, entry: Entry, head: Head) -> Path:
         root = find_folder(entry.images, entry.data_dir, "images") if entry.images else under(entry.data_dir, "")
-        columns = [self._columns[key] if self._columns else key for key in self.image_keys]
-        names = [(where, name) for where, record in head for c in columns if isinstance(name := record.get(c), str)]
+        names = self._first_files(self.image_keys, head)
         # Records may name the images' folder themselves, as Hateful Memes does with `img/01235.png`.
         for candidate in (root, under(entry.data_dir, ""), root.parent):
-            if not names or any(os.path.exists(os.path.join(candidate, _portable(name))) for _, name in names):
+            if not names or any(os.path.exists(os.path.join(candidate, name)) for _, name in names):
                 return candidate
         where, name = names[0]
-        raise MissingFileError(
-            f"none of the first images was found, such as {root / _portable(name)} ({where})", "images"
-        )
+        raise MissingFileError(f"none of the first images was found, such as {root / name} ({where})", "images")
+
+    def _check_arrays(self, key: str, head: Head) -> None:
+        """A wrong folder and pickled files show when the dataset is built."""
+        files = [(where, self._array(name)) for where, name in self._first_files([key], head)]
+        found = next((file for _, file in files if os.path.exists(file.path)), None)
+        if found is not None:
+            try:
+                with suppress(BadSample):
+                    found.resolve()
+            except DataError as error:
+                raise DataError(located(str(error), "fields", key)) from None
+        elif files:
+            where, file = files[0]
+            raise MissingFileError(f"none of the first arrays was found, such as {file} ({where})", "fields", key)
 
     def columns(self, records: Sequence[Record]) -> tuple[dict[str, Column], set[str]]:
         """The records' fields, and those that some lack."""
@@ -81,67 +119,88 @@ class Fields:
             except KeyError as error:
                 raise DataError(f"the record has no {error}.{suggest(error.args[0], records[0])}") from None
             patchy = set()
+        for key, pattern in self._patterns.items():
+            columns[key] = [_filled(pattern, value) for value in columns[key]]
         for key, dtype in self._dtypes.items():
             if key in columns:
                 columns[key] = self._typed(key, list(columns[key]), dtype, key in patchy)
         return columns, patchy
 
     def image_files(self, record: Record) -> list[str]:
-        names = [record.get(self._columns[key] if self._columns else key) for key in self.image_keys]
-        return [str(self._image(name)) for name in names if isinstance(name, str) and name]
+        return [str(self._image(name)) for key in self.image_keys if (name := self._file_name(key, record))]
 
     def _typed(self, key: str, values: list[Any], dtype: str, patchy: bool) -> Column:
-        convert: Callable[[Any], Any] = {"image": self._image, "str": _text}.get(dtype) or (lambda v: _tensor(v, dtype))
+        converters: dict[str, Callable[[Any], Any]]
+        converters = {"image": self._image, "npy": self._array, "str": as_text, "json": _from_json}
+        convert = converters.get(dtype) or partial(as_tensor, dtype=dtype)
         try:
-            if dtype in _TENSOR_TYPES and not patchy and set(map(type, values)) <= {int, float, str, bool}:
-                return _tensor(values, dtype)
+            if dtype in TENSOR_TYPES and not patchy and set(map(type, values)) <= {int, float, str, bool}:
+                return as_tensor(values, dtype)
             return [value if value is ABSENT else convert(value) for value in values]
         except (ValueError, TypeError, OverflowError) as error:
             raise DataError(f"field {key!r} cannot be read as {dtype}: {values[0]!r:.60} ({error})") from None
 
     def _image(self, value: Any) -> Any:
-        if isinstance(value, dict) and value.keys() == {"bytes", "path"}:  # Hugging Face's form
-            value = value["bytes"] or value["path"]
+        if isinstance(value, dict) and "bytes" in value:  # Hugging Face's form
+            value = value["bytes"] or value.get("path")
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
         if isinstance(value, str) and value:
-            name = _portable(value)
-            return ImageFile(name if os.path.isabs(name) else self._image_root + name, self._decoding, self.pixel_cache)
-        if isinstance(value, bytes):
-            return ImageFile(value, self._decoding, self.pixel_cache)
+            return ImageFile(_under(self._image_root, value), self._decoding, self.pixel_cache)
+        if isinstance(value, bytes | bytearray | memoryview):
+            return ImageFile(bytes(value), self._decoding, self.pixel_cache)
         if isinstance(value, Image.Image):
             return upright_rgb(value, self._decoding)
         if not isinstance(value, list | torch.Tensor | np.ndarray):
             raise ValueError("it names no file")
         return value
 
-
-def _portable(path: str) -> str:
-    return path.replace("\\", "/")
-
-
-def _text(value: Any) -> str:
-    if value is None or isinstance(value, list | dict):
-        raise ValueError("it is no text or number")
-    return str(value)
+    def _array(self, value: Any) -> ArrayFile:
+        if not (isinstance(value, str | os.PathLike) and value):
+            raise ValueError("it names no file")
+        return ArrayFile(_under(self._data_root, os.fspath(value)))
 
 
-def _numbers(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_numbers(item) for item in value]
+def _under(root: str, name: str) -> str:
+    name = portable(name)
+    return name if os.path.isabs(name) else root + name
+
+
+def _find_column(key: str, spec: FieldSpec, available: list[str], head: Head, advice: str) -> str:
+    column = key if spec.column is None else spec.column
+    if isinstance(column, int):
+        column = str(column) if str(column) in available else part_name(column)
+    if not head or column in available:
+        return column
+    alike = [name for name in available if folded(name) == folded(column)]
+    if len(alike) != 1:
+        raise ConfigError(
+            f"the records have no column {column!r} (see {head[0][0]}).{suggest(column, available)}{advice}"
+        )
+    return alike[0]
+
+
+def _checked_pattern(pattern: str) -> str:
+    with suppress(ValueError):
+        if [name for _, name, _, _ in Formatter().parse(pattern) if name is not None] == [""]:
+            return pattern
+    raise ConfigError(f"needs one {{}} for the value, as in '{{}}.jpg' or '{{:012d}}.npy'; got {pattern!r}", "pattern")
+
+
+def _filled(pattern: str, value: Any) -> str:
+    try:
+        if type(value) is not int:
+            value = as_text(value)
+            if "d}" in pattern:  # A table's cells are strings.
+                value = int(value)
+        return pattern.format(value)
+    except (ValueError, IndexError) as error:
+        raise DataError(f"{value!r:.60} does not fit the pattern {pattern!r} ({error})") from None
+
+
+def _from_json(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    text = value.strip().lower()
-    return _TRUTH[text] if text in _TRUTH else int(text) if text.lstrip("+-").isdecimal() else float(text)
-
-
-def _tensor(value: Any, dtype: str) -> torch.Tensor:
-    exact = np.array(_numbers(value))
-    if exact.dtype.kind not in "biuf":
-        raise ValueError("it is no number in range")
-    with np.errstate(invalid="ignore", over="ignore"):
-        array = exact.astype(dtype)
-    kept = np.isfinite(array) == np.isfinite(exact) if array.dtype.kind == "f" else array == exact
-    if not kept.all():
-        raise ValueError("its value would change")
-    return torch.from_numpy(array)
+    parsed = parse_json(value)
+    check_content([parsed], len(value))
+    return parsed

@@ -1,35 +1,43 @@
-"""Whole JSON files: a list of records, or COCO captions."""
+"""Whole JSON files: a list of records, or COCO's layout."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ...core.errors import DataError
+from ..entry import Entry
+from .coco import is_coco, read_coco
+from .limits import MOST_JSON_BYTES, check_size
 from .packed import Listing
-from .records import Record
+from .parsing import parse_json
+from .unpacking import decode, utf8_blocks
 
-_COCO_FIELDS = {"image": "file_name", "text": "caption", "id": "id", "image_id": "image_id"}
 
-
-def load_json(path: Path) -> Any:
+def load_json(path: Path, encoding: str) -> Any:
+    what = f"{path}, which unlike JSONL has to be parsed whole,"
+    check_size(path.stat().st_size, MOST_JSON_BYTES, what)
+    data = bytearray()
+    for block in utf8_blocks(path, encoding):
+        data += block
+        check_size(len(data), MOST_JSON_BYTES, what)
     try:
-        return json.loads(path.read_bytes())
-    except json.JSONDecodeError as error:
-        hint = " If it has a record on each line, name it .jsonl." if error.msg == "Extra data" else ""
-        raise DataError(
-            f"{path}, line {error.lineno}: not valid JSON: {error.msg} at column {error.colno}.{hint}"
-        ) from None
-    except UnicodeDecodeError as error:
-        raise DataError(f"{path} is not UTF-8 ({error.reason})") from None
-    except RecursionError:
-        raise DataError(f"{path} is nested too deeply") from None
+        text = decode(data)
+        del data
+        return parse_json(text)
+    except DataError as error:
+        if not isinstance(cause := error.__cause__, json.JSONDecodeError):
+            raise DataError(f"{path}: {error}") from None
+        hint = " If it has a record on each line, name it .jsonl." if cause.msg == "Extra data" else ""
+        raise DataError(f"{path}, line {cause.lineno}: {error}.{hint}") from None
 
 
-def read_json(path: Path) -> Listing:
-    content = load_json(path)
-    if isinstance(content, dict) and "images" in content and "annotations" in content:
-        return Listing(_coco_captions(content, path), f"{path}, annotation {{}}", default_fields=_COCO_FIELDS)
+def read_json(path: Path, entry: Entry) -> Listing:
+    content = load_json(path, entry.encoding)
+    return read_coco(content, path) if is_coco(content) else Listing(records_in(content, path), f"{path}, record {{}}")
+
+
+def records_in(content: Any, path: Path) -> list[Any]:
+    """The file's list, or the one list of objects among its keys."""
     if isinstance(content, dict):
         lists = [
             key for key, value in content.items() if value and isinstance(value, list) and isinstance(value[0], dict)
@@ -41,20 +49,4 @@ def read_json(path: Path) -> Listing:
         content = content[lists[0]]
     if not isinstance(content, list):
         raise DataError(f"{path} should hold a list of records, not {content!r:.60}")
-    return Listing(content, f"{path}, record {{}}")
-
-
-def _coco_captions(content: dict[str, Any], path: Path) -> Iterator[Record]:
-    """A record per caption, with the columns of its image."""
-    try:
-        images = {
-            image["id"]: {key: image[key] for key in ("file_name", "width", "height") if key in image}
-            for image in content["images"]
-        }
-    except (KeyError, TypeError):
-        raise DataError(f"{path}: each entry of `images` needs an `id`") from None
-    for number, annotation in enumerate(content["annotations"], 1):
-        image_id = annotation.get("image_id") if isinstance(annotation, dict) else None
-        if not isinstance(image_id, int | str) or image_id not in images:
-            raise DataError(f"{path}, annotation {number}: its image_id, {image_id!r}, is not among `images`")
-        yield images[image_id] | annotation
+    return content

@@ -1,51 +1,64 @@
 """Files with a record on each line: JSONL, plain text and parallel text. They are mapped, and parsed on demand."""
 
 import codecs
-import json
 import mmap
 import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import orjson
 from xxhash import xxh3_64_hexdigest
 
 from ...core.errors import DataError
-from .records import FileStream, Record, Records, Streamed
+from ..entry import Entry
+from .limits import MOST_CHARACTERS, MOST_RECORD_BYTES, check_content, check_size
+from .parsing import Slices, parse_records
+from .records import Record, Records
+from .unpacking import START_BYTES, check_start, decode, is_gzip, is_utf8, mapped_copy, utf8_blocks, utf8_lines
 
-_SCAN_BYTES = 1 << 24
+_SCAN_BYTES = 1 << 22
 _NEWLINE = ord("\n")
-NUMBERS_PER_FILE = 1 << 40
 
 
 class Lines:
-    """A file's lines by number, at 4 or 8 bytes of memory each."""
+    """A file's lines by number, as UTF-8, at 4 or 8 bytes of memory each."""
 
-    def __init__(self, path: Path, skip_blank: bool) -> None:
+    def __init__(self, path: Path, entry: Entry, skip_blank: bool) -> None:
         self.path = path
-        self._skip_blank = skip_blank
+        self._recipe = path, entry, skip_blank
         self._handle = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._handle)
         self._stamp = self._current_stamp()
-        self._bytes = mmap.mmap(self._handle, 0, access=mmap.ACCESS_READ) if self._stamp[0] else b""
-        self._bounds = self._find_bounds()
+        data = self._map(entry.encoding)
+        check_start(path, data[:START_BYTES])
+        if b"\r" in data[:_SCAN_BYTES].strip() and data.find(b"\n", 0, MOST_RECORD_BYTES) < 0:
+            data = data[:].replace(b"\r", b"\n")  # Excel for the Mac ends lines with CR alone.
+        bounds = _line_bounds(data, path)
+        bounds = bounds[min(entry.skip_rows, len(bounds) - 1) :]
+        self._slices = Slices(data, _without_blanks(data, bounds) if skip_blank else bounds)
+        self.longest = self._slices.longest
+
+    def _map(self, encoding: str) -> bytes | mmap.mmap:
+        if is_gzip(self.path) or not is_utf8(encoding):
+            return mapped_copy(self.path, lambda copy: copy.writelines(utf8_blocks(self.path, encoding)))
+        return mmap.mmap(self._handle, 0, access=mmap.ACCESS_READ) if self._stamp[0] else b""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.path, self._skip_blank, self._stamp)
+        return _reopen, (self._recipe, self._stamp)
 
     def __len__(self) -> int:
-        return len(self._bounds) - 1
+        return len(self._slices)
 
     def fingerprint(self) -> str:
-        return xxh3_64_hexdigest(self._unchanged())
+        return xxh3_64_hexdigest(self._unchanged().data)
 
-    def _unchanged(self) -> bytes | mmap.mmap:
-        """The file's bytes. Reading a mapped file that has shrunk would kill the process."""
+    def _unchanged(self) -> Slices:
+        """Reading a mapped file that has shrunk would kill the process."""
         self.require_unchanged(self._stamp)
-        return self._bytes
+        return self._slices
 
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self._handle)
@@ -55,82 +68,53 @@ class Lines:
         if self._current_stamp() != stamp:
             raise RuntimeError(f"{self.path} has changed since the dataset was built. Build it again.")
 
-    def _find_bounds(self) -> np.ndarray:
-        """Where each line starts, and where the last ends. A blank line that is skipped joins the one before."""
-        data = np.frombuffer(self._bytes, np.uint8)
-        dtype = np.uint32 if len(data) < 1 << 32 else np.int64
-        first = len(codecs.BOM_UTF8) if self._bytes[:3] == codecs.BOM_UTF8 else 0
-        found = [
-            np.flatnonzero(data[at : at + _SCAN_BYTES] == _NEWLINE) + at + 1 for at in range(0, len(data), _SCAN_BYTES)
-        ]
-        starts: np.ndarray = np.concatenate([[first], *found], dtype=dtype, casting="unsafe")
-        bounds = np.append(starts[starts < len(data)], dtype(len(data)))
-        if not self._skip_blank:
-            return bounds
-        maybe_blank = np.flatnonzero(data[bounds[:-1]] <= ord(" ")).tolist()
-        return np.delete(bounds, [i for i in maybe_blank if self._bytes[bounds[i] : bounds[i + 1]].isspace()])
-
     def read(self, indices: Sequence[int]) -> list[bytes]:
-        return cut_out(self._unchanged(), self._bounds, indices)
+        return self._unchanged().read(indices)
 
     def where(self, index: int) -> str:
-        end = int(self._bounds[index])
-        before = sum(
-            self._unchanged()[at : min(at + _SCAN_BYTES, end)].count(b"\n") for at in range(0, end, _SCAN_BYTES)
-        )
+        data, end = self._unchanged().data, int(self._slices.bounds[index])
+        before = sum(data[at : min(at + _SCAN_BYTES, end)].count(b"\n") for at in range(0, end, _SCAN_BYTES))
         return f"{self.path}, line {before + 1}"
 
 
-def cut_out(data: bytes | mmap.mmap, bounds: np.ndarray, indices: Sequence[int]) -> list[bytes]:
-    chosen = np.array(indices, np.intp)
-    return [data[start:end] for start, end in zip(bounds[chosen].tolist(), bounds[chosen + 1].tolist(), strict=True)]
-
-
-def _reopen(path: Path, skip_blank: bool, stamp: tuple[int, int]) -> Lines:
-    lines = Lines(path, skip_blank)
+def _reopen(recipe: tuple[Path, Entry, bool], stamp: tuple[int, int]) -> Lines:
+    lines = Lines(*recipe)
     lines.require_unchanged(stamp)
     return lines
 
 
-def decode_line(line: bytes) -> str:
-    try:
-        return line.decode()
-    except UnicodeDecodeError as error:
-        raise DataError(f"the text is not UTF-8 ({error.reason})") from None
+def _line_bounds(data: bytes | mmap.mmap, path: Path) -> np.ndarray:
+    """Where each line starts, and where the last ends."""
+    array = np.frombuffer(data, np.uint8)
+    dtype = np.uint32 if len(data) < 1 << 32 else np.int64
+    last = len(codecs.BOM_UTF8) if data[:3] == codecs.BOM_UTF8 else 0
+    found, lines = [np.array([last], dtype)], 1
+    for at in range(0, len(data), _SCAN_BYTES):
+        block = array[at : at + _SCAN_BYTES]
+        starts = np.flatnonzero(block == _NEWLINE) + (at + 1)
+        reach = starts[0] if len(starts) else at + len(block)
+        check_size(reach - last, what=f"{path}, line {lines}: the record")
+        if len(starts):
+            found.append(starts.astype(dtype))
+            last, lines = starts[-1], lines + len(starts)
+    return np.concatenate([*found, np.array([len(data)] if last < len(data) else [], dtype)])
 
 
-def parse_record(line: bytes) -> Record:
-    """Slower than orjson, but it takes the NaN that Python's json writes, and says what is wrong."""
-    try:
-        record = json.loads(decode_line(line))
-    except json.JSONDecodeError as error:
-        raise DataError(f"not valid JSON: {error.msg} at column {error.colno}") from None
-    except RecursionError:
-        raise DataError("the record is nested too deeply") from None
-    if not isinstance(record, dict):
-        raise DataError(f"a record must be a JSON object, not {record!r:.60}")
-    return record
-
-
-def parse_records(lines: list[bytes]) -> list[Record]:
-    try:
-        records: list[Record] = orjson.loads(b"[%b]" % b",".join(lines))
-        if len(records) == len(lines) and set(map(type, records)) == {dict}:
-            return records
-    except orjson.JSONDecodeError:
-        pass
-    return list(map(parse_record, lines))
+def _without_blanks(data: bytes | mmap.mmap, bounds: np.ndarray) -> np.ndarray:
+    """A blank line joins the one before."""
+    maybe_blank = np.flatnonzero(np.frombuffer(data, np.uint8)[bounds[:-1]] <= ord(" ")).tolist()
+    return np.delete(bounds, [i for i in maybe_blank if data[bounds[i] : bounds[i + 1]].isspace()])
 
 
 class JsonLines(Records):
-    def __init__(self, path: Path) -> None:
-        self._lines = Lines(path, skip_blank=True)
+    def __init__(self, path: Path, entry: Entry) -> None:
+        self._lines = Lines(path, entry, skip_blank=True)
 
     def __len__(self) -> int:
         return len(self._lines)
 
     def read(self, indices: Sequence[int]) -> list[Record]:
-        return parse_records(self._lines.read(indices))
+        return parse_records(self._lines.read(indices), self._lines.longest)
 
     def where(self, index: int) -> str:
         return self._lines.where(index)
@@ -142,8 +126,8 @@ class JsonLines(Records):
 class TextLines(Records):
     """Line i of each file, under that file's column name. Blank lines count, so that the files stay aligned."""
 
-    def __init__(self, paths: Mapping[str, Path]) -> None:
-        self._files = {column: Lines(path, skip_blank=len(paths) == 1) for column, path in paths.items()}
+    def __init__(self, paths: Mapping[str, Path], entry: Entry) -> None:
+        self._files = {column: Lines(path, entry, skip_blank=len(paths) == 1) for column, path in paths.items()}
         self._first, *others = self._files.values()
         for lines in others:
             if len(lines) != len(self._first):
@@ -156,8 +140,17 @@ class TextLines(Records):
         return len(self._first)
 
     def read(self, indices: Sequence[int]) -> list[Record]:
-        columns = [[decode_line(line).strip() for line in lines.read(indices)] for lines in self._files.values()]
+        columns = [self._texts(lines, indices) for lines in self._files.values()]
         return [dict(zip(self._files, texts, strict=True)) for texts in zip(*columns, strict=True)]
+
+    def _texts(self, lines: Lines, indices: Sequence[int]) -> list[str]:
+        try:
+            texts = [decode(line).strip() for line in lines.read(indices)]
+            if lines.longest > MOST_CHARACTERS:
+                check_content(texts, lines.longest)
+        except DataError as error:
+            raise error if lines is self._first else DataError(f"in {lines.path}, {error}") from None
+        return texts
 
     def where(self, index: int) -> str:
         return self._first.where(index)
@@ -166,13 +159,6 @@ class TextLines(Records):
         return [lines.fingerprint() for lines in self._files.values()]
 
 
-class JsonLinesStream(FileStream):
-    def scan(self, shard: int) -> Iterator[Streamed]:
-        path = self._paths[shard]
-        with path.open("rb") as stream:
-            for number, line in enumerate(stream):
-                if (line := line.removeprefix(codecs.BOM_UTF8)) and not line.isspace():
-                    yield Streamed(shard * NUMBERS_PER_FILE + number, f"{path}, line {number + 1}", line)
-
-    def parse(self, item: Streamed) -> Record:
-        return parse_records([item.raw])[0]
+def scan_json_lines(path: Path, entry: Entry) -> Iterator[tuple[int, bytes]]:
+    numbered = islice(enumerate(utf8_lines(path, entry.encoding), 1), entry.skip_rows, None)
+    return ((number, line) for number, line in numbered if not line.isspace())

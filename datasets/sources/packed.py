@@ -1,27 +1,34 @@
 """Records that have to be parsed whole, kept as one block of bytes so that forked workers never copy them."""
 
+import io
 import json
+from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import orjson
 from xxhash import xxh3_64_hexdigest
 
-from .lines import cut_out, parse_records
-from .records import Record, Records
+from ...core.errors import DataError
+from .parsing import Slices, parse_records
+from .records import Record, Records, reopen
 
 
 @dataclass
 class Listing:
     """What a reader found."""
 
-    records: Iterable[Record]
+    records: Iterable[Record | DataError]
+    """An error stands for a bad record, and is raised when its turn comes."""
     place: str
     """Names a record, with `{}` for its number."""
     numbers: Sequence[int] | None = None
     """Each record's number, if they do not simply count from 1. It is read after `records`."""
     default_fields: Mapping[str, str] | None = None
+    column_advice: str = ""
 
 
 class PackedRecords(Records):
@@ -29,26 +36,41 @@ class PackedRecords(Records):
         """A copy in another process calls `reader(*args)` again."""
         self._recipe = (reader, *args)
         listing = reader(*args)
-        encode = json.JSONEncoder(separators=(",", ":")).encode
-        lines = [encode(record).encode() for record in listing.records]
-        self._bytes = b"".join(lines)
-        self._bounds = np.cumsum([0, *map(len, lines)])
+        self._faults: dict[int, str] = {}
+        block, bounds = io.BytesIO(), array("q", [0])
+        for index, record in enumerate(listing.records):
+            if isinstance(record, DataError):
+                self._faults[index] = str(record)
+            else:
+                block.write(_encoded(record))
+            bounds.append(block.tell())
+        self._slices = Slices(block.getvalue(), np.array(bounds))
         self._place = listing.place
         self._numbers = None if listing.numbers is None else np.array(listing.numbers)
-        self.default_fields = listing.default_fields
+        self.default_fields, self.column_advice = listing.default_fields, listing.column_advice
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PackedRecords, self._recipe
+        return reopen, (PackedRecords, self._recipe, self._recipe[1], self.fingerprint())
 
     def __len__(self) -> int:
-        return len(self._bounds) - 1
+        return len(self._slices)
 
     def read(self, indices: Sequence[int]) -> list[Record]:
-        return parse_records(cut_out(self._bytes, self._bounds, indices))
+        for index in self._faults.keys() & indices if self._faults else ():
+            raise DataError(self._faults[index])
+        return parse_records(self._slices.read(indices), self._slices.longest)
 
     def fingerprint(self) -> str:
-        return xxh3_64_hexdigest(self._bytes)
+        return xxh3_64_hexdigest(self._slices.data)
 
     def where(self, index: int) -> str:
         before, _, after = self._place.rpartition("{}")
         return f"{before}{index + 1 if self._numbers is None else self._numbers[index]}{after}"
+
+
+def _encoded(record: Record) -> bytes:
+    """orjson refuses whole numbers past 64 bits, and writes NaN as null."""
+    with suppress(orjson.JSONEncodeError):
+        if b"null" not in (encoded := orjson.dumps(record)):
+            return encoded
+    return json.dumps(record, separators=(",", ":")).encode()

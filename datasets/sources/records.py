@@ -1,8 +1,8 @@
 """What every source of records offers."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,12 +12,22 @@ from xxhash import xxh3_64_hexdigest
 from ...core.errors import DataError
 
 Record = Mapping[Any, Any]
+NUMBERS_PER_FILE = 1 << 40
 _HEAD = 100
+
+
+def folded(column: object) -> str:
+    """A column's name without its case and stray spaces."""
+    return " ".join(str(column).lower().split())
 
 
 class Source:
     default_fields: Mapping[str, str | int] | None = None
     """Sample key: column, for a config without `fields`. None takes every column under its own name."""
+    image_columns: Sequence[str] = ()
+    """Those that hold images whatever their field is called."""
+    column_advice = ""
+    """Ends the message about a column that is not there."""
     runs_user_code = False
 
     def head(self) -> list[tuple[str, Record]]:
@@ -46,16 +56,17 @@ class Records(Source):
         return self.read([range(len(self))[index]])[0]
 
     def head(self) -> list[tuple[str, Record]]:
-        found, failures = [], []
         # A user's dataset may take long over each sample.
-        for index in range(min(len(self), 1 if self.runs_user_code else _HEAD)):
-            try:
-                found.append((self.where(index), self[index]))
-            except DataError as error:  # Unless all are bad, it is reported when its turn comes.
-                failures.append(DataError(f"{self.where(index)}: {error}"))
-        if failures and not found:
-            raise failures[0]
-        return found
+        count = min(len(self), 1 if self.runs_user_code else _HEAD)
+        return _readable((self.where(index), partial(self.__getitem__, index)) for index in range(count))
+
+
+def reopen(kind: Callable[..., Records], args: Sequence[Any], path: Path, fingerprint: Any) -> Records:
+    """Unpickles records by reading their file again."""
+    records = kind(*args)
+    if records.fingerprint() != fingerprint:
+        raise RuntimeError(f"{path} has changed since the dataset was built. Build it again.")
+    return records
 
 
 class Streamed(NamedTuple):
@@ -82,11 +93,19 @@ class Stream(Source):
         pass
 
     def head(self) -> list[tuple[str, Record]]:
-        found = []
-        for item in islice(self.scan(0), _HEAD):
-            with suppress(DataError):
-                found.append((item.where, self.parse(item)))
-        return found
+        return _readable((item.where, partial(self.parse, item)) for item in islice(self.scan(0), _HEAD))
+
+
+def _readable(candidates: Iterable[tuple[str, Callable[[], Record]]]) -> list[tuple[str, Record]]:
+    found, failures = [], []
+    for where, read in candidates:
+        try:
+            found.append((where, read()))
+        except DataError as error:  # Unless all are bad, it is reported when its turn comes.
+            failures.append(DataError(f"{where}: {error}"))
+    if failures and not found:
+        raise failures[0]
+    return found
 
 
 class FileStream(Stream):
@@ -109,7 +128,7 @@ class JoinedRecords(Records):
     def __init__(self, parts: Sequence[Records]) -> None:
         self._parts = parts
         self._starts = list(accumulate(map(len, parts), initial=0))
-        self.default_fields = parts[0].default_fields
+        self.default_fields, self.column_advice = parts[0].default_fields, parts[0].column_advice
 
     def __len__(self) -> int:
         return self._starts[-1]

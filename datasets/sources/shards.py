@@ -1,22 +1,27 @@
 """WebDataset tar shards: the files that share a name up to its first dot are one record, a column per extension."""
 
-import json
 import tarfile
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from ...core.errors import DataError
 from .image_folder import image_extensions
-from .lines import NUMBERS_PER_FILE, decode_line
-from .records import FileStream, Record, Streamed
+from .limits import MOST_SHARD_FILE_BYTES, check_content, check_size
+from .parsing import parse_json
+from .records import NUMBERS_PER_FILE, FileStream, Record, Streamed
+from .unpacking import NAME_THE_ENCODING
+
+_PARSERS: dict[str, Callable[[str], Any]] = {"txt": str.strip, "text": str.strip, "cls": int, "json": parse_json}
 
 
 class TarShards(FileStream):
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], encoding: str) -> None:
         super().__init__(paths)
-        self._image_columns = {suffix.removeprefix(".") for suffix in image_extensions()}
+        self._encoding = encoding
+        self._image_extensions = {suffix.removeprefix(".") for suffix in image_extensions()}
 
     def scan(self, shard: int) -> Iterator[Streamed]:
         path = self._paths[shard]
@@ -28,10 +33,10 @@ class TarShards(FileStream):
         """The first picture is the column `image`, whatever its format, and `txt` is `text`."""
         record: dict[str, Any] = {}
         for extension, data in item.raw.items():
-            if extension in self._image_columns and "image" not in record:
+            if extension in self._image_extensions and "image" not in record:
                 record["image"] = data
             else:
-                record["text" if extension == "txt" else extension] = _parsed(extension, data)
+                record["text" if extension == "txt" else extension] = _parsed(extension, data, self._encoding)
         return record
 
 
@@ -42,20 +47,25 @@ def _files(path: Path) -> Iterator[tuple[str, str, bytes]]:
                 folder, slash, name = member.name.removeprefix("./").rpartition("/")
                 stem, _, extension = name.partition(".")
                 if member.isfile() and stem and extension and (stream := archive.extractfile(member)):
+                    check_size(member.size, MOST_SHARD_FILE_BYTES, f"{path}: its file {member.name}")
                     yield folder + slash + stem, extension.lower(), stream.read()
             # tarfile takes a header that is cut short or damaged for the end of the archive.
             archive.fileobj.seek(archive.offset)
             if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise tarfile.ReadError("it has no end marker")
-    except (tarfile.TarError, EOFError, OSError) as error:
+    except (tarfile.TarError, EOFError, OSError, zlib.error) as error:
         raise DataError(f"{path} is cut short, damaged or no tar file: {error}") from None
 
 
-def _parsed(extension: str, data: Any) -> Any:
-    kind = extension.rpartition(".")[2]
+def _parsed(extension: str, data: Any, encoding: str) -> Any:
+    parse = _PARSERS.get(extension.rpartition(".")[2])
+    if parse is None:
+        return data
     try:
-        if kind in ("txt", "text"):
-            return decode_line(data).removeprefix("\ufeff").strip()
-        return int(data) if kind == "cls" else json.loads(data) if kind == "json" else data
+        check_size(len(data))
+        value = parse(data.decode(encoding).removeprefix("\ufeff"))
+        check_content([value], len(data))
     except ValueError as error:
-        raise DataError(f"its .{extension} file cannot be read: {error}") from None
+        advice = f". {NAME_THE_ENCODING}" if isinstance(error, UnicodeError) else ""
+        raise DataError(f"its .{extension} file cannot be read: {error}{advice}") from None
+    return value

@@ -1,0 +1,69 @@
+"""Datasets of Hugging Face's `datasets` package, with their images left undecoded."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from xxhash import xxh3_64_hexdigest
+
+from .objects import IterableStream
+from .records import Record, Records, Source
+
+_FORMATS = (None, "torch", "numpy")
+_SAMPLED_ROWS = 32
+
+
+def hugging_face_source(dataset: Any) -> Source | None:
+    """None if it is no such dataset, or if it has a transform, which expects decoded images."""
+    library: Any = sys.modules.get("datasets")  # Whoever holds such a dataset has imported it.
+    if type(dataset) is getattr(library, "Dataset", None) and dataset.format["type"] in _FORMATS:
+        return HuggingFaceRecords(dataset, library)
+    if type(dataset) is getattr(library, "IterableDataset", None):
+        images = _image_columns(dataset, library)
+        stream = IterableStream(_undecoded(dataset, images, library))
+        stream.image_columns = images
+        return stream
+    return None
+
+
+def _image_columns(dataset: Any, library: Any) -> list[str]:
+    return [name for name, feature in (dataset.features or {}).items() if isinstance(feature, library.Image)]
+
+
+def _undecoded(dataset: Any, images: list[str], library: Any) -> Any:
+    for name in images:
+        dataset = dataset.cast_column(name, library.Image(decode=False))
+    return dataset
+
+
+class HuggingFaceRecords(Records):
+    def __init__(self, dataset: Any, library: Any) -> None:
+        style = dataset.format
+        self._names = dataset.column_names if style["output_all_columns"] else style["columns"]
+        self.image_columns = [name for name in _image_columns(dataset, library) if name in self._names]
+        self._plain = _undecoded(dataset.with_format(None), self.image_columns, library)
+        if style["type"] is None:
+            self._views = [self._plain.select_columns(self._names)]
+        else:  # The images are read apart, since NumPy's strings would lose their last zero bytes.
+            others = [name for name in self._names if name not in self.image_columns]
+            parts = ((dataset, others), (self._plain, self.image_columns))
+            self._views = [view.select_columns(names) for view, names in parts if names]
+        # Audio and video are decoded by other libraries, which are not known to be safe in threads.
+        features = self._plain.features
+        self.runs_user_code = any(getattr(features[name], "decode", False) for name in self._names)
+
+    def __len__(self) -> int:
+        return len(self._plain)
+
+    def read(self, indices: Sequence[int]) -> list[Record]:
+        columns = {name: column for view in self._views for name, column in view[list(indices)].items()}
+        rows = zip(*(columns[name] for name in self._names), strict=True)
+        return [dict(zip(self._names, row, strict=True)) for row in rows]
+
+    def where(self, index: int) -> str:
+        return f"row {index} of the Hugging Face dataset"
+
+    def fingerprint(self) -> str:
+        """Of rows spread over the dataset. The library's own changes with where and when the files were written."""
+        rows = self._plain.with_format("arrow")[:: max(len(self) // _SAMPLED_ROWS, 1)]
+        return xxh3_64_hexdigest(repr(rows.select(self._names).to_pylist()).encode())

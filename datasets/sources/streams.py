@@ -1,0 +1,29 @@
+"""Annotation files read front to back, under `stream: true`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from ...core.errors import DataError
+from ..entry import Entry
+from .parsing import parse_records
+from .records import NUMBERS_PER_FILE, FileStream, Record, Streamed
+
+Scan = Callable[[Path, Entry], Iterator[tuple[int, Record | bytes | DataError]]]
+"""Gives each record with its number, from 1: parsed, as JSON, or as what is wrong with it."""
+
+
+class RecordStream(FileStream):
+    def __init__(self, paths: Sequence[Path], scans: Sequence[tuple[Scan, str]], entry: Entry) -> None:
+        """`scans` has, for each file, its reader and the word for what that numbers."""
+        super().__init__(paths)
+        self._scans, self._entry = scans, entry
+
+    def scan(self, shard: int) -> Iterator[Streamed]:
+        path, (scan, unit) = self._paths[shard], self._scans[shard]
+        for number, raw in scan(path, self._entry):
+            yield Streamed(shard * NUMBERS_PER_FILE + number - 1, f"{path}, {unit} {number}", raw)
+
+    def parse(self, item: Streamed) -> Record:
+        if isinstance(item.raw, DataError):
+            raise DataError(str(item.raw))
+        return parse_records([item.raw], len(item.raw))[0] if isinstance(item.raw, bytes) else item.raw

@@ -1,0 +1,92 @@
+"""From a file as it is stored, compressed or in any encoding, to text or to flat memory."""
+
+import codecs
+import gzip
+import io
+import mmap
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from ...core.errors import DataError
+from .limits import MOST_RECORD_BYTES, check_expansion, check_size
+
+NAME_THE_ENCODING = "Set `encoding` to the file's own, such as cp1252 or utf-16."
+START_BYTES = 12
+_BLOCK = 1 << 22
+
+
+def is_gzip(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def is_utf8(encoding: str) -> bool:
+    return codecs.lookup(encoding).name.startswith("utf-8")
+
+
+def check_start(path: Path, start: bytes) -> None:
+    """Most lines of a UTF-16 file would pass for UTF-8 that is full of zero bytes."""
+    if b"\0" in start[:4] or start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise DataError(f"{path} is not UTF-8 text: it starts with {start!r}. {NAME_THE_ENCODING}")
+
+
+def decode(data: bytes | bytearray) -> str:
+    try:
+        return data.decode().removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        raise DataError(f"the text is not UTF-8 ({error.reason}). {NAME_THE_ENCODING}") from None
+
+
+class _LimitedGzip(gzip.GzipFile):
+    def read1(self, size: int = -1) -> bytes:
+        data = super().read1(size)
+        check_expansion(Path(self.name), self.tell(), self.myfileobj.tell())  # type: ignore[union-attr]
+        return data
+
+
+@contextmanager
+def _open_text(path: Path, encoding: str, newline: str) -> Iterator[io.TextIOWrapper]:
+    """Bytes that should be UTF-8 and are not pass through, so that the line which holds them gets the blame."""
+    try:
+        with _LimitedGzip(path) if is_gzip(path) else path.open("rb") as binary:
+            if is_utf8(encoding):
+                check_start(path, binary.peek(START_BYTES)[:START_BYTES])
+                yield io.TextIOWrapper(binary, "utf-8-sig", "surrogateescape", newline)
+            else:
+                yield io.TextIOWrapper(binary, encoding, newline=newline)
+    except UnicodeError as error:
+        raise DataError(f"{path} is not {encoding} ({getattr(error, 'reason', error)}). {NAME_THE_ENCODING}") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise DataError(f"{path} is cut short, damaged or no gzip file: {error}") from None
+
+
+def utf8_blocks(path: Path, encoding: str) -> Iterator[bytes]:
+    with _open_text(path, encoding, newline="\n") as text:
+        while block := text.read(_BLOCK):
+            yield block.encode(errors="surrogateescape")
+
+
+def utf8_lines(path: Path, encoding: str) -> Iterator[bytes]:
+    """With their ends, which may be LF, CRLF or CR."""
+    with _open_text(path, encoding, newline="") as text:
+        number = 0
+        while line := text.readline(MOST_RECORD_BYTES + 1).encode(errors="surrogateescape"):
+            number += 1
+            if len(line) > MOST_RECORD_BYTES:
+                check_size(len(line), what=f"{path}, line {number}: the record")
+            yield line
+
+
+def mapped_copy(path: Path, write: Callable[[IO[bytes]], Any]) -> bytes | mmap.mmap:
+    """What `write` makes of `path`, in a temporary file with no name: it is paged as needed, and never left behind."""
+    with tempfile.TemporaryFile() as copy:
+        try:
+            write(copy)
+            copy.flush()
+        except OSError as error:
+            error.add_note(f"Raised while unpacking {path} in {tempfile.gettempdir()}, which TMPDIR sets")
+            raise
+        return mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ) if copy.tell() else b""

@@ -1,0 +1,102 @@
+import pickle
+
+import pytest
+import torch
+from PIL import Image
+
+from mmproc import ConfigError, build_loader
+from mmproc.core.randomness import Draws
+from mmproc.core.stats import Stats
+from mmproc.processors.image.decoding import ImageFile
+from support import assert_same, chain, dataset_in, dataset_of, write_photos
+
+datasets = pytest.importorskip("datasets", minversion="3")
+
+PROCESSORS = {"image_processor": chain({"type": "RandomResizedCrop", "params": {"size": 16}}, "ToTensor")}
+
+
+@pytest.fixture
+def table(tmp_path):
+    """The photos of train.jsonl: every other one as bytes, the rest as paths."""
+    records = write_photos(tmp_path)
+    for record in records:
+        path = tmp_path / record["image"]
+        record["image"] = {"bytes": path.read_bytes() if record["id"] % 2 else None, "path": str(path)}
+    return datasets.Dataset.from_list(records).cast_column("image", datasets.Image())
+
+
+def first_image(dataset, key="image"):
+    first = [0] if hasattr(dataset.records, "read") else [next(dataset.records.scan(0))]
+    return dataset.reader.read(first, Draws(), Stats()).columns[key][0]
+
+
+FORMS = {
+    "plain": lambda table: table,
+    "torch": lambda table: table.with_format("torch"),
+    "numpy": lambda table: table.with_format("numpy"),
+    "iterable": lambda table: table.to_iterable_dataset(),
+    "iterable torch": lambda table: table.to_iterable_dataset().with_format("torch"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_images_stay_undecoded_and_threads_give_what_the_files_give(table, tmp_path, form):
+    source = FORMS[form](table)
+    dataset = dataset_of(source, processors=PROCESSORS)
+    assert isinstance(first_image(dataset), ImageFile)
+    expected = list(build_loader(dataset_in(tmp_path, processors=PROCESSORS), 5))
+    assert_same(list(build_loader(dataset, 5, num_workers=2, worker_type="threads")), expected)
+    assert source.features["image"].decode
+
+
+def test_an_image_column_may_have_any_name(table):
+    dataset = dataset_of(table.rename_column("image", "img"))
+    assert isinstance(first_image(dataset, "img"), ImageFile)
+    assert dataset[1].img.size == (69, 43)
+
+
+def test_the_order_and_columns_chosen_in_the_library_hold(table):
+    dataset = dataset_of(table.select([7, 2, 5]).with_format("torch", columns=["id"]))
+    assert_same([dict(sample) for sample in dataset], [{"id": torch.tensor(n)} for n in (7, 2, 5)])
+
+
+def test_the_users_functions_get_decoded_images_and_no_threads(table):
+    def widths(batch):
+        return {"width": [image.width for image in batch["image"]]}
+
+    dataset = dataset_of(table.with_transform(widths))
+    assert dataset[3].width == 67
+    with pytest.raises(ConfigError, match="threads cannot be used"):
+        build_loader(dataset, 4, num_workers=2, worker_type="threads")
+    for features in (None, table.features):
+        mirrored = table.to_iterable_dataset().map(
+            lambda row: {"image": row["image"].transpose(Image.Transpose.ROTATE_90)}, features=features
+        )
+        assert next(iter(dataset_of(mirrored))).image.size == (40, 70)
+
+
+def test_a_saved_dataset_pickles_as_paths_and_its_fingerprint_follows_the_content(table, tmp_path):
+    table.save_to_disk(tmp_path / "saved")
+    saved = datasets.load_from_disk(tmp_path / "saved")
+    records = dataset_of(saved).records
+    assert len(pickled := pickle.dumps(records)) < saved.data.nbytes / 3
+    assert pickle.loads(pickled)[3] == records[3]
+    assert records.fingerprint() == dataset_of(saved.select(range(12))).records.fingerprint()
+    assert records.fingerprint() != dataset_of(saved.shuffle(seed=0)).records.fingerprint()
+
+
+def test_a_damaged_image_names_its_row(table):
+    broken = datasets.Dataset.from_dict({"image": [{"bytes": b"no picture", "path": None}]})
+    with pytest.raises(ValueError, match=r"row 0 of the Hugging Face dataset.*no known image format"):
+        dataset_of(broken.cast_column("image", datasets.Image()))[0]
+
+
+def test_sources_that_are_not_indexed_by_row_are_refused(table):
+    for source, message in (
+        (datasets.DatasetDict(train=table), r"keys \['train'\]\. Pass one split"),
+        (table.to_pandas(), "indexed by column"),
+        (table.data.table, "indexed by column"),
+        ("train.jsonl", "under `annotations`"),
+    ):
+        with pytest.raises(ConfigError, match=message):
+            dataset_of(source)
