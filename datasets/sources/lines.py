@@ -15,7 +15,7 @@ from xxhash import xxh3_64_hexdigest
 from ...core.errors import DataError
 from ..entry import Entry
 from .limits import MOST_CHARACTERS, MOST_RECORD_BYTES, check_content, check_size
-from .parsing import Slices, parse_records
+from .parsing import Slices, is_plain, parse_records
 from .records import Record, Records
 from .unpacking import START_BYTES, check_start, decode, is_gzip, is_utf8, mapped_copy, utf8_blocks, utf8_lines
 
@@ -38,8 +38,7 @@ class Lines:
             data = data[:].replace(b"\r", b"\n")  # Excel for the Mac ends lines with CR alone.
         bounds = _line_bounds(data, path)
         bounds = bounds[min(entry.skip_rows, len(bounds) - 1) :]
-        self._slices = Slices(data, _without_blanks(data, bounds) if skip_blank else bounds)
-        self.longest = self._slices.longest
+        self.slices = Slices(data, _without_blanks(data, bounds) if skip_blank else bounds)
 
     def _map(self, encoding: str) -> bytes | mmap.mmap:
         if is_gzip(self.path) or not is_utf8(encoding):
@@ -50,7 +49,7 @@ class Lines:
         return _reopen, (self._recipe, self._stamp)
 
     def __len__(self) -> int:
-        return len(self._slices)
+        return len(self.slices)
 
     def fingerprint(self) -> str:
         return xxh3_64_hexdigest(self._unchanged().data)
@@ -58,7 +57,7 @@ class Lines:
     def _unchanged(self) -> Slices:
         """Reading a mapped file that has shrunk would kill the process."""
         self.require_unchanged(self._stamp)
-        return self._slices
+        return self.slices
 
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self._handle)
@@ -72,7 +71,7 @@ class Lines:
         return self._unchanged().read(indices)
 
     def where(self, index: int) -> str:
-        data, end = self._unchanged().data, int(self._slices.bounds[index])
+        data, end = self._unchanged().data, int(self.slices.bounds[index])
         before = sum(data[at : min(at + _SCAN_BYTES, end)].count(b"\n") for at in range(0, end, _SCAN_BYTES))
         return f"{self.path}, line {before + 1}"
 
@@ -109,12 +108,13 @@ def _without_blanks(data: bytes | mmap.mmap, bounds: np.ndarray) -> np.ndarray:
 class JsonLines(Records):
     def __init__(self, path: Path, entry: Entry) -> None:
         self._lines = Lines(path, entry, skip_blank=True)
+        self._plain = is_plain(self._lines.slices)
 
     def __len__(self) -> int:
         return len(self._lines)
 
     def read(self, indices: Sequence[int]) -> list[Record]:
-        return parse_records(self._lines.read(indices), self._lines.longest)
+        return parse_records(self._lines.read(indices), self._plain)
 
     def where(self, index: int) -> str:
         return self._lines.where(index)
@@ -146,8 +146,8 @@ class TextLines(Records):
     def _texts(self, lines: Lines, indices: Sequence[int]) -> list[str]:
         try:
             texts = [decode(line).strip() for line in lines.read(indices)]
-            if lines.longest > MOST_CHARACTERS:
-                check_content(texts, lines.longest)
+            if lines.slices.longest > MOST_CHARACTERS:
+                check_content(texts, lines.slices.longest)
         except DataError as error:
             raise error if lines is self._first else DataError(f"in {lines.path}, {error}") from None
         return texts

@@ -13,7 +13,7 @@ import orjson
 from xxhash import xxh3_64_hexdigest
 
 from ...core.errors import DataError
-from .parsing import Slices, parse_records
+from .parsing import Slices, is_plain, parse_records
 from .records import Record, Records, reopen
 
 
@@ -45,6 +45,7 @@ class PackedRecords(Records):
                 block.write(_encoded(record))
             bounds.append(block.tell())
         self._slices = Slices(block.getvalue(), np.array(bounds))
+        self._plain = is_plain(self._slices)
         self._place = listing.place
         self._numbers = None if listing.numbers is None else np.array(listing.numbers)
         self.default_fields, self.column_advice = listing.default_fields, listing.column_advice
@@ -58,7 +59,7 @@ class PackedRecords(Records):
     def read(self, indices: Sequence[int]) -> list[Record]:
         for index in self._faults.keys() & indices if self._faults else ():
             raise DataError(self._faults[index])
-        return parse_records(self._slices.read(indices), self._slices.longest)
+        return parse_records(self._slices.read(indices), self._plain)
 
     def fingerprint(self) -> str:
         return xxh3_64_hexdigest(self._slices.data)

@@ -8,13 +8,16 @@ import numpy as np
 import orjson
 
 from ...core.errors import DataError
-from .limits import MOST_RECORD_BYTES, TOO_DEEP, check_content, check_size
+from .limits import MOST_DEPTH, MOST_RECORD_BYTES, TOO_DEEP, check_content, check_size
 from .records import Record
 from .unpacking import decode
 
 # Every digit becomes 0, and everything that can stand before a number a comma.
 _OUTLINE = bytes.maketrans(b"-123456789:[ \t\r", b"0000000000,,,,,")
 _PAST_64_BITS = b"," + b"0" * 20
+_SCREENED_AT_ONCE = 1 << 18
+_MOST_SCREENED = 1 << 32
+"""A larger file might have to come from the disk a second time."""
 
 
 class Slices:
@@ -54,9 +57,9 @@ def _parse_record(line: bytes) -> Record:
     return record
 
 
-def _parse_quickly(lines: list[bytes]) -> list[Record] | None:
+def _parse_quickly(lines: list[bytes], plain: bool) -> list[Record] | None:
     text = b"[%b]" % b",".join(lines)
-    if _PAST_64_BITS in text.translate(_OUTLINE):  # orjson would round such a number to a float.
+    if not plain and _PAST_64_BITS in text.translate(_OUTLINE):  # orjson would round such a number to a float.
         return None
     try:
         records: list[Record] = orjson.loads(text)
@@ -65,8 +68,27 @@ def _parse_quickly(lines: list[bytes]) -> list[Record] | None:
     return records if len(records) == len(lines) and set(map(type, records)) == {dict} else None
 
 
-def parse_records(lines: list[bytes], longest: int) -> list[Record]:
-    """No line has more than `longest` bytes."""
-    records = _parse_quickly(lines) or list(map(_parse_record, lines))
-    check_content(records, longest)
+def parse_records(lines: list[bytes], plain: bool = False) -> list[Record]:
+    """`plain` is what `is_plain` said of their file."""
+    records = _parse_quickly(lines, plain) or list(map(_parse_record, lines))
+    if not plain:
+        check_content(records, max(map(len, lines), default=0))
     return records
+
+
+def is_plain(slices: Slices) -> bool:
+    """No record can hold a huge number, deep nesting or a long text. One look saves a third of every later read."""
+    if slices.longest > _SCREENED_AT_ONCE or len(slices.data) > _MOST_SCREENED:
+        return False
+    data = np.frombuffer(slices.data, np.uint8)
+    for at in range(0, len(data), _SCREENED_AT_ONCE):
+        block = data[at : at + _SCREENED_AT_ONCE + slices.longest]
+        # A run of 19 digits fills four aligned groups of four bytes.
+        digits = block[: len(block) // 4 * 4].view(np.uint32) & 0xF0F0F0F0 == 0x30303030
+        if (digits[:-3] & digits[1:-2] & digits[2:-1] & digits[3:]).any():
+            return False
+        if slices.longest > 2 * MOST_DEPTH:
+            openings = np.flatnonzero(block | 0x20 == ord("{"))  # also [
+            if (openings[MOST_DEPTH:] - openings[:-MOST_DEPTH] < slices.longest).any():
+                return False
+    return True

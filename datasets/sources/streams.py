@@ -26,4 +26,4 @@ class RecordStream(FileStream):
     def parse(self, item: Streamed) -> Record:
         if isinstance(item.raw, DataError):
             raise DataError(str(item.raw))
-        return parse_records([item.raw], len(item.raw))[0] if isinstance(item.raw, bytes) else item.raw
+        return parse_records([item.raw])[0] if isinstance(item.raw, bytes) else item.raw

@@ -126,6 +126,14 @@ def test_whole_numbers_past_64_bits_are_never_rounded(tmp_path, name, number):
         list(build_loader(dataset_in(tmp_path), 1))
 
 
+def test_a_huge_number_is_found_wherever_it_lies(tmp_path):
+    filler = b'{"a": "' + b"x" * 990 + b'"}\n'
+    for shift in range(100, 160):  # It crosses byte 2**18, where a new block of the file is screened.
+        lines = filler * 262 + b'{"a": "%b", "id": -9223372036854775809}\n' % (b"x" * shift)
+        (tmp_path / "train.jsonl").write_bytes(lines)
+        assert repr(dataset_in(tmp_path).records[262]["id"]) == "-9223372036854775809"
+
+
 def test_json_keeps_nan_apart_from_null(tmp_path):
     (tmp_path / "a.json").write_text('{"data": [{"a": NaN, "b": null}]}')
     assert repr(dataset_in(tmp_path, annotations="a.json").records[0]) == "{'a': nan, 'b': None}"
