@@ -49,8 +49,8 @@ class HuggingFaceRecords(Records):
             parts = ((dataset, others), (self._plain, self.image_columns))
             self._views = [view.select_columns(names) for view, names in parts if names]
         # Audio and video are decoded by other libraries, which are not known to be safe in threads.
-        features = self._plain.features
-        self.runs_user_code = any(getattr(features[name], "decode", False) for name in self._names)
+        features = {name: self._plain.features[name] for name in self._names}
+        self.runs_user_code = library.features.features.require_decoding(features)
 
     def __len__(self) -> int:
         return len(self._plain)

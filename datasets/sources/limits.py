@@ -29,7 +29,7 @@ def check_expansion(path: Path, unpacked: int, packed: int) -> None:
     if unpacked > max(FREE_EXPANSION_BYTES, MOST_EXPANSION * packed):
         raise DataError(
             f"{path} unpacks to more than the limit of {MOST_EXPANSION} times its size. "
-            "If that is right, store it uncompressed."
+            "If that is right, store it uncompressed, and a Parquet file without dictionaries."
         )
 
 

@@ -124,6 +124,8 @@ def _open_annotations(entry: Entry) -> Source:
 
 def _open_joined(files: dict[str, Any], entry: Entry) -> Source:
     """Files that each hold a part of every record."""
+    if entry.stream:
+        raise ConfigError("files that are joined record by record cannot be streamed")
     roles = parse_params(ParallelFiles if files.keys() & {"src", "tgt"} else QuestionFiles, files)
     paths = {role: find_data(portable(name), entry.data_dir, role) for role, name in vars(roles).items() if name}
     if isinstance(roles, ParallelFiles):

@@ -101,11 +101,11 @@ def _batches(path: Path) -> Iterator[Any]:
                     raise DataError(f"{path} has {count} columns named {name!r}")
             groups = map(file.metadata.row_group, range(file.num_row_groups))
             check_expansion(path, sum(group.total_byte_size for group in groups), size)
-            for batch in file.iter_batches(_ROWS_AT_ONCE, use_threads=False):
+            for batch in map(_without_dictionaries, file.iter_batches(_ROWS_AT_ONCE, use_threads=False)):
                 # The sizes in the footer count a repeated value once.
-                rows, unpacked = rows + len(batch), unpacked + batch.get_total_buffer_size()
+                rows, unpacked = rows + len(batch), unpacked + batch.nbytes
                 check_expansion(path, unpacked, size * rows // max(file.metadata.num_rows, 1))
-                yield _without_dictionaries(batch)
+                yield batch
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise DataError(f"{path} is cut short, damaged or no Parquet file: {error}") from None
 
@@ -124,7 +124,7 @@ def _blocks(path: Path) -> Iterator[list[Any]]:
     block, size = [], 0
     for batch in _batches(path):
         block.append(batch)
-        if (size := size + batch.get_total_buffer_size()) >= _BLOCK_BYTES:
+        if (size := size + batch.nbytes) >= _BLOCK_BYTES:
             yield block
             block, size = [], 0
     if block:

@@ -155,6 +155,12 @@ def test_parquet_types(tmp_path):
         dataset_in(tmp_path, annotations="a.parquet")
 
 
+def test_a_column_of_many_categories_is_not_past_the_limit_on_unpacking(tmp_path):
+    names = [f"{'category ' * 10}{i}" for i in range(40_000)]
+    pq.write_table(pa.table({"text": pa.array(names).dictionary_encode()}), tmp_path / "a.parquet")
+    assert dataset_in(tmp_path, annotations="a.parquet")[-1].text == names[-1]
+
+
 @pytest.mark.parametrize("form", [bytes, lambda data: {"bytes": data, "path": "elsewhere.jpg"}])
 @pytest.mark.parametrize("options", [{}, {"stream": True}])
 def test_images_as_bytes_give_what_their_files_give(tmp_path, form, options):

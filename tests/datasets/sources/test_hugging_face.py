@@ -75,6 +75,12 @@ def test_the_users_functions_get_decoded_images_and_no_threads(table):
         assert next(iter(dataset_of(mirrored))).image.size == (40, 70)
 
 
+def test_columns_that_the_library_decodes_rule_out_threads(table):
+    pages = datasets.Dataset.from_dict({"pages": [[table[0]["image"]]]})
+    with pytest.raises(ConfigError, match="threads cannot be used"):
+        build_loader(dataset_of(pages), 1, num_workers=2, worker_type="threads")
+
+
 def test_a_saved_dataset_pickles_as_paths_and_its_fingerprint_follows_the_content(table, tmp_path):
     table.save_to_disk(tmp_path / "saved")
     saved = datasets.load_from_disk(tmp_path / "saved")
