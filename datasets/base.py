@@ -17,6 +17,7 @@ from ..core.errors import config_path
 from ..core.params import parse_params
 from ..core.pipeline import Pipeline
 from ..core.randomness import Draws, borrowed_globals, seed_globals
+from ..core.registry import is_built_in
 from ..core.sample import Sample
 from ..core.stats import Stats
 from ..processors.parallel import check_chain
@@ -108,7 +109,8 @@ class BaseDataset(Dataset[Any]):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if "_members" in vars(self) and name in self._members.specs:
-            vars(self).pop("pipeline", None)  # A member was replaced.
+            for derived in ("pipeline", "reader"):  # A member was replaced.
+                vars(self).pop(derived, None)
 
     @property
     def has_own_getitem(self) -> bool:
@@ -153,7 +155,8 @@ class BaseDataset(Dataset[Any]):
 
     @cached_property
     def reader(self) -> Reader:
-        return Reader(self.records, self.fields, self.entry.on_error == "skip")
+        has_user_code = not all(is_built_in(type(stage.processor)) for stage in self.pipeline.stages)
+        return Reader(self.records, self.fields, self.entry.on_error == "skip", has_user_code)
 
     def run(self, samples: list[Any], draws: Draws, stats: Stats) -> Chunk:
         """The finished samples for these indices, or items of the stream."""

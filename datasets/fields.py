@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ..core.build import parse_specs
 from ..core.chunk import ABSENT, Column, columns_of
 from ..core.errors import BadSample, ConfigError, DataError, MissingFileError, config_path, located, suggest
 from ..core.files import under
@@ -35,7 +36,8 @@ class Fields:
         self.pixel_cache: PixelCache | None = None
         self._decoding = entry.decode
         self._columns: dict[str, str] | None = None
-        self._dtypes = {"image": "image"}
+        taken_as_images = [(spec.inputs or {}).get("image") for spec in parse_specs(entry.processors).values()]
+        self._dtypes = dict.fromkeys(["image", *filter(None, taken_as_images)], "image")
         self._patterns: dict[str, str] = {}
         available = list(dict.fromkeys(column for _, record in head for column in record))
         declared = entry.fields or source.default_fields

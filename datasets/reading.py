@@ -6,12 +6,16 @@ from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+import torch
+
 from ..core.chunk import Chunk
 from ..core.errors import DataError, raise_with_context
 from ..core.randomness import Draws, borrowed_globals, seed_globals
+from ..core.sample import Sample
 from ..core.stats import Stats
 from .fields import Fields
-from .sources.objects import SequenceRecords, as_record
+from .sources.objects import IterableStream, SequenceRecords, as_record
 from .sources.records import Record, Streamed
 
 logger = logging.getLogger("mmproc")
@@ -21,8 +25,10 @@ REPEAT = 1 << 40
 
 
 class Reader:
-    def __init__(self, source: Any, fields: Fields, skips_faults: bool) -> None:
+    def __init__(self, source: Any, fields: Fields, skips_faults: bool, for_user_code: bool = True) -> None:
         self._source, self._fields, self._skips_faults = source, fields, skips_faults
+        # A file is parsed anew each time, but what a user's stage does to a held object would last.
+        self._copies = for_user_code and isinstance(source, SequenceRecords | IterableStream)
 
     def read(self, samples: list[Any], draws: Draws, stats: Stats) -> Chunk:
         """`samples` are indices, or the items of a stream."""
@@ -60,6 +66,8 @@ class Reader:
         except Exception as error:
             failure = error
         else:
+            if self._copies:
+                chunk.columns = {key: _own_copy(column) for key, column in chunk.columns.items()}
             chunk.stats.seconds["reading records"] += perf_counter() - began
             return chunk
         intact = [index for index in chunk.indices if self._is_intact(chunk, index, read)]
@@ -77,6 +85,17 @@ class Reader:
             chunk.stats.skip(chunk.describe(index), error)
             return False
         return True
+
+
+def _own_copy(value: Any) -> Any:
+    """Unlike `deepcopy`, it copies only a tensor's own elements, and not all that it is a view of."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return value.clone() if isinstance(value, torch.Tensor) else value.copy()
+    if type(value) in (list, tuple, set):
+        return type(value)(map(_own_copy, value))
+    if type(value) in (dict, Sample):
+        return type(value)({key: _own_copy(item) for key, item in value.items()})
+    return value
 
 
 def report_faults(new: Sequence[str], total: int, most: int) -> None:

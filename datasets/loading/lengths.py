@@ -131,9 +131,14 @@ class Ruler:
 
     def _run(self, samples: list[Any], draws: Draws) -> Chunk:
         chunk: Chunk = self._dataset.reader.read(samples, draws, Stats())
-        image_keys = [key for key, column in chunk.columns.items() if has_deferred(column)]
+        image_keys = [key for key in self._dataset.fields.image_keys if has_deferred(chunk.columns.get(key, []))]
         for stage in self._stages or ():
-            chunk = _run_without_images(stage, chunk, image_keys)
+            if not (is_built_in(type(stage.processor)) and stage.reads and stage.sources(image_keys)):
+                chunk = _run_without_images(stage, chunk, image_keys)
+        if self._field in image_keys:
+            raise ConfigError("cannot be an image, since images are not decoded for it", "bucket_by")
+        if has_deferred(chunk.columns.get(self._field, [])):  # such as a file of region features
+            chunk = replace(chunk, columns={self._field: chunk.columns[self._field]}, patchy=set()).resolved()
         return chunk
 
     def _lengths_in(self, chunk: Chunk) -> list[int]:

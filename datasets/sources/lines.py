@@ -20,6 +20,7 @@ from .records import Record, Records
 from .unpacking import START_BYTES, check_start, decode, is_gzip, is_utf8, mapped_copy, utf8_blocks, utf8_lines
 
 _SCAN_BYTES = 1 << 22
+_MOST_BYTES_TO_COPY = 1 << 22
 _NEWLINE = ord("\n")
 
 
@@ -29,8 +30,8 @@ class Lines:
     def __init__(self, path: Path, entry: Entry, skip_blank: bool) -> None:
         self.path = path
         self._recipe = path, entry, skip_blank
-        self._handle = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._handle)
+        self._file = path.open("rb", buffering=0)
+        weakref.finalize(self, self._file.close)
         self._stamp = self._current_stamp()
         data = self._map(entry.encoding)
         check_start(path, data[:START_BYTES])
@@ -43,7 +44,10 @@ class Lines:
     def _map(self, encoding: str) -> bytes | mmap.mmap:
         if is_gzip(self.path) or not is_utf8(encoding):
             return mapped_copy(self.path, lambda copy: copy.writelines(utf8_blocks(self.path, encoding)))
-        return mmap.mmap(self._handle, 0, access=mmap.ACCESS_READ) if self._stamp[0] else b""
+        if self._stamp[0] > _MOST_BYTES_TO_COPY:
+            return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        with self._file:  # A mapping holds descriptors, and a split may have thousands of small files.
+            return self._file.read()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self._recipe, self._stamp)
@@ -60,7 +64,9 @@ class Lines:
         return self.slices
 
     def _current_stamp(self) -> tuple[int, int]:
-        status = os.fstat(self._handle)
+        if self._file.closed:
+            return self._stamp
+        status = os.fstat(self._file.fileno())
         return status.st_size, status.st_mtime_ns
 
     def require_unchanged(self, stamp: tuple[int, int]) -> None:

@@ -173,3 +173,23 @@ def test_a_users_preprocessor_is_run_sample_by_sample():
     loader = build_loader(dataset, 2, num_workers=1)
     assert loader.workers.kind == "processes"
     assert [batch.text[:, 0].tolist() for batch in loader] == [[6]]
+
+
+def test_a_stage_that_works_in_place_leaves_a_held_source_alone():
+    def in_place(self, item):
+        item["tokens"].append("</s>")
+        item["inner"]["x"] /= 2
+        return item
+
+    source = [{"tokens": ["a"], "inner": {"x": torch.ones(1)}}]
+    loader = build_loader(dataset_of(source, processors={"p": register(in_place)}))
+    assert [(batch.tokens, batch.inner.x.item()) for _ in range(2) for batch in loader] == [([["a", "</s>"]], 0.5)] * 2
+
+
+def test_a_field_that_a_stage_takes_as_its_image_is_an_image(photos):
+    (photos / "names.txt").write_text("0.jpg\n")
+    entry = {"annotations": "names.txt", "images": "img", "fields": {"photo": "text"}}
+    dataset = dataset_in(
+        photos, processors={"p": RESIZE | {"inputs": {"image": "photo"}, "outputs": {"image": "photo"}}}, **entry
+    )
+    assert dataset[0].photo.shape == (3, 8, 8)

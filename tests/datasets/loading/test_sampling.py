@@ -2,6 +2,7 @@ import random
 from collections import Counter
 from itertools import chain as flatten
 
+import numpy as np
 import pytest
 import torch
 from torch.utils import data
@@ -247,3 +248,14 @@ def test_a_field_named_like_the_loaders_own_is_never_hidden():
     assert next(iter(build_loader([{"label": 1, "of": 2, "valid": 3}]))).label.tolist() == [1]
     with pytest.raises(DataError, match="needs the name `valid`"):
         list(build_loader([{"valid": 3}], 2, pad_last=True))
+
+
+def test_buckets_by_a_field_that_is_read_from_files(tmp_path):
+    for rows in (2, 5, 3, 5):
+        np.save(tmp_path / f"{rows}.npy", np.ones((rows, 4), np.float32))
+    source = [{"regions": str(tmp_path / f"{rows}.npy")} for rows in (2, 5, 3, 5)]
+    dataset = dataset_of(source, fields={"regions": {"dtype": "npy"}}, collate={"regions": "pad"})
+    assert [batch.regions.lengths.tolist() for batch in build_loader(dataset, 2, bucket_by="regions")] == [
+        [5, 5],
+        [3, 2],
+    ]

@@ -39,7 +39,7 @@ def test_a_file_without_any_record_is_refused_when_built(tmp_path, text, message
 
 
 def test_a_file_that_is_rewritten_in_place_is_noticed_and_one_that_is_replaced_is_not_read(tmp_path):
-    path = write_jsonl(tmp_path / "train.jsonl", [{"a": i} for i in range(5000)])
+    path = write_jsonl(tmp_path / "train.jsonl", [{"a": i, "filler": "x" * 1000} for i in range(5000)])
     dataset = dataset_in(tmp_path)
     path.write_text('{"a": 1}\n')
     with pytest.raises(RuntimeError, match="has changed since"):
@@ -47,6 +47,14 @@ def test_a_file_that_is_rewritten_in_place_is_noticed_and_one_that_is_replaced_i
     dataset = dataset_in(tmp_path)
     os.replace(write_jsonl(tmp_path / "new", [{"a": 2}]), path)
     assert dataset[0].a == 1
+
+
+def test_small_files_and_datasets_hold_no_descriptors(tmp_path):
+    for number in range(40):
+        write_jsonl(tmp_path / f"{number}.jsonl", [{"n": number}])
+    before = len(os.listdir("/dev/fd"))
+    datasets = [dataset_in(tmp_path, annotations="*.jsonl") for _ in range(5)]
+    assert len(datasets[0]) == 40 and len(os.listdir("/dev/fd")) <= before
 
 
 def test_several_files_and_patterns(tmp_path):
