@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 
+import mmproc.processors
 from mmproc import ConfigError, build_processor, registry
 from mmproc.core.chunk import Chunk, columns_of
 from mmproc.core.pipeline import Pipeline
@@ -44,7 +45,7 @@ def test_every_built_in_has_a_case():
 
 @pytest.mark.parametrize("cls", BUILT_INS.values(), ids=BUILT_INS)
 def test_it_describes_itself_and_its_params(cls):
-    assert cls.__doc__
+    assert cls.__doc__ and getattr(mmproc.processors, cls.__name__) is cls
     assert all(field.metadata.get("doc") for field in dataclasses.fields(cls.Params))
 
 
