@@ -87,7 +87,7 @@ def rows(setting):
     vectors = [torch.rand(n, 256) for n in lengths(10, 100)]
     yield padding_row(setting, f"Padded, {SIZE} × up to 100 vectors", list(map(Padded, vectors)), vectors)
     sounds = [torch.rand(n) for n in lengths(500, 4000)]
-    yield padding_row(setting, f"Padded, {SIZE} × up to 4,000 numbers", list(map(Padded, sounds)), sounds, None)
+    yield padding_row(setting, f"Padded, {SIZE} × up to 4,000 numbers", list(map(Padded, sounds)), sounds)
 
     plain = [{"id": i, "x": torch.rand(16), "in": {"y": i / 2}} for i in range(SIZE)]
     ours, peer = partial(collate, plain), partial(default_collate, plain)

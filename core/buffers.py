@@ -29,7 +29,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 
 
 def suits(block_size: int, size: int) -> bool:
-    return size <= block_size <= 2 * size
+    return size <= block_size <= 4 * size
 
 
 class BufferPool:
@@ -53,4 +53,5 @@ class BufferPool:
             if suits(len(block), size):
                 return block
             self._idle.appendleft(block)
-        return np.empty(size, np.uint8)
+        # Not NumPy's, which asks for huge pages. In a virtual machine those took six times as long to touch.
+        return torch.empty(size, dtype=torch.uint8, device="cpu").numpy()

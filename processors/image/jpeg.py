@@ -1,6 +1,7 @@
 """The fast way through a plain JPEG: simplejpeg, which gives Pillow's pixels, and no more rows than are needed."""
 
 import io
+import struct
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,8 @@ from PIL import Image
 
 _ORIENTATION_TAG = 0x0112
 _APP1, _START_OF_SCAN, _RESTART_INTERVAL = 0xE1, 0xDA, 0xDD
-_SEQUENTIAL_FRAMES = (0xC0, 0xC1)
+_SEQUENTIAL_FRAMES, _PROGRESSIVE_FRAME = (0xC0, 0xC1), 0xC2
+_FRAME = struct.Struct(">BHHB")
 _LEFT_OVER = "extraneous bytes before marker 0xd9"
 _START, _END = b"\xff\xd8", b"\xff\xd9"
 # Colour is stored at a lower resolution and interpolated, so a row depends on the next few.
@@ -29,18 +31,18 @@ class Jpeg(NamedTuple):
     @classmethod
     def parse(cls, data: bytes, honour_orientation: bool, most_pixels: int) -> "Jpeg | None":
         """None unless this is a JPEG whose colours need no conversion by Pillow."""
-        if not data.startswith(_START):
+        header = _scan_segments(data) if data.startswith(_START) else None
+        if header is None:
+            return None
+        frame_at, can_stop, may_be_turned = header
+        bits, height, width, channels = _FRAME.unpack_from(data, frame_at)
+        if bits != 8 or channels not in (1, 3) or not 0 < height * width <= most_pixels:
             return None
         try:
-            height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-            if colours in ("CMYK", "YCCK") or height * width > most_pixels:
-                return None
-            height_at, may_be_turned = _scan_segments(data)
-            return cls(
-                data, height, width, _orientation(data) if honour_orientation and may_be_turned else 1, height_at
-            )
-        except (ValueError, KeyError, OSError, SyntaxError):
+            orientation = _orientation(data) if honour_orientation and may_be_turned else 1
+        except (ValueError, OSError, SyntaxError):
             return None
+        return cls(data, height, width, orientation, frame_at + 1 if can_stop else None)
 
     @property
     def upright_size(self) -> tuple[int, int]:
@@ -79,22 +81,24 @@ def means_lost_pixels(complaint: ValueError) -> bool:
     return any(sign in str(complaint).lower() for sign in ("premature end", "bad huffman code", "instead of rst"))
 
 
-def _scan_segments(data: bytes) -> tuple[int | None, bool]:
-    """Where the height is stated, if one unbroken scan follows, and whether metadata might name an orientation."""
-    at, height_at, may_be_turned, restarts = len(_START), None, False, False
-    while at + 10 <= len(data) and data[at] == 0xFF and data[at + 1] != 0xFF:
-        marker, end = data[at + 1], at + 2 + int.from_bytes(data[at + 2 : at + 4])
-        if marker == _START_OF_SCAN:
-            has_all_channels = height_at is not None and data[at + 4] == data[height_at + 4]
-            return height_at if has_all_channels and not restarts else None, may_be_turned
-        if marker in _SEQUENTIAL_FRAMES:
-            height_at = at + 5
+def _scan_segments(data: bytes) -> tuple[int, bool, bool] | None:
+    """Where the frame is described, whether one unbroken scan follows, and whether metadata may name a turn."""
+    at, frame_at, sequential, restarts, may_be_turned = len(_START), 0, False, False, False
+    while at + 10 <= len(data) and data[at] == 0xFF:
+        marker, end = data[at + 1], at + 2 + (data[at + 2] << 8 | data[at + 3])
+        if marker == _START_OF_SCAN and frame_at:
+            has_all_channels = data[at + 4] == data[frame_at + 5]
+            return frame_at, sequential and has_all_channels and not restarts, may_be_turned
+        if marker in (*_SEQUENTIAL_FRAMES, _PROGRESSIVE_FRAME):
+            if frame_at:
+                break
+            frame_at, sequential = at + 4, marker != _PROGRESSIVE_FRAME
         elif marker == _RESTART_INTERVAL:
             restarts = any(data[at + 4 : end])
         elif marker == _APP1:
             may_be_turned |= any(sign in data[at:end] for sign in (b"\x01\x12", b"\x12\x01", b"tiff:Orientation"))
-        at = end
-    return None, True
+        at = at + 1 if marker == 0xFF else end  # Segments may be set apart by filler bytes.
+    return None
 
 
 def _orientation(data: bytes) -> int:

@@ -61,7 +61,7 @@ def _axis_weights(
     stretch = max(scale, 1.0)
     reach = stretch * (2.0 if method == BICUBIC else 1.0)
     # Every position gets the same number of taps, which keeps the inner loop predictable.
-    taps = min(int(2.0 * reach) + 1, old)
+    taps = min(int(np.ceil(2.0 * reach)), old)
     exact = np.zeros((new, taps))
     largest = 0.0
     for i in range(new):

@@ -1,10 +1,13 @@
 import io
+import random
+from contextlib import suppress
 
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
+from torchvision.transforms import CenterCrop
 
-from mmproc import DataError, build_loader
+from mmproc import DataError, build_loader, build_processor
 from support import chain, dataset_in, dataset_of, noise
 
 
@@ -76,3 +79,20 @@ def test_a_file_that_is_cut_below_the_crop_is_still_an_error():
     dataset = dataset_of([{"image": data[:-500]}], processors={"p": chain({"type": "CenterCrop", "params": [8]})})
     with pytest.raises(DataError, match="truncated"):
         dataset[0]
+
+
+def test_a_jpeg_with_a_damaged_header_gives_pillows_picture_or_an_error():
+    """mmproc reads the header itself, and hands the decoder a buffer of the size that it found."""
+    original, agreed = saved(noise(90, 80), "JPEG"), 0
+    crop = build_processor(chain({"type": "CenterCrop", "params": [20]}))
+    for seed in range(500):
+        rng, data = random.Random(seed), bytearray(original)
+        data[rng.choice([rng.randrange(640), rng.randrange(158, 180)])] = rng.choice([0, 1, 3, 0xC0, 0xFF])
+        try:
+            ours = crop(bytes(data))
+        except DataError:
+            continue
+        with suppress(OSError):  # It may stumble over damage below the crop.
+            assert ours.tobytes() == CenterCrop(20)(Image.open(io.BytesIO(data)).convert("RGB")).tobytes(), seed
+            agreed += 1
+    assert agreed > 100
