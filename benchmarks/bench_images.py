@@ -7,7 +7,7 @@ from itertools import cycle, islice
 import torch
 from harness import Row, dataset_from, race, ratio_row, spec
 from image_peers import BATCH, MEAN, PILLOW, STD, WORKERS, data_loader, peers, pillow_chain
-from PIL import ImageOps
+from PIL import Image, ImageOps
 from torchvision import transforms as v1
 
 from mmproc import build_loader, registry
@@ -59,6 +59,7 @@ def rows(setting):
     speeds, _ = race(contenders, len(paths), min(setting.rounds, 2))
     yield ratio_row("ColorJitter and a custom step", speeds["mmproc"], PILLOW, speeds[PILLOW], 1.1, 2)
     del contenders
+    yield _lighter_photo_row(setting)
     yield from _large_photo_rows(setting)
 
 
@@ -83,6 +84,20 @@ def _plain_rows(setting, folder, paths, train):
         f"{name}, the epoch that fills the cache", len(paths) / first_pass["cached"], fastest, speeds[fastest], None
     )
     yield ratio_row(f"{name}, cached", speeds["cached"], fastest, speeds[fastest], *((5, 8) if train else (10, 20)))
+
+
+def _lighter_photo_row(setting):
+    """The COCO files keep full colour resolution at high quality. Photos from the web mostly do not."""
+    (setting.scratch / "saved").mkdir()
+    for path in (setting.data / "captions" / "images").glob("*.jpg"):
+        Image.open(path).save(setting.scratch / "saved" / path.name, quality=85, subsampling="4:2:0")
+    folder = setting.scratch / "lighter"
+    paths = copies(sorted((setting.scratch / "saved").iterdir()), 32 * BATCH, folder)
+    contenders = {"mmproc": ours(folder, chain(True)), PILLOW: data_loader(paths, pillow_chain(True))}
+    speeds, _ = race(contenders, len(paths), setting.rounds)
+    return ratio_row(
+        "Train chain, the photos saved at quality 85 in 4:2:0", speeds["mmproc"], PILLOW, speeds[PILLOW], None
+    )
 
 
 def _large_photo_rows(setting):

@@ -68,7 +68,8 @@ def _parse(path: Path) -> Vectors:
     with path.open("rb") as stream:
         if stream.peek(len(MAGIC)).startswith(MAGIC):
             raise DataError(f"{path} is a fastText model, not a list of vectors. Give it as `model_file`.")
-        lines = ((n, line.rstrip().replace(b"\t", b" ")) for n, line in enumerate(stream, 1) if not line.isspace())
+        texts = (text for line in stream for text in line.splitlines())  # which also splits at a lone CR
+        lines = ((n, text.rstrip().replace(b"\t", b" ")) for n, text in enumerate(texts, 1) if text.strip())
         head = list(islice(lines, 32))
         if not head:
             raise DataError(f"{path} is empty")

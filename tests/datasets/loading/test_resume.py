@@ -5,6 +5,7 @@ import random
 import shutil
 import signal
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -176,3 +177,12 @@ def test_statistics_of_any_shape_are_saved(folder, statistic):
     next(iter(loader))
     resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))
     assert list(resumed) and resumed.stats.custom == {"p": statistic(41)}
+
+
+def test_a_state_of_format_1_keeps_opening(folder):
+    """The file was saved after five batches. It must never be written again."""
+    saved = json.loads(Path(__file__).with_name("state_format_1.json").read_text())
+    resumed, unbroken = loader_for(folder), loader_for(folder)
+    resumed.load_state_dict(saved)
+    assert_same(list(resumed), list(unbroken)[5:])
+    assert resumed.stats == unbroken.stats

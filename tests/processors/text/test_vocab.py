@@ -110,7 +110,7 @@ def test_a_missing_word_list_names_its_path_and_the_nearest_file():
 
 @pytest.mark.parametrize("header", ["", "4 2\n", "\ufeff4 2\r\n"])
 def test_the_last_fields_of_a_line_are_its_numbers(tmp_path, header):
-    (tmp_path / "v.txt").write_text(f"{header}. . . 0.1 0.2\n7 1 2 \n\n# 3e0 4\nno\xa0break 5 6\r\n")
+    (tmp_path / "v.txt").write_text(f"{header}. . . 0.1 0.2\n7 1 2 \r\r# 3e0 4\nno\xa0break 5 6\r\n")
     words, matrix = vector_files.load_vectors(tmp_path / "v.txt")
     assert words == [". . .", "7", "#", "no\xa0break"]
     np.testing.assert_allclose(matrix[4:], [[0.1, 0.2], [1, 2], [3, 4], [5, 6]])
