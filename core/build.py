@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -85,6 +86,10 @@ def _construct(cls: type, params: dict[str, Any], data_dir: PathLike | None, tra
     config = frozen_text(params)
     if isinstance(processor, BaseProcessor):
         processor.config, processor.data_dir, processor.training = config, data_dir, training
+        for hook in filter(partial(hasattr, cls), processor.lacks_hooks):
+            raise ConfigError(
+                f"{cls.__name__} overrides MMF's `{hook}`, which would never be called. Override __call__."
+            )
         if declares_params(cls):
             processor.params  # noqa: B018 (checked now, whatever __init__ does)
     args, kwargs = _init_arguments(cls, config, params, data_dir)

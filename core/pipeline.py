@@ -26,29 +26,22 @@ class Pipeline:
         return chunk
 
     def check_keys(self, fields: Iterable[str], all_known: bool) -> None:
-        """Refuse a stage that will lack its input, or would overwrite a result that it has not read."""
-        writers: dict[str, str | None] = dict.fromkeys(fields)
-        padded: set[str] = set()
+        """Refuse a stage that will lack its input, get the wrong one, or overwrite a result that it has not read."""
+        writers: dict[str, Stage | None] = dict.fromkeys(fields)
         for stage in self.stages:
             with config_path(stage.name):
-                read = _sources(stage, writers, all_known)
-                targets = _targets(stage)
+                read, targets = _sources(stage, writers, all_known), _targets(stage)
                 for own_key, key in targets.items():
-                    if writers.get(key) and read is not None and key not in read:
+                    if (writer := writers.get(key)) and read is not None and key not in read:
                         raise ConfigError(
-                            f"would overwrite {key!r}, the result of {writers[key]!r}, without having read it. "
+                            f"would overwrite {key!r}, the result of {writer.name!r}, without having read it. "
                             f"Send it elsewhere with `outputs: {{{own_key}: other_key}}`, discard it with "
                             f"`outputs: {{{own_key}: null}}`, or leave one of the two out of `pipeline`."
                         )
-                padding = getattr(stage.processor, "padding", None)
-                for key in padded.intersection(read or ()) if padding else ():
-                    raise ConfigError(
-                        f"would read {key!r}, which {writers[key]!r} has padded, and take the padding for tokens. "
-                        "Point it at the original with `inputs`, such as `inputs: {text: text}`."
-                    )
-            padded.difference_update(targets.values())
-            padded.update(targets[key] for key in (padding.keys if padding else ()) if key in targets)
-            writers.update(dict.fromkeys(targets.values(), stage.name))
+                for key in read or ():
+                    if (writer := writers.get(key)) and getattr(writer.processor, "padding", None):
+                        _check_encoded_input(stage, key, writer)
+            writers.update(dict.fromkeys(targets.values(), stage))
             all_known = all_known and stage.writes is not None
 
     def __str__(self) -> str:
@@ -57,6 +50,21 @@ class Pipeline:
             lines.append(str(stage))
             lines += [f"  {line}" for line in str(getattr(stage.processor, "plan", "")).splitlines()]
         return "\n".join(lines)
+
+
+def _check_encoded_input(stage: Stage, key: str, encoder: Stage) -> None:
+    """Text encoders return a `tokens` of their own, which a later stage may take for its input by mistake."""
+    padded = {encoder.outputs.get(own_key, own_key) for own_key in encoder.processor.padding.keys}
+    if key in padded and getattr(stage.processor, "padding", None):
+        raise ConfigError(
+            f"would read {key!r}, which {encoder.name!r} has padded, and take the padding for tokens. "
+            "Point it at the original with `inputs`, such as `inputs: {text: text}`."
+        )
+    if not stage.inputs and key in getattr(stage.processor, "reads_unencoded", ()):
+        raise ConfigError(
+            f"would take the {key!r} that {encoder.name!r} returns for its own. Give its input another key in "
+            f"`fields`, and point it there, such as with `inputs: {{answers: answers, {key}: ocr_{key}}}`."
+        )
 
 
 def _sources(stage: Stage, present: Iterable[str], all_known: bool) -> list[str] | None:

@@ -77,6 +77,10 @@ class BaseProcessor:
     """Its batch path decodes image files itself."""
 
     padding: Padding | None = None
+    reads_unencoded: ClassVar[Sequence[str]] = ()
+    """Inputs that are not meant to come from a text encoder, though one returns a key of the same name."""
+    lacks_hooks: ClassVar[Sequence[str]] = ()
+    """Methods that MMF's class calls and this one does not. A subclass that overrides one is refused."""
     wants_bare_value: ClassVar[bool] = False
     """It is called on the image itself, not on `{"image": ...}`."""
     runs_by_default: ClassVar[bool] = True

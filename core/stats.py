@@ -64,11 +64,11 @@ class Stats:
     def __iadd__(self, other: "Stats") -> Self:
         self.read += other.read
         self.kept += other.kept
+        self.faults += other.faults
         if other.dropped or other.counters:
             self.dropped.update(other.dropped)
             self.counters.update(other.counters)
             self.skipped.update(other.skipped)
-            self.faults += other.faults
         for stage, spent in other.seconds.items():
             self.seconds[stage] += spent
         for member, statistic in other.custom.items():

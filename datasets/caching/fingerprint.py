@@ -48,7 +48,7 @@ def processor_fingerprint(processor: Any, params: Any, data_dir: PathLike | None
     classes = [type(processor), *(known[name] for name in names if name in known)]
     seen: set[int] = set()
     code = [trait for cls in classes for trait in _code_traits(cls, (), seen)]
-    return digest((settings, [file for name in names for file in _named_files(name, data_dir)], code))
+    return digest((settings, [(str(file), signature(file)) for file in named_files(names, data_dir)], code))
 
 
 def _is_constant(value: Any) -> bool:
@@ -63,13 +63,12 @@ def _strings(value: Any) -> Iterator[str]:
             yield from _strings(item)
 
 
-def _named_files(name: str, data_dir: PathLike | None) -> Iterator[Any]:
-    """Of a folder, such as a model's, the files directly in it."""
-    with suppress(RuntimeError, OSError, ValueError):  # Most strings are no paths at all.
-        for place in asset_places(name, data_dir) if name.strip("./") else ():
-            for file in sorted(place.iterdir()) if place.is_dir() else [place]:
-                if file.is_file():
-                    yield str(file), signature(file)
+def named_files(params: Any, data_dir: PathLike | None) -> Iterator[Path]:
+    """The files that strings in `params` name. Of a folder, such as a model's, those directly in it."""
+    for name in _strings(params):
+        with suppress(RuntimeError, OSError, ValueError):  # Most strings are no paths at all.
+            for place in asset_places(name, data_dir) if name.strip("./") else ():
+                yield from filter(Path.is_file, sorted(place.iterdir()) if place.is_dir() else [place])
 
 
 def _code_traits(value: Any, names_used: tuple[str, ...], seen: set[int]) -> Iterator[Any]:

@@ -9,7 +9,7 @@ import torch
 from ...core.batch_stage import run_on_batch
 from ...core.chunk import Chunk
 from ...core.collation import Collation
-from ...core.errors import DataError
+from ...core.errors import ConfigError, DataError
 from ...core.randomness import Draws
 from ...core.sample import SampleList, label_batch
 from ...core.stage import Stage
@@ -19,7 +19,7 @@ from ...core.structured.tree import is_record, record_parts
 from ..declarations import rules_of
 from ..members import members_of
 from ..sources.objects import as_record
-from .fetching import WHOLE, chunk_of, fetch, innermost, thread_hazard
+from .fetching import WHOLE, chunk_of, fetch, innermost, is_wholly_built_in, thread_hazard
 from .lengths import fit_padding, paddings_of
 from .schedule import Task
 
@@ -42,11 +42,16 @@ class Finisher:
         pad_to: int | None = None,
     ) -> None:
         """`masked` adds the field `valid`. `pad_to` fills short batches with repeats that it marks as false."""
-        first = next(innermost(dataset))
-        members = members_of(first)
-        self.stages = (members.batch_stages(first) if members else []) + extra_stages
-        self._label = getattr(first, "dataset_name", type(first).__name__), getattr(first, "dataset_type", "")
+        parts = list(innermost(dataset))
+        members = members_of(parts[0])
+        specs = [each.batch_specs if (each := members_of(part)) else {} for part in parts]
+        if any(other != specs[0] for other in specs):
+            raise ConfigError("must be the same in datasets that are loaded together", "batch_processors")
+        self.stages = (members.batch_stages(parts[0]) if members else []) + extra_stages
+        names = dict.fromkeys(getattr(part, "dataset_name", type(part).__name__) for part in parts)
+        self._label = "+".join(names), getattr(parts[0], "dataset_type", "")
         self._paddings = paddings_of(dataset) if cut_padding else []
+        self._has_users_fields = cut_padding and not all(map(is_wholly_built_in, parts))
         self._rules = rules_of(innermost(dataset))
         self._masked, self._pad_to = masked or pad_to is not None, pad_to
 
@@ -57,7 +62,7 @@ class Finisher:
         size = self._pad_to or (1 if is_filler else len(chunk))
         if size != len(chunk):
             chunk = chunk.take(position % len(chunk) for position in range(size))
-        fit_padding(chunk, self._paddings)
+        fit_padding(chunk, self._paddings, self._has_users_fields)
         batch = self._collate(chunk, chunk.draws if seeded else None)
         valid = torch.arange(size, device="cpu") < real if self._masked else None
         if isinstance(batch, SampleList):

@@ -31,6 +31,7 @@ def build_loader(
     bucket_by: str | None = None,
     bucket_edges: Sequence[int] | None = None,
     max_tokens: int | None = None,
+    cut_padding: bool = True,
     num_samples: int | None = None,
     weights: Any = None,
     sampler: Any = None,
@@ -79,7 +80,9 @@ def build_loader(
 
     may_fill = not training and (ranks.world_size > 1 or steps_per_epoch is not None)
     extra_stages = _batch_stages(batch_processors, getattr(first, "data_dir", None), training)
-    finisher = Finisher(dataset, extra_stages, bool(bucket_by), may_fill, grouping.batch_size if pad_last else None)
+    finisher = Finisher(
+        dataset, extra_stages, cut_padding and bool(bucket_by), may_fill, grouping.batch_size if pad_last else None
+    )
     job = BatchMaker(dataset, finisher)
     workers = choose_workers(job.thread_hazard(), num_workers, worker_type, prefetch_factor, multiprocessing_context)
     settings = vars(grouping) | {

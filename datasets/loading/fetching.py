@@ -12,6 +12,7 @@ from torch.utils.data import ConcatDataset, Subset
 from ...core.chunk import Chunk, columns_of
 from ...core.errors import BadSample, ConfigError, raise_with_context
 from ...core.randomness import Draws
+from ...core.registry import is_built_in
 from ...core.stats import Stats
 from ..base import BaseDataset, fetching_for
 from ..mixing import Mix
@@ -29,6 +30,10 @@ _members: "WeakKeyDictionary[Subset[Any], tuple[Any, np.ndarray]]" = WeakKeyDict
 
 def is_built_in_reader(dataset: Any) -> bool:
     return isinstance(dataset, BaseDataset) and not dataset.has_own_getitem
+
+
+def is_wholly_built_in(dataset: Any) -> bool:
+    return is_built_in_reader(dataset) and all(is_built_in(type(stage.processor)) for stage in dataset.pipeline.stages)
 
 
 def is_subset(dataset: Any) -> bool:

@@ -1,5 +1,6 @@
 """Samples' unpadded lengths: measuring them for buckets, and cutting a batch's padding to fit."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -170,16 +171,34 @@ def _unpadded(chunk: Chunk, padding: Padding) -> list[int] | None:
     return [int(rows[-1]) + 1 if len(rows) else 0 for rows in used_rows]
 
 
-def fit_padding(chunk: Chunk, paddings: list[Padding]) -> None:
+def fit_padding(chunk: Chunk, paddings: list[Padding], has_users_fields: bool) -> None:
     """Make each padded field as long as its longest sample, and never shorter than 1."""
     for padding in paddings:
         lengths = _unpadded(chunk, padding)
         if lengths is None:
             continue
         keys = [key for key in padding.keys if key in chunk.columns and key not in chunk.patchy]
+        if has_users_fields and (twin := _undeclared_twin(chunk, keys, paddings)):
+            message = (
+                f"{keys[0]!r} is not cut to the batch's longest sample, since {twin!r} would then no longer fit it."
+            )
+            warnings.warn(
+                f"{message} Declare both in the processor's `padding`, or pass cut_padding=False.", stacklevel=2
+            )
+            continue
         fitted = {key: _fitted(chunk.columns[key], max(*lengths, 1)) for key in keys}
         if all(column is not None for column in fitted.values()):
             chunk.columns.update(fitted)  # type: ignore[arg-type]
+
+
+def _undeclared_twin(chunk: Chunk, keys: list[str], paddings: list[Padding]) -> str | None:
+    """A field of whole numbers in the shape of a padded one, such as a mask that user code has renamed."""
+    shapes = {tuple(value.shape[:1]) for key in keys if isinstance(value := chunk.columns[key][0], torch.Tensor)}
+    for key in chunk.columns.keys() - {key for padding in paddings for key in padding.keys}:
+        value = chunk.columns[key][0]
+        if isinstance(value, torch.Tensor) and not value.is_floating_point() and tuple(value.shape) in shapes:
+            return key
+    return None
 
 
 def _fitted(column: Column, longest: int) -> Column | None:
@@ -193,6 +212,9 @@ def _fitted(column: Column, longest: int) -> Column | None:
     if isinstance(column, list):
         if not all(isinstance(value, torch.Tensor) and value.ndim for value in column):
             return None
+        if min(map(len, column)) >= longest:  # They may have been padded to different sizes.
+            only_padding = all((value[longest:] == value.flatten()[-1]).all() for value in column)
+            return [value[:longest] for value in column] if only_padding else None
         column = pad_sequence(column, batch_first=True)
     if column.ndim < 2:
         return None

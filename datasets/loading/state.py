@@ -2,10 +2,10 @@
 
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from ...core.config import to_plain
 from ...core.errors import ConfigError
 from ...core.stats import Stats
 from ..base import BaseDataset
+from ..caching.fingerprint import named_files
 from ..entry import Entry
 from ..members import members_of
 from .fetching import is_built_in_reader, is_concatenation, is_subset
@@ -65,7 +66,25 @@ def describe_dataset(dataset: Any, name: str = "the dataset") -> dict[str, Any]:
         traits |= {
             f"the config of {member!r} in {name}": digest(_portable(vars(spec))) for member, spec in specs.items()
         }
+        for member, spec in specs.items():
+            files = named_files(
+                [v for k, v in _flattened(spec.params) if "file" in k or "vocab" in k],
+                getattr(dataset, "data_dir", None),
+            )
+            if contents := sorted(set(map(_content_digest, files))):
+                traits[f"a file of {member!r} in {name}"] = digest(contents)
     return traits
+
+
+def _flattened(params: Any) -> Iterator[tuple[str, Any]]:
+    for key, value in params.items() if isinstance(params, dict) else ():
+        yield from _flattened(value) if isinstance(value, dict) else [(str(key), value)]
+
+
+def _content_digest(file: Path) -> str:
+    """A word list is hashed whole. Of a model, the start and the size will do."""
+    with file.open("rb") as stream:
+        return xxh3_64_hexdigest(stream.read(1 << 24), file.stat().st_size)
 
 
 def _portable(value: Any) -> Any:

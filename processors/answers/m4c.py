@@ -36,6 +36,7 @@ class M4CAnswerProcessor(AnswerProcessor):
         unused: ClassVar = ("context_preprocessor",)
 
     deterministic = False
+    reads_unencoded = ("tokens",)
     reads = ("answers", "tokens")
     writes = ("answers", "answers_scores", "sampled_idx_seq", "train_prev_inds", "train_loss_mask")
 

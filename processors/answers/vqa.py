@@ -114,6 +114,7 @@ class SoftCopyAnswerProcessor(VQAAnswerProcessor):
         max_length: int = param("How many of `tokens` are scored.", 50, minimum=0)
         context_preprocessor: ProcessorSpec | None = param("Cleans each of `tokens`.", None)
 
+    reads_unencoded = ("tokens",)
     reads = (("answer_tokens", "answers"), "tokens")
 
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:

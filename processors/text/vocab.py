@@ -37,6 +37,7 @@ class VocabProcessor(BaseProcessor):
 
     PAD_TOKEN = Vocab.PAD_TOKEN
     PAD_INDEX = Vocab.PAD_INDEX
+    lacks_hooks = ("_pad_tokens", "_init_extras")
     worth_caching = False
     reads: Reads = (("tokens", "text"),)
     writes: Sequence[str] = ("text", "tokens", "length")

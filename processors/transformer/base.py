@@ -64,6 +64,7 @@ def is_correct(columns: Columns) -> torch.Tensor:
 class TokenizerProcessor(BaseProcessor):
     """Splits, cuts, masks and pads. A subclass that splits its own way overrides `tokenize`."""
 
+    lacks_hooks = ("_truncate_seq_pair", "_random_word", "_convert_to_indices", "_convert_tokens_to_ids")
     thread_safe = True
     worth_caching = False
     reads: Reads = reads_of(ANY_TEXT, "text_b")

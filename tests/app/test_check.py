@@ -64,3 +64,10 @@ def test_a_transformer_tokenizers_shares(mmproc, config):
     )
     counts = report_of(mmproc("check", config, "--json", "--batch-size", 1)[1])["tokens"]["t"]
     assert (counts["total"], counts["unknown"], counts["cut_off"]) == (6, 1, 2)
+
+
+def test_a_batch_that_cannot_be_collated_is_a_fault_by_itself(mmproc, tmp_path):
+    write_jsonl(tmp_path / "train.jsonl", [{"label": 1}, {"label": None}])
+    (tmp_path / "c.yaml").write_text("dataset_config: {d: {annotations: train.jsonl}}")
+    status, output = mmproc("check", tmp_path / "c.yaml")
+    assert status == 1 and "cannot collate field 'label'" in output

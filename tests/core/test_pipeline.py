@@ -6,7 +6,7 @@ from mmproc import ConfigError, DataError, ProcessorError, build_loader, registr
 from mmproc.core import stage
 from mmproc.processors import KEEP, BaseProcessor, VocabProcessor
 from mmproc.processors.image.decoding import ImageFile
-from support import assert_same, chain, dataset_in, dataset_of, spec, vocab_spec
+from support import GOLDEN, assert_same, chain, dataset_in, dataset_of, spec, vocab_spec
 
 QUESTIONS = [{"question": "the bus", "answer": "one small dog"}]
 RESIZE = chain(spec("Resize", size=[8, 8]), "ToTensor")
@@ -193,3 +193,21 @@ def test_a_field_that_a_stage_takes_as_its_image_is_an_image(photos):
         photos, processors={"p": RESIZE | {"inputs": {"image": "photo"}, "outputs": {"image": "photo"}}}, **entry
     )
     assert dataset[0].photo.shape == (3, 8, 8)
+
+
+@pytest.mark.parametrize(
+    "encoder", [vocab_spec(), spec("bert_tokenizer", tokenizer_config={"type": "bert-base-uncased"}, max_seq_length=8)]
+)
+def test_the_questions_tokens_are_not_taken_for_the_words_in_the_image(encoder):
+    answers = spec("soft_copy_answer", vocab_file=str(GOLDEN / "answers.txt"), preprocessor={"type": "simple_word"})
+    with pytest.raises(ConfigError, match="would take the 'tokens' that 'question' returns"):
+        dataset_of(
+            [{"text": "what", "tokens": ["exit"], "answers": ["exit"]}],
+            processors={"question": encoder, "answer": answers},
+        )
+
+
+def test_an_override_that_would_never_be_called_is_refused():
+    registry.register_processor("own")(type("Own", (VocabProcessor,), {"_pad_tokens": lambda self, tokens: tokens}))
+    with pytest.raises(ConfigError, match="overrides MMF's `_pad_tokens`, which would never be called"):
+        dataset_of([{"text": "a"}], processors={"p": vocab_spec() | {"type": "own"}})

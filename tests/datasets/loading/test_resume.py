@@ -186,3 +186,16 @@ def test_a_state_of_format_1_keeps_opening(folder):
     resumed.load_state_dict(saved)
     assert_same(list(resumed), list(unbroken)[5:])
     assert resumed.stats == unbroken.stats
+
+
+def test_a_changed_word_list_is_refused(folder):
+    def loader(words):
+        (folder / "words.txt").write_text(words)
+        return loader_for(
+            folder, {"processors": {"words": vocab_spec(vocab={"type": "random", "vocab_file": "words.txt"})}}
+        )
+
+    state = loader("a\nb\n").state_dict()
+    loader("a\nb\n").load_state_dict(state)
+    with pytest.raises(ConfigError, match="a file of 'words' in the dataset has changed"):
+        loader("b\na\n").load_state_dict(state)

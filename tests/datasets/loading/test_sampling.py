@@ -236,7 +236,7 @@ def test_buckets_over_a_dataset_that_calls_its_members_itself():
     class Own(BaseDataset):
         def __getitem__(self, index):
             indices = self.words(self.records[index])["text"]
-            return {"text": indices, "renamed": indices}
+            return {"text": indices, "renamed": indices.float()}
 
     dataset = numbered(60, words=vocab_spec())
     assert all(batch.text.all() for batch in build_loader(dataset, 4, bucket_by="text", bucket_edges=range(10)))
@@ -259,3 +259,34 @@ def test_buckets_by_a_field_that_is_read_from_files(tmp_path):
         [5, 5],
         [3, 2],
     ]
+
+
+def bert(length):
+    return spec("bert_tokenizer", tokenizer_config={"type": "bert-base-uncased"}, max_seq_length=length)
+
+
+def test_datasets_that_pad_to_different_sizes_share_buckets():
+    (batch,) = build_loader(
+        data.ConcatDataset([numbered(2, t=bert(16)), numbered(2, t=bert(32))]), 4, bucket_by="input_ids"
+    )
+    assert batch.input_ids.shape == batch.lm_label_ids.shape == (4, 5)
+
+
+def test_a_field_is_not_cut_away_from_a_users_copy_of_its_mask():
+    @registry.register_processor("rename_mask")
+    class RenameMask(BaseProcessor):
+        def __call__(self, item):
+            return {"attention_mask": item["input_mask"]}
+
+    dataset = numbered(2, t=bert(16), mask={"type": "rename_mask"})
+    with pytest.warns(UserWarning, match="'attention_mask' would then no longer fit"):
+        (batch,) = build_loader(dataset, 2, bucket_by="input_ids")
+    assert batch.input_ids.shape == batch.attention_mask.shape
+    (batch,) = build_loader(numbered(2, t=bert(16)), 2, bucket_by="input_ids", cut_padding=False)
+    assert batch.input_ids.shape == (2, 16)
+
+
+def test_datasets_with_different_batch_processors_cannot_be_loaded_together():
+    other = dataset_of(numbered_records(2), batch_processors={"pair": spec("as_tuple", fields=["id"])})
+    with pytest.raises(ConfigError, match="batch_processors: must be the same"):
+        build_loader(data.ConcatDataset([numbered(2), other]))
