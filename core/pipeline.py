@@ -6,12 +6,17 @@ from time import perf_counter
 from .chunk import Chunk
 from .errors import ConfigError, DataError, config_path, suggest
 from .processor import keys_read
+from .registry import is_built_in
 from .stage import Stage
 
 
 class Pipeline:
     def __init__(self, stages: Sequence[Stage]) -> None:
         self.stages = list(stages)
+
+    @property
+    def runs_user_code(self) -> bool:
+        return not all(is_built_in(type(stage.processor)) for stage in self.stages)
 
     def run(self, chunk: Chunk, start: int = 0) -> Chunk:
         """The samples that every stage kept. The chunk that is passed in is used up."""

@@ -17,7 +17,6 @@ from ..core.errors import config_path
 from ..core.params import parse_params
 from ..core.pipeline import Pipeline
 from ..core.randomness import Draws, borrowed_globals, seed_globals
-from ..core.registry import is_built_in
 from ..core.sample import Sample
 from ..core.stats import Stats
 from ..processors.parallel import check_chain
@@ -155,13 +154,11 @@ class BaseDataset(Dataset[Any]):
 
     @cached_property
     def reader(self) -> Reader:
-        has_user_code = not all(is_built_in(type(stage.processor)) for stage in self.pipeline.stages)
-        return Reader(self.records, self.fields, self.entry.on_error == "skip", has_user_code)
+        return Reader(self.records, self.fields, self.entry.on_error == "skip", self.pipeline.runs_user_code)
 
     def run(self, samples: list[Any], draws: Draws, stats: Stats) -> Chunk:
         """The finished samples for these indices, or items of the stream."""
-        pipeline = self.pipeline
-        return pipeline.run(self.reader.read(samples, draws, stats)).resolved()
+        return self.pipeline.run(self.reader.read(samples, draws, stats)).resolved()
 
     def raw_sample(self, index: int) -> Sample:
         """A record's fields, with its image decoded, before any processor has run."""

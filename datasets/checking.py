@@ -51,8 +51,8 @@ class _TokenCounter(BaseProcessor):
 class _Checker:
     """Makes a batch, and throws it away."""
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset, self._finisher = dataset, Finisher(dataset, [], cut_padding=False)
+    def __init__(self, dataset: Any, finisher: Finisher) -> None:
+        self._dataset, self._finisher = dataset, finisher
 
     def __call__(self, task: Task) -> Loaded:
         stats = Stats(read=len(task.samples))
@@ -74,8 +74,9 @@ def check_batches(dataset: Any, batch_size: int, workers: int) -> Iterator[Stats
         if stream is None
         else StreamSchedule(dataset, stream, grouping, ranks, 1)
     )
-    hazard = BatchMaker(dataset, Finisher(dataset, [], cut_padding=False)).thread_hazard()
-    running = choose_workers(hazard, workers).start(_Checker(dataset))
+    finisher = Finisher(dataset, [], cut_padding=False)
+    hazard = BatchMaker(dataset, finisher).thread_hazard()
+    running = choose_workers(hazard, workers).start(_Checker(dataset, finisher))
     try:
         yield from (loaded.stats for loaded in running.run(schedule.tasks(Draws(getattr(dataset, "seed", 0)))))
     finally:

@@ -16,6 +16,8 @@ import numpy as np
 import torch.distributed
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
+from .ranks import in_process_group
+
 _SLOTS = 1 << 24
 """Samples past this many share counters. Their draws still differ each epoch. Untouched pages cost nothing."""
 _HEADER = 8
@@ -33,8 +35,7 @@ def in_plain_data_loader() -> bool:
 
 
 def _current_rank() -> int:
-    in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return torch.distributed.get_rank() if in_group else int(os.environ.get("RANK", 0))
+    return torch.distributed.get_rank() if in_process_group() else int(os.environ.get("RANK", 0))
 
 
 class Visits:

@@ -10,11 +10,12 @@ from ...core.errors import ConfigError, config_path
 from ...core.processor import BaseProcessor
 from ...core.stage import Stage
 from ..base import BaseDataset
+from ..ranks import in_process_group
 from .batching import BatchMaker, Finisher
 from .fetching import innermost, stream_of
 from .loader import Loader
 from .sampling import Grouping, require_count
-from .schedule import IndexSchedule, Ranks, in_process_group
+from .schedule import IndexSchedule, Ranks
 from .streaming import StreamSchedule
 from .workers import choose_workers
 

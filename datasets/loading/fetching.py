@@ -12,7 +12,6 @@ from torch.utils.data import ConcatDataset, Subset
 from ...core.chunk import Chunk, columns_of
 from ...core.errors import BadSample, ConfigError, raise_with_context
 from ...core.randomness import Draws
-from ...core.registry import is_built_in
 from ...core.stats import Stats
 from ..base import BaseDataset, fetching_for
 from ..mixing import Mix
@@ -33,7 +32,7 @@ def is_built_in_reader(dataset: Any) -> bool:
 
 
 def is_wholly_built_in(dataset: Any) -> bool:
-    return is_built_in_reader(dataset) and all(is_built_in(type(stage.processor)) for stage in dataset.pipeline.stages)
+    return is_built_in_reader(dataset) and not dataset.pipeline.runs_user_code
 
 
 def is_subset(dataset: Any) -> bool:

@@ -11,6 +11,7 @@ from xxhash import xxh3_64_hexdigest
 
 from ...core.errors import ConfigError
 from ...core.randomness import Draws, borrowed_globals, seed_globals
+from ..ranks import in_process_group
 from ..reading import REPEAT
 from .fetching import is_built_in_reader
 from .lengths import measure
@@ -43,10 +44,6 @@ class Ranks(NamedTuple):
         if rank >= world_size:
             raise ConfigError(f"must be below world_size ({world_size}), got {rank}", "rank")
         return cls(int(rank), int(world_size))
-
-
-def in_process_group() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 class IndexSchedule:

@@ -13,7 +13,7 @@ from ...core.params import param
 from ...core.processor import BaseProcessor, Columns, missing_key
 from ...core.registry import registry
 from .fasttext_model import FastTextModel, open_model
-from .simple import strings
+from .simple import texts_in
 from .vocab import TokenParams, VocabProcessor
 
 
@@ -67,7 +67,5 @@ class FastTextSentenceVectorProcessor(FastTextProcessor):
     def process_batch(self, columns: Columns) -> Mapping[str, Any]:
         if "text" not in columns and "tokens" not in columns:
             raise missing_key(["tokens", "text"], columns)
-        texts: Any = columns["text" if "text" in columns else "tokens"]
-        if set(map(type, texts)) != {str}:
-            texts = strings([" ".join(strings(t)) if isinstance(t, list | tuple) else t for t in texts])
+        texts = texts_in(columns["text" if "text" in columns else "tokens"])
         return {"text": self.model.sentence_vectors(texts)}

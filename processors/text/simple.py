@@ -26,6 +26,13 @@ def strings(column: Column | Iterable[Any]) -> list[str]:
     return values
 
 
+def texts_in(column: Column) -> list[str]:
+    """Lists of words are joined by spaces."""
+    if isinstance(column, list) and set(map(type, column)) == {str}:
+        return column
+    return strings([" ".join(strings(text)) if isinstance(text, list | tuple) else text for text in column])
+
+
 def text_of(item: Mapping[str, Any]) -> str:
     if not isinstance(item, dict | Mapping):
         raise DataError(f'the input must be a dict such as {{"text": ...}}, not {item!r:.80}')

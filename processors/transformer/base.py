@@ -13,7 +13,7 @@ from ...core.errors import BadSample, config_path
 from ...core.params import param
 from ...core.processor import BaseProcessor, Columns, Padding, Reads, keys_read
 from ...core.stats import TokenCounts
-from ..text.simple import strings
+from ..text.simple import texts_in
 from .engine import Encoded, Engine, TokenizerConfig, build_engine
 from .masking import NO_LABEL, uniforms
 from .pieces import packed
@@ -40,13 +40,6 @@ class TokenizerParams:
     tokenizer_config: TokenizerConfig = param("The tokenizer.")
     max_seq_length: int = length_param()
     mask_probability: float = probability_param(0.0)
-
-
-def texts_in(column: Column) -> list[str]:
-    """Lists of words are joined by spaces."""
-    if isinstance(column, list) and set(map(type, column)) == {str}:
-        return column
-    return strings([" ".join(strings(text)) if isinstance(text, list | tuple) else text for text in column])
 
 
 def seeds_of(columns: Columns) -> list[int]:

@@ -12,7 +12,7 @@ from ...core.extras import import_extra
 from ...core.params import param
 from ...core.processor import BaseProcessor, Columns, keys_read
 from ...core.registry import registry
-from .base import texts_in
+from ..text.simple import texts_in
 from .engine import Engine, TokenizerOptions
 from .loading import TOKENIZER_FILES, find_model, find_tokenizer, read_settings
 

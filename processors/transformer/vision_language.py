@@ -12,6 +12,7 @@ from ...core.errors import BadSample, config_path, located
 from ...core.params import param
 from ...core.processor import Columns, Padding, Reads
 from ...core.registry import registry
+from ..text.simple import texts_in
 from .base import (
     ANY_TEXT,
     TENSORS,
@@ -21,7 +22,6 @@ from .base import (
     probability_param,
     reads_of,
     seeds_of,
-    texts_in,
 )
 from .engine import Encoded, Engine, TokenizerOptions
 from .loading import find_tokenizer
