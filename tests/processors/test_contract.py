@@ -93,3 +93,19 @@ def test_it_works_inside_a_transform_list(case):
     inside = calls(build_processor(chain(case.spec), GOLDEN), images)
     alone = calls(build_processor(case.spec, GOLDEN), images)
     assert_same([result["image"] for result in inside], [result["image"] for result in alone])
+
+
+def test_no_fast_path_bypasses_a_subclass_that_overrides_call(case):
+    parent = BUILT_INS[case.type]
+
+    class Marking(parent):
+        def __call__(self, item):
+            return {"marked": True}
+
+    registry.register_processor("marking")(Marking)
+    processor = build_processor(case.spec | {"type": "marking"}, GOLDEN)
+    stage = Stage("stage", processor)
+    assert not (stage.batched or stage.deterministic or stage.thread_safe or stage.takes_files)
+    if not case.on_batches and parent.runs_by_default:
+        rows = staged(processor, case.inputs, range(len(case.inputs)))
+        assert [row["marked"] for row in rows.values()] == [True] * len(case.inputs)

@@ -204,3 +204,15 @@ def test_full_shared_memory_is_named(photos, monkeypatch):
     monkeypatch.setattr(torch.UntypedStorage, "_new_shared", refuse)
     with pytest.raises(MMProcError, match=r"no room .* shared memory \(/dev/shm\)"):
         list(build_loader(dataset_in(photos, processors=UNSAFE), 5, num_workers=1))
+
+
+@pytest.mark.parametrize(("parent", "args"), [(Subset, (numbered(3), [2, 0])), (ConcatDataset, ([numbered(2)],))])
+def test_a_wrapper_that_overrides_getitem_is_not_unwrapped(parent, args):
+    class Own(parent):
+        def __getitem__(self, index):
+            return {"id": 100 + index}
+
+        def __getitems__(self, indices):
+            return [self[index] for index in indices]
+
+    assert ids(build_loader(Own(*args), 2)) == [[100, 101]]

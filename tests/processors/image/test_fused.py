@@ -206,3 +206,18 @@ def test_decoding_only_the_rows_that_are_used_changes_no_pixel():
         except ValueError:
             continue
         assert not differ(seeded(build_processor(chain(*steps)), file.getvalue(), seed), expected), (seed, steps)
+
+
+@pytest.mark.parametrize("parent", [v1.Resize, v2.RandomResizedCrop, v1.CenterCrop])
+def test_a_subclass_of_a_known_step_is_not_fused_even_under_its_name(parent):
+    own = type(parent.__name__, (parent,), {"forward": lambda self, image: image.resize((3, 2))})
+    assert build_processor(chain(own(8), "ToTensor"))(noise(20, 20)).shape == (3, 2, 3)
+
+
+def test_a_subclass_of_a_pointwise_step_is_not_made_into_a_table():
+    class Rolled(v1.Normalize):
+        def forward(self, image):
+            return image.roll(1, -1)
+
+    image = noise(4, 5)
+    assert_same(build_processor(chain("ToTensor", Rolled([0], [1])))(image), v1.ToTensor()(image).roll(1, -1))
