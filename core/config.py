@@ -17,6 +17,8 @@ from .plugins import load_user_dir
 
 MOST_BYTES = 1 << 20
 MOST_NESTING = 32
+MOST_VALUES = 10_000
+"""In one file, counting what an alias stands for each time that it is used."""
 MOST_FILES = 100
 """In one config, counting a file each time that it is included."""
 
@@ -129,13 +131,23 @@ def _find_config(name: PathLike, folder: Path, *keys: object) -> Path:
         raise
 
 
-def _check_nesting(text: BinaryIO | str) -> None:
-    """Before any parser that recurses sees it. OmegaConf itself limits the nodes that aliases expand to."""
-    depth = 0
+def _check_extent(text: BinaryIO | str) -> None:
+    """Before any parser that recurses, or that expands aliases, sees it."""
+    values, anchored = 0, dict[str | None, int]()
+    open_blocks: list[tuple[str | None, int]] = []
     for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        if depth > MOST_NESTING:
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_blocks.append((event.anchor, values))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = open_blocks.pop()
+            anchored[anchor] = values - before
+        values += (
+            anchored.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else isinstance(event, yaml.NodeEvent)
+        )
+        if len(open_blocks) > MOST_NESTING:
             raise yaml.YAMLError(f"it is nested more than {MOST_NESTING} levels deep")
+        if values > MOST_VALUES:
+            raise yaml.YAMLError(f"it has more than {MOST_VALUES:,} keys and values, with its aliases expanded")
 
 
 def _read_yaml(file: Path) -> dict[str, Any]:
@@ -143,7 +155,7 @@ def _read_yaml(file: Path) -> dict[str, Any]:
         raise ConfigError(f"{file} is larger than the limit for a config, {MOST_BYTES >> 20} MB")
     try:
         with file.open("rb") as stream:
-            _check_nesting(stream)
+            _check_extent(stream)
             stream.seek(0)
             content = OmegaConf.to_container(OmegaConf.load(stream))
     except RecursionError:  # through aliases
@@ -225,7 +237,7 @@ def _apply_overrides(config: DictConfig, overrides: list[str]) -> set[str]:
         try:
             # YAML would make the number 7 of a folder named 007.
             is_path = key.endswith(("_dir", ".dir", "_file")) and text not in ("", "null") and text[0] not in "'\""
-            _check_nesting("" if is_path else text)
+            _check_extent("" if is_path else text)
             _override(config, key, text if is_path else _raw(OmegaConf.from_dotlist([f"value={text}"]), ("value",)))
         except (yaml.YAMLError, OmegaConfBaseException, TypeError, ValueError) as error:
             raise ConfigError(f"cannot be set to {text!r}: {str(error).splitlines()[0]}", key) from None

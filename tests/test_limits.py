@@ -62,7 +62,7 @@ DEEP_ALIASES = "a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} {'[' * 25}*a{i}{'
 FILES = {
     "nesting": ({"c.yaml": "a: " + "[" * 40 + "]" * 40}, "nested more than 32 levels"),
     "endless nesting": ({"c.yaml": "a: " + "[" * 200_000}, " nest"),
-    "aliases": ({"c.yaml": ALIASES}, "exceeds"),
+    "aliases": ({"c.yaml": ALIASES}, "more than 10,000 keys and values"),
     "nesting by aliases": ({"c.yaml": DEEP_ALIASES}, "nested more than 32 levels"),
     "recursive alias": ({"c.yaml": "a: &a [*a]"}, "ecursive"),
     "size": ({"c.yaml": "a: " + "b" * (2 << 20)}, "larger than the limit"),
