@@ -25,6 +25,7 @@ Dataset = Annotated[str | None, typer.Option(help="The dataset, if the config ha
 Split = Annotated[str, typer.Option(help="The split.")]
 BatchSize = Annotated[int, typer.Option(min=1, help="Samples per batch.")]
 Workers = Annotated[int, typer.Option("--workers", "--num-workers", min=0, help="Threads or processes.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")]
 
 _options = {"traceback": False}
 
@@ -105,6 +106,45 @@ def check(
 
     if not check_dataset(config, overrides, dataset, split, batch_size, workers, as_json):
         raise typer.Exit(1)
+
+
+@app.command()
+def preview(
+    config: Config,
+    out: Annotated[Path, typer.Option(help="The HTML file to write.", show_default=False)],
+    overrides: Overrides = None,
+    dataset: Dataset = None,
+    split: Split = "train",
+    samples: Annotated[int, typer.Option(min=1, max=100, help="Samples to show stage by stage.")] = 6,
+    draws: Annotated[int, typer.Option(min=1, max=16, help="Draws to show of each random stage.")] = 4,
+    limit: Annotated[int, typer.Option(min=1, help="Records to take the lengths and counts from.")] = 2000,
+    batch_size: BatchSize = 64,
+    workers: Workers = 2,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write one page that shows samples before and after each stage, with lengths, padding and filter counts."""
+    from mmproc.commands.preview import write_preview
+
+    write_preview(config, overrides, dataset, split, out, samples, draws, limit, batch_size, workers, overwrite)
+
+
+@app.command()
+def vocab(
+    config: Config,
+    overrides: Overrides = None,
+    dataset: Dataset = None,
+    split: Split = "train",
+    processor: Annotated[str | None, typer.Option(help="The member that it is for, if several have one.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The file to write. Default: the member's `vocab_file`.")] = None,
+    min_count: Annotated[int, typer.Option(min=1, help="Leave out entries that are rarer than this.")] = 1,
+    size: Annotated[int | None, typer.Option(min=1, help="Keep only this many of the most frequent.")] = None,
+    workers: Workers = 2,
+    overwrite: Overwrite = False,
+) -> None:
+    """Build the word or answer vocabulary of a processor from the dataset."""
+    from mmproc.commands.vocab import write_vocabulary
+
+    write_vocabulary(config, overrides, dataset, split, processor, out, min_count, size, workers, overwrite)
 
 
 @app.command()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from .downloads import DOWNLOADS
-from .errors import MissingFileError, nearest
+from .errors import ConfigError, MissingFileError, nearest
 
 PathLike = str | os.PathLike[str]
 
@@ -63,6 +63,21 @@ def signature(path: PathLike | int) -> tuple[int, int, int]:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def require_new_file(path: Path, overwrite: bool) -> None:
+    """For a command's `--out`, before the work begins."""
+    if path.is_dir():
+        raise ConfigError(f"{path} is a folder. Name a file.")
+    if os.path.lexists(path) and not overwrite:
+        raise ConfigError(f"{path} exists already. Name another file, or pass --overwrite.")
+
+
+def require_new_folder(path: Path) -> None:
+    if os.path.lexists(path) and not path.is_dir():
+        raise ConfigError(f"{path} is a file. Name a new folder.")
+    if path.is_dir() and any(path.iterdir()):
+        raise ConfigError(f"{path} is not empty. Name a new folder.")
+
+
 @contextmanager
 def written_whole(path: Path) -> Iterator[BinaryIO]:
     """A file that appears under `path` once it is complete, or never."""
@@ -71,6 +86,8 @@ def written_whole(path: Path) -> Iterator[BinaryIO]:
     try:
         with partial.open("wb") as stream:
             yield stream
+            stream.flush()
+            os.fsync(stream.fileno())  # Or a power cut could leave the name without the content.
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

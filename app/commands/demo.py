@@ -8,8 +8,9 @@ from pathlib import Path
 import fasttext
 from PIL import Image, ImageDraw
 
-from mmproc import ConfigError, build_dataset, build_loader, load_config
+from mmproc import build_dataset, build_loader, load_config
 from mmproc.core.config import shipped_configs
+from mmproc.core.files import require_new_folder
 
 from .run import run_pass
 
@@ -19,8 +20,8 @@ _SIZE = (480, 360)
 
 
 def run_demo(out: Path | None, workers: int) -> None:
-    if out is not None and out.exists() and (out.is_file() or any(out.iterdir())):
-        raise ConfigError(f"{out} is not empty. Name a new folder.", "--out")
+    if out is not None:
+        require_new_folder(out)
     with tempfile.TemporaryDirectory() as scratch:
         config = make_demo_data(out or Path(scratch))
         dataset = build_dataset(load_config(config))

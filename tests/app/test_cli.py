@@ -49,7 +49,7 @@ def test_the_demo_leaves_a_config_that_runs(mmproc, tmp_path):
     assert mmproc("run", tmp_path / "demo" / "demo.yaml")[0] == 0
     assert mmproc("demo", "--out", tmp_path / "demo") == (
         1,
-        f"Error: --out: {tmp_path}/demo is not empty. Name a new folder.\n",
+        f"Error: {tmp_path}/demo is not empty. Name a new folder.\n",
     )
 
 
