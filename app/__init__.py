@@ -25,7 +25,8 @@ if TYPE_CHECKING:
         TensorData,
         uncollate,
     )
-    from mmproc.datasets import attach_processors, build_dataset, build_loader
+    from mmproc.datasets import attach_processors, build_dataset, build_loader, load_bundle, save_bundle
+    from mmproc.datasets.exports.writing import export_dataset
     from mmproc.processors import as_transform
 
 _HOMES = {
@@ -44,7 +45,8 @@ _HOMES = {
         "TensorData",
         "uncollate",
     ),
-    "mmproc.datasets": ("attach_processors", "build_dataset", "build_loader"),
+    "mmproc.datasets": ("attach_processors", "build_dataset", "build_loader", "load_bundle", "save_bundle"),
+    "mmproc.datasets.exports.writing": ("export_dataset",),
     "mmproc.processors": ("as_transform",),
 }
 
@@ -71,8 +73,11 @@ __all__ = [
     "build_loader",
     "build_processor",
     "collate",
+    "export_dataset",
+    "load_bundle",
     "load_config",
     "registry",
+    "save_bundle",
     "uncollate",
 ]
 

@@ -67,12 +67,50 @@ def run(
     dataset: Dataset = None,
     split: Split = "train",
     batch_size: BatchSize = 64,
-    workers: Workers = 2,
+    workers: Annotated[
+        int | None, typer.Option("--workers", "--num-workers", min=0, help="Default: 2, or with --ray one per core.")
+    ] = None,
+    epoch: Annotated[int, typer.Option(min=0, help="The epoch whose random draws are made.")] = 0,
+    out: Annotated[Path | None, typer.Option(help="Write the samples to this folder, or go on doing so.")] = None,
+    shard_size: Annotated[int | None, typer.Option(min=1, help="Records per shard. Default: by their size.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the export in that folder.")] = False,
+    ray: Annotated[bool, typer.Option("--ray", help="Do the work on Ray, at RAY_ADDRESS or on this machine.")] = False,
 ) -> None:
-    """Make one pass over a dataset, then print each field's shape and dtype, and the throughput."""
+    """Make one pass over a dataset. Print each field's shape and the throughput, or write Parquet shards."""
+    if out is None and (overwrite or shard_size):
+        raise typer.BadParameter("--overwrite and --shard-size go with --out")
     from mmproc.commands.run import run_pass
 
-    run_pass(_loader(_dataset(config, overrides, dataset, split), batch_size, workers))
+    built = _dataset(config, overrides, dataset, split)
+    if out is not None:
+        from mmproc.commands.export import write_export
+
+        write_export(
+            built, out, ray, workers, batch_size=batch_size, shard_size=shard_size, epoch=epoch, overwrite=overwrite
+        )
+    elif ray:
+        from mmproc.commands.export import run_on_ray
+
+        run_on_ray(built, workers, batch_size, epoch)
+    else:
+        loader = _loader(built, batch_size, 2 if workers is None else workers)
+        loader.set_epoch(epoch)
+        run_pass(loader)
+
+
+@app.command()
+def bundle(
+    config: Config,
+    out: Annotated[Path, typer.Option(help="A new folder.", show_default=False)],
+    overrides: Overrides = None,
+    dataset: Dataset = None,
+    split: Annotated[str | None, typer.Option(help="Default: the first that is not for training.")] = None,
+    file: Annotated[list[str] | None, typer.Option(help="One more file under data_dir that your code opens.")] = None,
+) -> None:
+    """Save the evaluation processors with their files, to ship with a model."""
+    from mmproc.commands.bundle import write_bundle
+
+    write_bundle(config, overrides, dataset, split, out, file or [])
 
 
 @app.command()

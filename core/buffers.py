@@ -28,6 +28,13 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return torch.from_numpy(allocate(size)).view(dtype).view(tuple(shape))
 
 
+def bytes_of(tensor: torch.Tensor) -> np.ndarray:
+    """Its elements in order, with no copy if they lie so already."""
+    flat = tensor.resolve_conj().resolve_neg().contiguous()
+    # A single element counts as contiguous with any stride, but cannot be viewed as bytes with it.
+    return flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy()
+
+
 def suits(block_size: int, size: int) -> bool:
     return size <= block_size <= 4 * size
 

@@ -11,6 +11,7 @@ import torch
 from .config import frozen_text, require, to_plain
 from .errors import ConfigError, MMProcError, config_path, located
 from .files import PathLike
+from .needs import NeededProcessor, needs
 from .params import check_keys, convert, param
 from .processor import BaseProcessor, declares_params
 from .randomness import batch_seed
@@ -45,12 +46,15 @@ def build_processor(spec: Any, data_dir: PathLike | None = None, *, training: bo
         cls = registry.get_processor_class(spec.type)
     with config_path("params"):
         try:
-            return _construct(cls, _named_params(cls, spec.params), data_dir, training)
+            params = _named_params(cls, spec.params)
+            processor = _construct(cls, params, data_dir, training)
         except MMProcError:
             raise
         except Exception as error:
             error.add_note(located(f"raised while building {spec.type!r}"))
             raise
+    needs().processors.append(NeededProcessor(spec.type, processor, params))
+    return processor
 
 
 def parse_specs(block: Any) -> dict[str, ProcessorSpec]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .errors import BadSample, raise_with_context
+from .errors import BadSample, DataError, raise_with_context
 from .randomness import Draws
 from .stats import Stats
 
@@ -84,6 +84,12 @@ class Chunk:
         if self.patchy:
             return [{key: value for key, value in row.items() if value is not ABSENT} for row in rows]
         return rows
+
+    def whole_columns(self) -> dict[str, Column]:
+        """For a library whose tables have no empty cells."""
+        if self.patchy:
+            raise DataError(f"only some samples have {min(self.patchy)!r}, so it cannot be a column")
+        return self.columns
 
     def take(self, positions: Iterable[int]) -> "Chunk":
         chosen = list(positions)

@@ -1,14 +1,18 @@
 """Finding the files that a config names, and writing files safely."""
 
+import hashlib
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from xxhash import xxh3_128
+
 from .downloads import DOWNLOADS
 from .errors import ConfigError, MissingFileError, nearest
+from .needs import NeededFile, needs
 
 PathLike = str | os.PathLike[str]
 
@@ -24,8 +28,18 @@ def under(data_dir: PathLike | None, name: PathLike) -> Path:
     return Path(data_dir or "").expanduser().joinpath(Path(name).expanduser()).absolute()
 
 
+class SealedFolder(str):
+    """A `data_dir` that holds every file. One of the same name elsewhere is never taken in its place."""
+
+
+def places_of(name: PathLike, data_dir: PathLike | None, further: Iterable[PathLike] = ()) -> list[Path]:
+    """As given, under `data_dir`, then in the `further` folders."""
+    folders = [data_dir] if isinstance(data_dir, SealedFolder) else [None, data_dir, *further]
+    return list(dict.fromkeys(under(folder, name) for folder in folders))
+
+
 def asset_places(name: PathLike, data_dir: PathLike | None) -> list[Path]:
-    return [under(folder, name) for folder in (None, data_dir, cache_folder())]
+    return places_of(name, data_dir, [cache_folder()])
 
 
 def first_existing(places: list[Path], *keys: object, folders_too: bool = False) -> Path:
@@ -47,20 +61,32 @@ def first_existing(places: list[Path], *keys: object, folders_too: bool = False)
     raise MissingFileError(message, *keys)
 
 
+def find_file(name: PathLike, places: list[Path], *keys: object, folders_too: bool = False) -> Path:
+    """`first_existing`, for a file that a bundle has to take along."""
+    found = first_existing(places, *keys, folders_too=folders_too)
+    needs().files.append(NeededFile(os.fspath(name), found))
+    return found
+
+
 def find_data(name: PathLike, data_dir: PathLike | None, *keys: object, folders_too: bool = False) -> Path:
     """A dataset's own file: under `data_dir`, or in the working directory if there is none."""
-    return first_existing([under(data_dir, name)], *keys, folders_too=folders_too)
+    return find_file(name, [under(data_dir, name)], *keys, folders_too=folders_too)
 
 
 def find_asset(name: PathLike, data_dir: PathLike | None, *keys: object) -> Path:
     """A model or embedding: as given, under `data_dir`, then in the cache folder."""
-    return first_existing(asset_places(name, data_dir), *keys)
+    return find_file(name, asset_places(name, data_dir), *keys)
 
 
 def signature(path: PathLike | int) -> tuple[int, int, int]:
     """Changes whenever the file does, even if a tool puts the old modification time back."""
     status = os.stat(path)
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, xxh3_128).hexdigest()
 
 
 def require_new_file(path: Path, overwrite: bool) -> None:

@@ -35,6 +35,15 @@ def load_entry_points() -> None:
             raise
 
 
+def imported_folders() -> list[str]:
+    """What another process needs on its `sys.path` to import the same `user_dir`s."""
+    return [str(folder) for path in _imported.values() for folder in _search_folders(path)]
+
+
+def _search_folders(path: Path) -> tuple[Path, ...]:
+    return (path.parent, path) if path.is_dir() else (path.parent,)
+
+
 def load_user_dir(location: str) -> None:
     """Import a folder, a .py file or a module name. Of a folder, only the files that register something."""
     path = Path(location).expanduser()
@@ -88,8 +97,7 @@ def _make_importable(name: str, path: Path) -> None:
         for module in [m for m in sys.modules if m == name or m.startswith(f"{name}.")]:
             del sys.modules[module]
     # At the end, so that nothing in these folders hides an installed package.
-    folders = (path.parent, path) if path.is_dir() else (path.parent,)
-    sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
+    sys.path += [str(folder) for folder in _search_folders(path) if str(folder) not in sys.path]
     importlib.invalidate_caches()
 
     spec = importlib.util.find_spec(name)

@@ -35,7 +35,7 @@ def build_dataset(config: Any, name: str | None = None, split: str = "train", *,
         if isinstance(dataset, BaseDataset):
             dataset.configure(name, block, split, None if source is None else wrap_source(source))
         else:
-            _attach(dataset, merged, split, None)
+            attach_block(dataset, merged, split, None)
         _initialise(dataset, name, frozen_text(merged), split)
         if isinstance(dataset, BaseDataset) and not dataset.has_own_getitem:
             dataset.pipeline  # noqa: B018 (finds the files and checks the keys now)
@@ -66,19 +66,23 @@ def attach_processors(
     `config` is a whole config, one dataset's entry, or a `processors:` block. `build_loader` runs the entry's
     `batch_processors`. To have the members run for you, pass the dataset to `build_dataset` as its `source`.
     """
-    config = as_omegaconf(config)
-    path: tuple[str, ...] = ()
-    if "dataset_config" in config:
-        name, config = find_entry(config, name)
-        path = ("dataset_config", name)
-    elif "processors" not in config and "batch_processors" not in config:
-        config = {"processors": config}
+    _, block, path = entry_in(config, name)
     with config_path(*path):
-        _attach(dataset, with_split_overrides(config, split), split, data_dir)
+        attach_block(dataset, with_split_overrides(block, split), split, data_dir)
     return dataset
 
 
-def _attach(dataset: Any, block: Mapping[str, Any], split: str, data_dir: PathLike | None) -> None:
+def entry_in(config: Any, name: str | None) -> tuple[str | None, Any, tuple[str, ...]]:
+    """The name, entry and config path in a whole config, one dataset's entry, or a `processors:` block."""
+    config = as_omegaconf(config)
+    if "dataset_config" in config:
+        name, block = find_entry(config, name)
+        return name, block, ("dataset_config", name)
+    is_entry = "processors" in config or "batch_processors" in config
+    return name, config if is_entry else {"processors": config}, ()
+
+
+def attach_block(dataset: Any, block: Mapping[str, Any], split: str, data_dir: PathLike | None) -> None:
     data_dir = data_dir or block.get("data_dir")
     require(data_dir, "data_dir")
     dataset._collate_rules = parse_rules(block.get("collate"))

@@ -79,6 +79,24 @@ def is_training(split: str) -> bool:
     return split.lower().startswith("train")
 
 
+def splits_of(block: Mapping[str, Any]) -> list[str]:
+    """The splits that an entry names. Any split serves where its files are not given by split."""
+    with_files = [
+        name for key in _PER_SPLIT if _by_split(block.get(key)) for name, files in block[key].items() if files
+    ]
+    overrides = block.get("splits") or {}
+    own_files = [
+        name for name in overrides if not with_files or any(key in (overrides[name] or ()) for key in _PER_SPLIT)
+    ]
+    return list(dict.fromkeys([*with_files, *own_files]))
+
+
+def evaluation_split(block: Mapping[str, Any]) -> str:
+    names = splits_of(block)
+    has_only_these = any(_by_split(block.get(key)) for key in _PER_SPLIT)
+    return next((name for name in names if not is_training(name)), names[0] if has_only_these and names else "val")
+
+
 def find_entry(config: Any, name: str | None) -> tuple[str, Any]:
     """The dataset's name and its block, with the config's plugins loaded."""
     config = as_omegaconf(config)

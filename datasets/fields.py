@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from io import IOBase
 from pathlib import Path
 from string import Formatter
 from typing import Any
@@ -31,13 +32,14 @@ Head = list[tuple[str, Record]]
 
 
 class Fields:
-    def __init__(self, entry: Entry, source: Source) -> None:
+    def __init__(self, entry: Entry, source: Source, has_folder: bool = True) -> None:
+        """Without a folder, relative paths go by the working directory of the moment."""
         head = source.head()
         self.pixel_cache: PixelCache | None = None
         self._decoding = entry.decode
         self._columns: dict[str, str] | None = None
         taken_as_images = [(spec.inputs or {}).get("image") for spec in parse_specs(entry.processors).values()]
-        self._dtypes = dict.fromkeys(["image", *filter(None, taken_as_images)], "image")
+        self.dtypes = dict.fromkeys([*source.image_fields, *filter(None, taken_as_images)], "image")
         self._patterns: dict[str, str] = {}
         available = list(dict.fromkeys(column for _, record in head for column in record))
         declared = entry.fields or source.default_fields
@@ -51,14 +53,14 @@ class Fields:
                         self._declare(key, spec)
         self.names: list[str] | None = list(self._columns or available) or None
         """The keys of a sample before any processor has run. None if the source cannot tell."""
-        self._dtypes = {key: dtype for key, dtype in self._dtypes.items() if key in (self.names or ["image"])}
+        self.dtypes = {key: dtype for key, dtype in self.dtypes.items() if key in (self.names or ["image"])}
         for key in self.names or source.image_columns:
             if self._column(key) in source.image_columns:
-                self._dtypes.setdefault(key, "image")
-        self.image_keys = [key for key, dtype in self._dtypes.items() if dtype == "image"]
-        self._data_root = os.path.join(under(entry.data_dir, ""), "")
-        self._image_root = os.path.join(self._find_image_root(entry, head), "")
-        for key, dtype in self._dtypes.items():
+                self.dtypes.setdefault(key, "image")
+        self.image_keys = [key for key, dtype in self.dtypes.items() if dtype == "image"]
+        self._data_root = os.path.join(under(entry.data_dir, ""), "") if has_folder else ""
+        self._image_root = os.path.join(self._find_image_root(entry, head), "") if has_folder else ""
+        for key, dtype in self.dtypes.items():
             if dtype == "npy":
                 self._check_arrays(key, head)
 
@@ -67,7 +69,7 @@ class Fields:
             dtype = _ALIASES.get(spec.dtype, spec.dtype).removeprefix("torch.")
             if dtype not in (known := ("image", "npy", "str", "json", *TENSOR_TYPES)):
                 raise ConfigError(f"unknown type {spec.dtype!r}.{suggest(spec.dtype, known)}", "dtype")
-            self._dtypes[key] = dtype
+            self.dtypes[key] = dtype
         if spec.pattern is not None:
             self._patterns[key] = _checked_pattern(spec.pattern)
 
@@ -123,10 +125,14 @@ class Fields:
             patchy = set()
         for key, pattern in self._patterns.items():
             columns[key] = [_filled(pattern, value) for value in columns[key]]
-        for key, dtype in self._dtypes.items():
-            if key in columns:
-                columns[key] = self._typed(key, list(columns[key]), dtype, key in patchy)
-        return columns, patchy
+        return self.typed(columns, patchy), patchy
+
+    def typed(self, columns: dict[str, Column], patchy: set[str]) -> dict[str, Column]:
+        return columns | {
+            key: self._typed(key, list(columns[key]), dtype, key in patchy)
+            for key, dtype in self.dtypes.items()
+            if key in columns
+        }
 
     def image_files(self, record: Record) -> list[str]:
         return [str(self._image(name)) for key in self.image_keys if (name := self._file_name(key, record))]
@@ -143,10 +149,14 @@ class Fields:
             raise DataError(f"field {key!r} cannot be read as {dtype}: {values[0]!r:.60} ({error})") from None
 
     def _image(self, value: Any) -> Any:
+        if isinstance(value, ImageFile):
+            value = value.source
         if isinstance(value, dict) and "bytes" in value:  # Hugging Face's form
             value = value["bytes"] or value.get("path")
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
+        if isinstance(value, IOBase):  # such as an upload
+            value = value.read()
         if isinstance(value, str) and value:
             return ImageFile(_under(self._image_root, value), self._decoding, self.pixel_cache)
         if isinstance(value, bytes | bytearray | memoryview):
@@ -157,7 +167,9 @@ class Fields:
             raise ValueError("it names no file")
         return value
 
-    def _array(self, value: Any) -> ArrayFile:
+    def _array(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray | torch.Tensor | ArrayFile):
+            return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
         if not (isinstance(value, str | os.PathLike) and value):
             raise ValueError("it names no file")
         return ArrayFile(_under(self._data_root, os.fspath(value)))

@@ -1,7 +1,7 @@
 """From records to a chunk, with the blame for a bad one put on its file and line."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from time import perf_counter
 from typing import Any
@@ -14,6 +14,7 @@ from ..core.errors import DataError, raise_with_context
 from ..core.randomness import Draws, borrowed_globals, seed_globals
 from ..core.sample import Sample
 from ..core.stats import Stats
+from .entry import Entry
 from .fields import Fields
 from .sources.objects import IterableStream, SequenceRecords, as_record
 from .sources.records import Record, Streamed
@@ -67,7 +68,7 @@ class Reader:
             failure = error
         else:
             if self._copies:
-                chunk.columns = {key: _own_copy(column) for key, column in chunk.columns.items()}
+                chunk.columns = {key: own_copy(column) for key, column in chunk.columns.items()}
             chunk.stats.seconds["reading records"] += perf_counter() - began
             return chunk
         intact = [index for index in chunk.indices if self._is_intact(chunk, index, read)]
@@ -87,15 +88,29 @@ class Reader:
         return True
 
 
-def _own_copy(value: Any) -> Any:
+def own_copy(value: Any) -> Any:
     """Unlike `deepcopy`, it copies only a tensor's own elements, and not all that it is a view of."""
     if isinstance(value, torch.Tensor | np.ndarray):
         return value.clone() if isinstance(value, torch.Tensor) else value.copy()
     if type(value) in (list, tuple, set):
-        return type(value)(map(_own_copy, value))
+        return type(value)(map(own_copy, value))
     if type(value) in (dict, Sample):
-        return type(value)({key: _own_copy(item) for key, item in value.items()})
+        return type(value)({key: own_copy(item) for key, item in value.items()})
     return value
+
+
+def require_kept(stats: Stats) -> None:
+    if not stats.read:
+        raise DataError("the dataset has no samples")
+    if not stats.kept:
+        causes = ", ".join(f"{count:,} by {member!r}" for member, count in stats.dropped.items())
+        example = f". The first fault: {stats.faults[0]}" if stats.faults else ""
+        raise DataError(f"all {stats.read:,} samples were dropped: {causes}{example}")
+
+
+def most_faults(datasets: Iterable[Any]) -> int:
+    entries = [entry for part in datasets if isinstance(entry := getattr(part, "entry", None), Entry)]
+    return sum(entry.max_errors for entry in entries if entry.on_error == "skip") if entries else Entry.max_errors
 
 
 def report_faults(new: Sequence[str], total: int, most: int) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
+from mmproc import Stats
 from mmproc.core.structured.display import branches, shape_and_type
 from mmproc.core.structured.field import Field
 from mmproc.core.structured.tree import joined_path
@@ -21,10 +22,13 @@ def run_pass(loader: Loader) -> None:
             fields, first_after = list(describe_fields(batch)), perf_counter() - began
     seconds, stats = perf_counter() - began, loader.stats
     loader.close()
+    print_pass(fields, str(loader.workers), stats, seconds, f", of which {first_after:.2f} s to start")
 
+
+def print_pass(fields: list[tuple[str, str, str]], workers: str, stats: Stats, seconds: float, note: str = "") -> None:
     print_table(("field", "shape", "dtype"), fields)
-    print(f"\nWorkers: {loader.workers}\nSamples: {stats}")
-    print(f"Speed:   {stats.read / seconds:,.0f} samples/s ({seconds:.2f} s, of which {first_after:.2f} s to start)")
+    print(f"\nWorkers: {workers}\nSamples: {stats}")
+    print(f"Speed:   {stats.read / seconds:,.0f} samples/s ({seconds:.2f} s{note})")
 
 
 def describe_fields(value: Any, name: str = "") -> Iterator[tuple[str, str, str]]:

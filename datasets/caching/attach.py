@@ -20,9 +20,9 @@ from ...core.pipeline import Pipeline
 from ...core.stage import Result, Stage
 from ...core.stats import Stats
 from ...processors.image.decoding import ImageFile
+from ..encoding import NotStorable, decode, decode_pixels, encode, encode_pixels
 from ..entry import CacheParams, Entry
 from ..fields import Fields
-from .encoding import NotStorable, decode, decode_pixels, encode, encode_pixels
 from .fingerprint import digest, environment, processor_fingerprint
 from .store import Store
 

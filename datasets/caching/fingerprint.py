@@ -20,6 +20,8 @@ from ...core.plugins import is_library_file
 from ...core.registry import registry
 
 _LIBRARIES = ("numpy", "pillow", "simplejpeg", "tokenizers", "torch", "torchvision", "transformers")
+_NO_CODE = ("__annotations__", "__firstlineno__", "__slotnames__")
+"""Python adds the first and the last to a class when someone looks at it or pickles it."""
 _SCALARS = (str, bytes, int, float, type(None), Path)
 
 
@@ -43,12 +45,16 @@ def processor_fingerprint(processor: Any, params: Any, data_dir: PathLike | None
     attributes = {key: value for key, value in getattr(processor, "__dict__", {}).items() if _is_constant(value)}
     attributes.pop("data_dir", None)
     settings = [params, to_plain(getattr(processor, "config", None)), attributes]
-    names = sorted(set(_strings(settings)))
+    files = [(str(file), signature(file)) for file in named_files(sorted(set(_strings(settings))), data_dir)]
+    return digest((settings, files, code_fingerprint(processor, settings)))
+
+
+def code_fingerprint(owner: Any, settings: Any = None) -> str:
+    """The code of an object's class, and of the processors that its settings or its config name."""
     known = registry.processors()
-    classes = [type(processor), *(known[name] for name in names if name in known)]
+    names = sorted(set(_strings([settings, to_plain(getattr(owner, "config", None))])) & known.keys())
     seen: set[int] = set()
-    code = [trait for cls in classes for trait in _code_traits(cls, (), seen)]
-    return digest((settings, [(str(file), signature(file)) for file in named_files(names, data_dir)], code))
+    return digest([trait for cls in (type(owner), *map(known.get, names)) for trait in _code_traits(cls, (), seen)])
 
 
 def _is_constant(value: Any) -> bool:
@@ -92,7 +98,7 @@ def _code_traits(value: Any, names_used: tuple[str, ...], seen: set[int]) -> Ite
     if isinstance(value, ModuleType):
         referred = [vars(value)[key] for key in names_used if key in vars(value)]
     elif isinstance(value, type):
-        referred = [*value.__bases__, *(member for key, member in vars(value).items() if key != "__firstlineno__")]
+        referred = [*value.__bases__, *(member for key, member in vars(value).items() if key not in _NO_CODE)]
     else:
         codes = list(_nested_code(value.__code__))
         names_used = tuple(key for code in codes for key in code.co_names)

@@ -1,6 +1,7 @@
 """A worker's job: one task to one finished batch."""
 
 from collections.abc import Iterable
+from copy import copy
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -75,6 +76,11 @@ class Finisher:
         for stage in self.stages:
             batch = run_on_batch(stage, batch, chunk)
         return batch if valid is None or isinstance(batch, SampleList) else self._marked(batch, valid)
+
+    def only_collating(self) -> "Finisher":
+        plain = copy(self)
+        plain.stages = []
+        return plain
 
     def _collate(self, chunk: Chunk, draws: Draws | None) -> Any:
         collation = Collation(

@@ -16,7 +16,7 @@ from ...core.stats import Stats
 from ..base import BaseDataset, fetching_for
 from ..mixing import Mix
 from ..reading import REPEAT
-from ..sources.objects import IterableStream, is_stream, only_stores
+from ..sources.objects import IterableStream, as_record, is_stream, only_stores
 from ..sources.records import Records, Stream, Streamed
 from .sampling import told_apart
 
@@ -80,6 +80,14 @@ def fetch(dataset: Any, indices: list[Any], draws: Draws, stats: Stats) -> Chunk
     if is_concatenation(dataset):
         return _fetch_from_parts(dataset, indices, draws, stats)
     return _fetch_singly(dataset, indices, draws, stats)
+
+
+def fetch_records(dataset: Any, indices: list[Any], draws: Draws, stats: Stats) -> Chunk:
+    """As `fetch`, but the parts of a sample that is a tuple get names."""
+    chunk = fetch(dataset, indices, draws, stats)
+    if WHOLE in chunk.columns:
+        return chunk_of(chunk.indices, list(map(as_record, chunk.columns[WHOLE])), draws, stats)
+    return chunk
 
 
 def _told_apart_members(subset: Subset[Any]) -> np.ndarray:

@@ -103,8 +103,7 @@ class _Packer(pickle.Pickler):
         block = self._sender.block_of(value)
         if block is None or (block.bytes[0] and block.number not in self._used):
             if value.nbytes < buffers.LARGE:
-                data = value.resolve_conj().contiguous().reshape(-1).view(torch.uint8).numpy()
-                return _small_tensor, (bytearray(data), value.dtype, tuple(value.shape))
+                return _small_tensor, (bytearray(buffers.bytes_of(value)), value.dtype, tuple(value.shape))
             value = buffers.empty(value.shape, value.dtype).copy_(value)
             block = self._sender.block_of(value)
         if block is None:

@@ -19,18 +19,18 @@ def hugging_face_source(dataset: Any) -> Source | None:
     if type(dataset) is getattr(library, "Dataset", None) and dataset.format["type"] in _FORMATS:
         return HuggingFaceRecords(dataset, library)
     if type(dataset) is getattr(library, "IterableDataset", None):
-        images = _image_columns(dataset, library)
-        stream = IterableStream(_undecoded(dataset, images, library))
+        images = image_columns_of(dataset, library)
+        stream = IterableStream(undecoded(dataset, images, library))
         stream.image_columns = images
         return stream
     return None
 
 
-def _image_columns(dataset: Any, library: Any) -> list[str]:
+def image_columns_of(dataset: Any, library: Any) -> list[str]:
     return [name for name, feature in (dataset.features or {}).items() if isinstance(feature, library.Image)]
 
 
-def _undecoded(dataset: Any, images: list[str], library: Any) -> Any:
+def undecoded(dataset: Any, images: list[str], library: Any) -> Any:
     for name in images:
         dataset = dataset.cast_column(name, library.Image(decode=False))
     return dataset
@@ -40,8 +40,8 @@ class HuggingFaceRecords(Records):
     def __init__(self, dataset: Any, library: Any) -> None:
         style = dataset.format
         self._names = dataset.column_names if style["output_all_columns"] else style["columns"]
-        self.image_columns = [name for name in _image_columns(dataset, library) if name in self._names]
-        self._plain = _undecoded(dataset.with_format(None), self.image_columns, library)
+        self.image_columns = [name for name in image_columns_of(dataset, library) if name in self._names]
+        self._plain = undecoded(dataset.with_format(None), self.image_columns, library)
         if style["type"] is None:
             self._views = [self._plain.select_columns(self._names)]
         else:  # The images are read apart, since NumPy's strings would lose their last zero bytes.

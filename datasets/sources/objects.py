@@ -46,6 +46,16 @@ class SequenceRecords(Records):
         return f"sample {index}"
 
 
+class GivenRecords(Stream):
+    """Records that a caller brings along. `first` are some of them, from which to tell the columns."""
+
+    def __init__(self, first: Sequence[Record] = ()) -> None:
+        self._first = [(f"record {position} of the batch", record) for position, record in enumerate(first)]
+
+    def head(self) -> list[tuple[str, Record]]:
+        return self._first
+
+
 class IterableStream(Stream):
     runs_user_code = True
 

@@ -12,6 +12,7 @@ from ...core.errors import ConfigError, DataError, MissingFileError, config_path
 from ...core.files import find_data, under
 from ...core.params import parse_params
 from ..entry import Entry, ParallelFiles, QuestionFiles
+from ..exports.folder import MANIFEST, finished_shards
 from .hugging_face import hugging_face_source
 from .image_folder import read_image_folder
 from .json_files import read_json
@@ -116,6 +117,13 @@ def _open_annotations(entry: Entry) -> Source:
         return TarShards(paths, entry.encoding)
     formats = list(map(_format_of, paths))
     _check_options(entry, [option for kind in formats for option in kind.options], paths[0])
+    if all(path.suffix.lower() == ".parquet" for path in paths):
+        from . import exported  # It imports Arrow, which takes a while.
+
+        if exported.are_shards(paths):
+            for folder in filter(MANIFEST.is_in, {path.parent for path in paths}):
+                finished_shards(folder)  # A pattern would match the half of an export that is there.
+            return exported.ExportedStream(paths) if entry.stream else exported.ExportedRecords(paths)
     if entry.stream:
         return RecordStream(paths, list(map(_scan_of, paths)), entry)
     parts = [kind.open(path, entry) for kind, path in zip(formats, paths, strict=True)]
@@ -159,7 +167,9 @@ def _check_options(entry: Entry, taken: Collection[str], path: Path) -> None:
 
 
 def _matches(name: str, data_dir: str | None) -> list[Path]:
-    """A file, a glob pattern, or a numbered range such as `shard-{000..009}.tar`."""
+    """A file, an export's folder, a glob pattern, or a numbered range such as `shard-{000..009}.tar`."""
+    if MANIFEST.is_in(under(data_dir, name)):
+        return finished_shards(under(data_dir, name))
     if under(data_dir, name).exists():
         return [find_data(name, data_dir)]
     if numbered := re.search(r"\{(\d+)\.\.(\d+)\}", name):

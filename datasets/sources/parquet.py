@@ -25,7 +25,7 @@ class ParquetRecords(Records):
 
         self._path, self._entry = path, entry
         self._fingerprint = _hash_of(path)
-        flat = mapped_copy(path, lambda copy: _unpack(path, copy))
+        flat = mapped_copy(path, lambda copy: unpack(path, copy))
         self._blocks = list(pa.ipc.open_stream(pa.py_buffer(flat))) if flat else []
         self._starts = list(accumulate(map(len, self._blocks), initial=0))
 
@@ -53,7 +53,7 @@ class ParquetRecords(Records):
 
 
 def scan_parquet(path: Path, entry: Entry) -> Iterator[tuple[int, Record | DataError]]:
-    return enumerate((record for batch in _batches(path) for record in _records_or_faults(batch)), 1)
+    return enumerate((record for batch in batches_of(path) for record in _records_or_faults(batch)), 1)
 
 
 def _records_or_faults(batch: Any) -> Sequence[Record | DataError]:
@@ -89,7 +89,7 @@ def _hash_of(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _batches(path: Path) -> Iterator[Any]:
+def batches_of(path: Path) -> Iterator[Any]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -122,7 +122,7 @@ def _without_dictionaries(batch: Any) -> Any:
 
 def _blocks(path: Path) -> Iterator[list[Any]]:
     block, size = [], 0
-    for batch in _batches(path):
+    for batch in batches_of(path):
         block.append(batch)
         if (size := size + batch.nbytes) >= _BLOCK_BYTES:
             yield block
@@ -131,7 +131,7 @@ def _blocks(path: Path) -> Iterator[list[Any]]:
         yield block
 
 
-def _unpack(path: Path, copy: IO[bytes]) -> None:
+def unpack(path: Path, copy: IO[bytes]) -> None:
     import pyarrow as pa
 
     writer = None

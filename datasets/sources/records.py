@@ -26,6 +26,8 @@ class Source:
     """Sample key: column, for a config without `fields`. None takes every column under its own name."""
     image_columns: Sequence[str] = ()
     """Those that hold images whatever their field is called."""
+    image_fields: Sequence[str] = ("image",)
+    """The sample keys that are images whatever their column holds."""
     column_advice = ""
     """Ends the message about a column that is not there."""
     runs_user_code = False
@@ -110,13 +112,13 @@ def _readable(candidates: Iterable[tuple[str, Callable[[], Record]]]) -> list[tu
 
 class FileStream(Stream):
     def __init__(self, paths: Sequence[Path]) -> None:
-        self._paths = paths
+        self.paths = paths
         self.shard_count = len(paths)
 
     def fingerprint(self) -> Any:
         """Only the start of each file is hashed, since shards may come to terabytes."""
         found = []
-        for path in self._paths:
+        for path in self.paths:
             with path.open("rb") as stream:
                 found.append((path.stat().st_size, xxh3_64_hexdigest(stream.read(1 << 16))))
         return found

@@ -24,7 +24,7 @@ class TarShards(FileStream):
         self._image_extensions = {suffix.removeprefix(".") for suffix in image_extensions()}
 
     def scan(self, shard: int) -> Iterator[Streamed]:
-        path = self._paths[shard]
+        path = self.paths[shard]
         for number, (key, files) in enumerate(groupby(_files(path), key=lambda file: file[0])):
             raw = {"__key__": key} | {extension: data for _, extension, data in files}
             yield Streamed(shard * NUMBERS_PER_FILE + number, f"{path}, sample {key}", raw)

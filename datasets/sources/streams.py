@@ -19,7 +19,7 @@ class RecordStream(FileStream):
         self._scans, self._entry = scans, entry
 
     def scan(self, shard: int) -> Iterator[Streamed]:
-        path, (scan, unit) = self._paths[shard], self._scans[shard]
+        path, (scan, unit) = self.paths[shard], self._scans[shard]
         for number, raw in scan(path, self._entry):
             yield Streamed(shard * NUMBERS_PER_FILE + number - 1, f"{path}, {unit} {number}", raw)
 

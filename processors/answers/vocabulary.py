@@ -6,13 +6,13 @@ from itertools import repeat
 import numpy as np
 
 from ...core.errors import ConfigError, DataError
-from ...core.files import PathLike, first_existing, under
+from ...core.files import PathLike, find_file, places_of
 from ..text.simple import split_sentence
 from ..text.vocabulary import Vocab, read_lines
 
 
 def read_entries(vocab_file: str, data_dir: PathLike | None) -> list[str]:
-    entries = read_lines(first_existing([under(None, vocab_file), under(data_dir, vocab_file)], "vocab_file"))
+    entries = read_lines(find_file(vocab_file, places_of(vocab_file, data_dir), "vocab_file"))
     if not any(entries):
         raise ConfigError(f"{vocab_file} has no entries", "vocab_file")
     return entries

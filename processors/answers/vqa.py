@@ -1,5 +1,6 @@
 """Annotators' answers to a score for each entry of a vocabulary."""
 
+import json
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ import torch
 
 from ...core.build import ProcessorSpec
 from ...core.errors import ConfigError
-from ...core.files import first_existing, under
+from ...core.files import first_existing, places_of
+from ...core.needs import NeededFile, needs
 from ...core.params import param
 from ...core.processor import Columns, Reads
 from ...core.registry import registry
@@ -143,17 +145,17 @@ class GraphVQAAnswerProcessor(VQAAnswerProcessor):
     @dataclass
     class Params(VQAParams):
         graph_vocab_file: str = param(
-            "Strings saved with torch.save: as given, under `data_dir`, or in `datasets/` under MMF_DATA_DIR."
+            "Strings in a .json list, or from torch.save: as given, under `data_dir`, or in MMF_DATA_DIR/datasets."
         )
         concat_scores: bool = param("Whether the graph's scores follow the vocabulary's.")
 
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
-        folders = [None, self.data_dir]
-        if mmf_data := os.environ.get("MMF_DATA_DIR"):
-            folders.append(Path(mmf_data, "datasets"))
-        places = [under(folder, self.params.graph_vocab_file) for folder in folders]
-        self.graph_vocab = _read_graph(first_existing(places, "graph_vocab_file"))
+        name, mmf_data = self.params.graph_vocab_file, os.environ.get("MMF_DATA_DIR")
+        places = places_of(name, self.data_dir, [Path(mmf_data, "datasets")] if mmf_data else [])
+        file = first_existing(places, "graph_vocab_file")
+        self.graph_vocab = _read_graph(file)
+        needs().files.append(NeededFile(name, file, content=json.dumps(self.graph_vocab).encode()))
         if unknown := [entry for entry in self.graph_vocab if entry not in self.answer_vocab.stoi]:
             raise ConfigError(
                 f"{len(unknown)} of its strings are not in `vocab_file`, such as {unknown[0]!r}", "graph_vocab_file"
@@ -168,7 +170,7 @@ class GraphVQAAnswerProcessor(VQAAnswerProcessor):
 def _read_graph(file: Path) -> list[str]:
     mend = "Where you trust the file, load it and write it again with torch.save(sorted(map(str, strings)), path)."
     try:
-        entries = torch.load(file, weights_only=True)
+        entries = json.loads(file.read_bytes()) if file.suffix == ".json" else torch.load(file, weights_only=True)
     except Exception as error:  # Which error depends on how the file is damaged.
         raise ConfigError(f"{file} cannot be read without running code from it. {mend}", "graph_vocab_file") from error
     if isinstance(entries, str) or not isinstance(entries, Collection) or not all(isinstance(e, str) for e in entries):

@@ -36,10 +36,10 @@ class HuggingFaceTokenizeProcessor(SubwordTokenizer):
         if not (params.path or params.huggingface_model):
             raise ConfigError("needs `path` or `huggingface_model`")
         with config_path("path" if params.path else "huggingface_model"):
-            name = params.huggingface_model
             if params.path:  # A misspelt path must not be taken for a name on the Hub.
-                name = first_existing(asset_places(params.path, self.data_dir), folders_too=True)
-            self._tokenizer = Loaded(_read, find_tokenizer(name, self.data_dir), params.max_length)
+                first_existing(asset_places(params.path, self.data_dir), folders_too=True)
+            file = find_tokenizer(params.path or params.huggingface_model, self.data_dir)
+            self._tokenizer = Loaded(_read, file, params.max_length)
         added = self._tokenizer.value.num_special_tokens_to_add(False)
         if params.max_length is not None and params.max_length <= added:
             raise ConfigError(f"leaves no room beside the {added} special tokens", "max_length")

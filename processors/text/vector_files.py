@@ -14,6 +14,7 @@ from xxhash import xxh3_128_hexdigest
 from ...core.downloads import ALIASES
 from ...core.errors import DataError
 from ...core.files import PathLike, asset_places, cache_folder, first_existing, signature, written_whole
+from ...core.needs import NeededFile, needs
 from .fasttext_file import MAGIC
 
 SPECIAL_LEVELS = (0.0, 0.1, 0.2, 0.3)
@@ -32,7 +33,10 @@ def find_embedding(name: str, data_dir: PathLike | None, *keys: object) -> Path:
         names = [ALIASES[name]]
     else:
         names = [name] if name.lower().endswith((".txt", ".vec", ".bin")) else [f"{name}.txt", name]
-    return first_existing([place for file in names for place in asset_places(file, data_dir)], *keys)
+    files = {place: file for file in names for place in asset_places(file, data_dir)}
+    found = first_existing(list(files), *keys)
+    needs().files.append(NeededFile(files[found], found, given_as=name))
+    return found
 
 
 def special_rows(width: int) -> np.ndarray:

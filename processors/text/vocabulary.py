@@ -11,6 +11,7 @@ import torch
 
 from ...core.errors import ConfigError, DataError, located
 from ...core.files import PathLike, find_asset, find_data
+from ...core.needs import needs
 from ...core.params import param
 from .fasttext_model import FastTextModel, open_model
 from .vector_files import find_embedding, load_vectors, special_rows
@@ -89,6 +90,8 @@ class Vocab:
         if self.type == "custom":
             self._array_file = find_data(str(params.embedding_file), data_dir, "embedding_file")
             self._custom_rows()
+        elif self.type == "intersected":
+            needs().later.append(lambda: self._embedding_path)
         elif self.type == "pretrained":
             self.load_vectors()
         elif self.type == "model":

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...core.errors import ConfigError, MissingFileError, nearest
-from ...core.files import PathLike, asset_places
+from ...core.files import PathLike, SealedFolder, asset_places
+from ...core.needs import NeededFile, needs
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -33,10 +34,16 @@ def load_tokenizer(name: PathLike, data_dir: PathLike | None = None, *keys: obje
 
 def find_model(name: PathLike, data_dir: PathLike | None, files: Sequence[str], *keys: object) -> Path:
     """The file or folder `name`, or else a folder with those `files` that the Hub's model of that name has."""
-    places = list(dict.fromkeys(asset_places(name, data_dir)))
-    for place in places:
-        if place.exists():
-            return place
+    places = asset_places(name, data_dir)
+    found = next(filter(Path.exists, places), None)
+    if found is None and isinstance(data_dir, SealedFolder):
+        raise MissingFileError(f"{str(name)!r} is not in {data_dir}", *keys)
+    found = found or _download(name, files, places, *keys)
+    needs().files.append(NeededFile(str(name), found, files))
+    return found
+
+
+def _download(name: PathLike, files: Sequence[str], places: list[Path], *keys: object) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import tqdm
 
@@ -58,11 +65,14 @@ def find_model(name: PathLike, data_dir: PathLike | None, files: Sequence[str], 
 
 def find_tokenizer(name: PathLike, data_dir: PathLike | None = None, *keys: object) -> Path:
     """The file that `name` stands for. A pickle can hold this path, and then needs no network."""
-    place = find_model(name, data_dir, TOKENIZER_FILES, *keys)
+    return tokenizer_in(find_model(name, data_dir, TOKENIZER_FILES, *keys), *keys)
+
+
+def tokenizer_in(place: Path, *keys: object) -> Path:
     for file in (place, place / "tokenizer.json", place / "vocab.txt"):
         if file.is_file():
             return file
-    raise MissingFileError(f"{place} has no tokenizer.json or vocab.txt. {_how_to_convert(name)}", *keys)
+    raise MissingFileError(f"{place} has no tokenizer.json or vocab.txt. {_how_to_convert(place)}", *keys)
 
 
 def read_settings(file: Path, *keys: object) -> Any:

@@ -14,7 +14,7 @@ from ...core.processor import BaseProcessor, Columns, keys_read
 from ...core.registry import registry
 from ..text.simple import texts_in
 from .engine import Engine, TokenizerOptions
-from .loading import TOKENIZER_FILES, find_model, find_tokenizer, read_settings
+from .loading import TOKENIZER_FILES, find_model, read_settings, tokenizer_in
 
 _FILES = (*TOKENIZER_FILES, "*config.json", "modules.json", "model*.safetensors", "model.safetensors.index.json")
 # Texts go through the model in groups of like length, with about this many ids in each.
@@ -32,7 +32,7 @@ class Encoder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._read_recipe()
-        self._engine = Engine(find_tokenizer(folder), TokenizerOptions())
+        self._engine = Engine(tokenizer_in(folder), TokenizerOptions())
         self.model = self._read_model()
         settings = read_settings(folder / "sentence_bert_config.json")
         self._lower_case = settings.get("do_lower_case", False)
@@ -68,7 +68,11 @@ class Encoder:
             )
         with torch.random.fork_rng(devices=[]):  # Layers that the file lacks are filled at random.
             model, report = _transformers().AutoModel.from_pretrained(
-                self.folder, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+                self.folder,
+                use_safetensors=True,
+                trust_remote_code=False,
+                attn_implementation=None,  # Or the folder's config could name a kernel to download and run.
+                output_loading_info=True,
             )
         if lacking := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
             raise ConfigError(f"the weights in {self.folder} lack {len(lacking)} tensors, such as {lacking[0]}")

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from mmproc import Sample, build_loader, registry
-from mmproc.datasets.caching import encoding, fingerprint
+from mmproc.datasets import encoding
+from mmproc.datasets.caching import fingerprint
 from mmproc.datasets.caching.store import Store
 from mmproc.processors import BaseProcessor
 from mmproc.processors.image.decoding import ImageFile
@@ -182,7 +183,7 @@ def test_values_come_back_as_they_were():
         np.float32,
     ]
     with pytest.raises(encoding.NotStorable):
-        encoding.encode({"set": {1}})
+        encoding.encode({"function": len})
 
 
 def test_damage_of_any_kind_is_recomputed(photos):

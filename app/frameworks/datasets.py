@@ -1,0 +1,63 @@
+"""Processors on a dataset of Hugging Face's `datasets` package."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from mmproc.core.errors import ConfigError, DataError
+from mmproc.core.extras import import_extra
+from mmproc.datasets import BatchTransform
+from mmproc.datasets.caching.fingerprint import digest
+from mmproc.datasets.sources.hugging_face import image_columns_of, undecoded
+
+library = import_extra("datasets", "datasets", "Using processors on a Hugging Face dataset")
+
+
+def map_processors(
+    dataset: Any, config: Any, name: str | None = None, split: str = "train", *, epoch: int = 0, **options: Any
+) -> Any:
+    """`dataset.map` with the config's processors, which stores the samples. The `options` go to `map`."""
+    raw, transform = _prepared(dataset, config, name, split, epoch)
+    options = {"batch_size": 64, "remove_columns": _columns_of(raw)} | options
+    if isinstance(raw, library.Dataset):
+        # The library's own hash of the transform would differ from one run to the next.
+        changing = {
+            key: value
+            for key, value in options.items()
+            if key in ("batch_size", "features", "remove_columns", "drop_last_batch")
+        }
+        options.setdefault("new_fingerprint", digest((raw._fingerprint, transform.fingerprint, changing)))
+    return raw.map(transform, batched=True, with_indices=True, **options)
+
+
+def with_processors(dataset: Any, config: Any, name: str | None = None, split: str = "train") -> Any:
+    """`dataset.with_transform` with the config's processors, which run each time that a row is read."""
+    if isinstance(dataset, library.IterableDataset):
+        raise ConfigError("an IterableDataset has no `with_transform`. Its `map` is lazy: use `map_processors`.")
+    raw, transform = _prepared(dataset, config, name, split, 0)
+    return raw.with_transform(partial(_keeping_rows, transform))
+
+
+def _prepared(dataset: Any, config: Any, name: str | None, split: str, epoch: int) -> tuple[Any, BatchTransform]:
+    """With the images left as files, which our decoder reads faster, and as it does in any dataset."""
+    if not isinstance(dataset, library.Dataset | library.IterableDataset):
+        raise ConfigError(f"takes one split of a Hugging Face dataset, not a {type(dataset).__name__}", "dataset")
+    images = image_columns_of(dataset, library)
+    transform = BatchTransform(config, name, split, epoch=epoch, image_columns=images)
+    return undecoded(dataset.with_format(None), images, library), transform
+
+
+def _columns_of(dataset: Any) -> list[str]:
+    """A stream that has been mapped, or has no declared features, tells them only by a row."""
+    return list(dataset.column_names or next(iter(dataset), {}))
+
+
+def _keeping_rows(transform: BatchTransform, columns: Mapping[str, Any]) -> dict[str, Any]:
+    chunk = transform.run(columns, None)
+    if chunk.stats.dropped:
+        cause = chunk.stats.faults[0] if chunk.stats.faults else f"by {min(chunk.stats.dropped)!r}"
+        raise DataError(
+            f"a sample was dropped ({cause}), but `with_transform` has to give a row for each index. "
+            "Use `map_processors`, or `build_dataset(config, source=dataset)` with `build_loader`."
+        )
+    return chunk.whole_columns()

@@ -1,0 +1,39 @@
+"""The actor that gathers counts and attempts. It imports no torch, so that it starts at once and stays small."""
+
+from collections import Counter
+
+import numpy as np
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._batches: list[tuple[np.ndarray, bytes]] = []
+        self._faults: set[str] = set()
+        self._unfinished: Counter[str] = Counter()
+
+    def begin(self, work: str) -> int:
+        """Returns how often it was begun before, and not finished."""
+        self._unfinished[work] += 1
+        return self._unfinished[work] - 1
+
+    def finish(self, work: str) -> None:
+        self._unfinished.pop(work, None)
+
+    def add(self, indices: list[int], counts: bytes, faults: list[str]) -> int:
+        """Returns the number of faults so far."""
+        self._batches.append((np.array(indices), counts))
+        self._faults.update(faults)
+        return len(self._faults)
+
+    def counts(self) -> list[bytes]:
+        """Those of the latest batch that each sample was in. Ray redoes lost work, and a dataset that is read again."""
+        if not self._batches:
+            return []
+        every = np.unique(np.concatenate([indices for indices, _ in self._batches]))
+        counted, latest = np.zeros(len(every), bool), []
+        for indices, counts in reversed(self._batches):
+            places = every.searchsorted(indices)
+            if not counted[places].any():
+                counted[places] = True
+                latest.append(counts)
+        return latest[::-1]

@@ -1,0 +1,1 @@
+"""Exports: a dataset's processed samples as a folder of Parquet shards."""

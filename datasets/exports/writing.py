@@ -1,0 +1,233 @@
+"""Writing an export, and going on with one that was cut short."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from ...core.chunk import Chunk
+from ...core.errors import ConfigError, DataError
+from ...core.files import PathLike, require_new_folder, under
+from ...core.randomness import Draws
+from ...core.stats import Stats
+from ...processors.image.decoding import DEFAULT_DECODING, ImageFile
+from ..caching.fingerprint import code_fingerprint, digest
+from ..loading.batching import Loaded
+from ..loading.fetching import fetch_records, innermost, is_built_in_reader, stream_of
+from ..loading.sampling import require_count
+from ..loading.schedule import Task
+from ..loading.shares import groups_of, parts_in, shares_of, trial_samples
+from ..loading.state import describe_dataset
+from ..loading.workers import Workers, choose_workers
+from ..reading import most_faults, report_faults, require_kept
+from ..traits import first_difference
+from .folder import MANIFEST, is_left_over, is_shard, shard_name
+from .shard import counts_of, footer_of, recipe_of, table_of, write_shard
+
+StartWorkers = Callable[[Any, int], Workers]
+"""Takes the job and the number of workers."""
+
+_SHARD_BYTES = 1 << 27
+_FEWEST_SHARDS = 16
+_SHARD_SAMPLES = 256, 16_384
+"""Within these bounds, unless the samples are so large that fewer fill a shard."""
+
+
+def start_processes(job: Any, count: int) -> Workers:
+    """Never threads: little crosses the pipe here, and making Arrow arrays holds the GIL."""
+    return choose_workers(None, count, "processes", prefetch=1).start(job)
+
+
+def export_dataset(dataset: Any, folder: PathLike, *, num_workers: int = 0, **options: Any) -> Stats:
+    """Write the processed samples to Parquet shards, or finish doing so. `Export` lists the options."""
+    export = Export(dataset, folder, **options)
+    for _ in export.run(export.tasks(num_workers), num_workers):
+        pass
+    return export.stats
+
+
+class Export:
+    def __init__(
+        self,
+        dataset: Any,
+        folder: PathLike,
+        *,
+        batch_size: int = 64,
+        shard_size: int | None = None,
+        epoch: int = 0,
+        overwrite: bool = False,
+    ) -> None:
+        for name, value, least in (("batch_size", batch_size, 1), ("shard_size", shard_size, 1), ("epoch", epoch, 0)):
+            require_count(name, value, least)
+        self.folder, self._dataset = under(None, folder), dataset
+        self._draws = Draws(getattr(next(innermost(dataset)), "seed", 0), epoch)
+        self.stats = Stats()
+        """The counts of the whole export so far, earlier runs included."""
+        self.shards: dict[str, int] = {}
+        """The size of each file that holds samples."""
+        self.reused = 0
+        """The shards that an earlier run had written."""
+
+        earlier = self._earlier(overwrite)
+        shard_size = shard_size or earlier.get("the shard size") or _fitting_shard_size(dataset, self._draws)
+        self._traits = describe_dataset(dataset) | _more_traits(dataset, self._draws)
+        self._traits |= {"the batch size": batch_size, "the shard size": shard_size, "the epoch": epoch}
+        if earlier and (difference := first_difference(earlier, self._traits)):
+            raise ConfigError(
+                f"{self.folder} holds another export: {difference}. Name another folder, or pass --overwrite."
+            )
+        if overwrite and MANIFEST.is_in(self.folder):
+            self._clear()
+        if not earlier:
+            self._write_manifest(None)
+        self._job = _ShardWriter(dataset, self.folder, shard_size, batch_size, digest(self._traits))
+
+    def _earlier(self, overwrite: bool) -> dict[str, Any]:
+        """What the export in the folder was made from, if it is to be continued."""
+        for part in innermost(self._dataset):
+            sources = getattr(part.records, "paths", ()) if is_built_in_reader(part) else ()
+            if any(path.resolve().parent == self.folder.resolve() for path in sources):
+                raise ConfigError(f"the dataset reads from {self.folder}. Name another folder.")
+        if MANIFEST.is_in(self.folder):
+            return {} if overwrite else MANIFEST.read(self.folder)["made_from"]
+        if not (self.folder.is_dir() and all(map(is_left_over, self.folder.iterdir()))):
+            require_new_folder(self.folder)
+        return {}
+
+    def _clear(self) -> None:
+        MANIFEST.write(self.folder, {"made_from": {"what was to be overwritten": "there"}, "shards": None})
+        for path in filter(is_shard, self.folder.iterdir()):
+            path.unlink()
+
+    def _write_manifest(self, shards: dict[str, int] | None) -> None:
+        counts = {name: getattr(self.stats, name) for name in ("read", "kept", "dropped", "skipped", "counters")}
+        MANIFEST.write(self.folder, {"made_from": self._traits, "counts": counts if shards else None, "shards": shards})
+
+    def tasks(self, workers: int) -> list[Task]:
+        return [Task([share], self._draws) for share in shares_of(self._dataset, self._job.shard_size, workers)]
+
+    def run(self, tasks: list[Task], workers: int, start: StartWorkers = start_processes) -> Iterator[None]:
+        """Yields once for each task that is done."""
+        waiting = []
+        for task in tasks:
+            if stream_of(self._dataset) is None and self._job.holds(shard_name(0, task.samples[0].first)):
+                self._count(self._job(task))
+                yield
+            else:
+                waiting.append(task)
+        running = start(self._job, min(workers, len(waiting))) if waiting else Workers(self._job)
+        try:
+            for loaded in running.run(iter(waiting)):
+                self._count(loaded)
+                yield
+        finally:
+            running.close()
+        self._finish()
+
+    def _count(self, loaded: Loaded) -> None:
+        self.stats += loaded.stats
+        for name, was_there in loaded.batch:
+            if not (self.folder / name).is_file():
+                raise DataError(f"a worker wrote {name}, but it is not in {self.folder}. Is that folder shared?")
+            if footer_of(self.folder / name).num_rows:
+                self.reused += was_there
+                self.shards[name] = (self.folder / name).stat().st_size
+        report_faults(loaded.stats.faults, self.stats.skipped.total(), most_faults(innermost(self._dataset)))
+
+    def _finish(self) -> None:
+        require_kept(self.stats)
+        self.shards = dict(sorted(self.shards.items(), key=lambda shard: list(map(int, re.findall(r"\d+", shard[0])))))
+        self._write_manifest(self.shards)
+        for path in self.folder.iterdir():
+            # A shard with no sample has kept its counts until now. Other tools would take its columns for everyone's.
+            if is_left_over(path) or (is_shard(path) and path.name not in self.shards):
+                path.unlink(missing_ok=True)
+
+
+def _more_traits(dataset: Any, draws: Draws) -> dict[str, Any]:
+    """A loader may resume after these have changed. Here, old and new samples would lie side by side."""
+    parts = list(innermost(dataset))
+    readers = list(filter(is_built_in_reader, parts))
+    traits = {
+        "the version of mmproc": version("mmproc"),
+        "the code of your processors or dataset": digest(list(map(code_fingerprint, parts)))[:16],
+        "the folder of the images": [part.entry.images and Path(part.entry.images).name for part in readers],
+    }
+    if len(readers) < len(parts) or any(part.records.fingerprint() is None for part in readers):
+        # Python objects have no file to know them by. Of an iterator, not even samples can be tried.
+        trial = _trial(dataset, draws)
+        known_by = digest(trial.to_pydict()) if trial_samples(dataset) else uuid4().hex
+        traits["the content of the samples, as far as it can be told,"] = known_by[:16]
+    return traits
+
+
+def _trial(dataset: Any, draws: Draws) -> Any:
+    samples = trial_samples(dataset)
+    return table_of([_processed(dataset, samples, draws, Stats())] if samples else [])
+
+
+def _fitting_shard_size(dataset: Any, draws: Draws) -> int:
+    """A power of two that fills about 128 MiB, and leaves enough shards to share out and to resume from."""
+    least, most = _SHARD_SAMPLES
+    if stream_of(dataset) is None:
+        most = min(max(len(dataset) // _FEWEST_SHARDS, least), most)
+    table = _trial(dataset, draws)
+    fitting = _SHARD_BYTES * len(table) // table.nbytes if len(table) else least
+    return 1 << int(math.log2(max(min(fitting, most), 1)))
+
+
+def _processed(dataset: Any, samples: list[Any], draws: Draws, stats: Stats) -> Chunk:
+    """An image that no stage has replaced stays its file, which is a tenth of the size."""
+    if not is_built_in_reader(dataset) or dataset.entry.decode != DEFAULT_DECODING:
+        return fetch_records(dataset, samples, draws, stats)
+    chunk = dataset.pipeline.run(dataset.reader.read(samples, draws, stats))
+    files = {
+        key: dict(zip(chunk.indices, column, strict=True))
+        for key, column in chunk.columns.items()
+        if isinstance(column, list) and set(map(type, column)) == {ImageFile}
+    }
+    chunk = chunk.resolved()  # A damaged file shows now, as it would in a loader.
+    chunk.columns |= {key: [by_index[i].uncached() for i in chunk.indices] for key, by_index in files.items()}
+    return chunk
+
+
+@dataclass
+class _ShardWriter:
+    """A worker's job. It gives the same file wherever and however often it runs."""
+
+    dataset: Any
+    folder: Path
+    shard_size: int
+    batch_size: int
+    recipe: str
+
+    def __call__(self, task: Task) -> Loaded:
+        """In the place of a batch: the name of each shard, and whether it was there already."""
+        if not MANIFEST.is_in(self.folder):
+            raise DataError(f"a worker cannot see {self.folder}. All machines must share that folder, under that path.")
+        (share,) = task.samples
+        total, shards = Stats(), []
+        for part, samples in parts_in(share, self.dataset, self.shard_size, task.draws):
+            name = shard_name(share.file, part)
+            was_there = self.holds(name)
+            total += counts_of(footer_of(self.folder / name)) if was_there else self._write(name, samples, task.draws)
+            shards.append((name, was_there))
+        return Loaded(shards, total)
+
+    def holds(self, name: str) -> bool:
+        path = self.folder / name
+        try:
+            return path.is_file() and recipe_of(footer_of(path), path) == self.recipe
+        except DataError:
+            return False
+
+    def _write(self, name: str, samples: list[Any], draws: Draws) -> Stats:
+        stats = Stats(read=len(samples))
+        chunks = [_processed(self.dataset, batch, draws, stats) for batch in groups_of(samples, self.batch_size)]
+        stats.kept = sum(map(len, chunks))
+        write_shard(self.folder / name, table_of(chunks), stats, self.recipe)
+        return stats

@@ -1,0 +1,100 @@
+"""A dataset's pipeline for records that another library brings, a batch of columns at a time."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ..core.chunk import Chunk, Column
+from ..core.config import require, to_plain
+from ..core.errors import ConfigError, DataError, config_path
+from ..core.randomness import Draws
+from ..core.stats import Stats
+from .base import BaseDataset
+from .build import entry_in
+from .caching.fingerprint import digest, environment, processor_fingerprint
+from .entry import with_split_overrides
+from .reading import report_faults
+from .sources.objects import GivenRecords
+from .sources.records import Streamed
+
+
+class BatchTransform:
+    """Raw records as columns in, processed samples as columns out. A sample that is dropped has no row.
+
+    `config` is a whole config, one dataset's entry, or a `processors:` block. Its `annotations` are not read.
+    """
+
+    def __init__(
+        self,
+        config: Any,
+        name: str | None = None,
+        split: str = "train",
+        *,
+        epoch: int = 0,
+        image_columns: Sequence[str] = (),
+    ) -> None:
+        name, block, path = entry_in(config, name)
+        self._epoch, self._image_columns = epoch, list(image_columns)
+        self._faults: set[str] = set()
+        self.dataset = object.__new__(BaseDataset)
+        """It holds the members, but no records."""
+        with config_path(*path):
+            block = with_split_overrides(block, split) | {"annotations": None}
+            require(block.get("data_dir"), "data_dir")
+            if block.get("type"):
+                raise ConfigError("a dataset class reads for itself, and cannot be given records", "type")
+            self.dataset.configure(name or "records", block, split)
+
+    def __call__(self, columns: Mapping[str, Any], indices: Sequence[int] | None = None) -> dict[str, Column]:
+        """With `indices`, each sample draws as it does in a dataset. Without, from torch's generator."""
+        chunk = self.run(columns, indices)
+        self._faults.update(chunk.stats.faults)
+        report_faults(chunk.stats.faults, len(self._faults), self.dataset.entry.max_errors)
+        return chunk.whole_columns() if chunk.indices else {key: [] for key in columns}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with the config, the files that it names and the code, for a library that caches results."""
+        dataset = self.dataset
+        members = [
+            getattr(dataset, name) for name in self.dataset.config.get("processors") or () if hasattr(dataset, name)
+        ]
+        recipes = [processor_fingerprint(member, None, dataset.data_dir) for member in members]
+        return digest((environment(), to_plain(dataset.config), dataset.dataset_type, self._epoch, recipes))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Hugging Face hashes the pickle, which by itself has only the names of classes and the paths of models."""
+        return vars(self) | {"fingerprint": self.fingerprint}
+
+    def run(self, columns: Mapping[str, Any], indices: Sequence[int] | None) -> Chunk:
+        if not all(hasattr(values, "__len__") and not isinstance(values, str | bytes) for values in columns.values()):
+            raise DataError("a BatchTransform takes a list of values for each column. With `map`, pass batched=True.")
+        records = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        dataset, stats = self.dataset, Stats(read=len(records))
+        if not records:
+            return Chunk([], {})
+        draws = Draws(dataset.seed, self._epoch)
+        if indices is None:
+            indices, draws = range(len(records)), Draws(int(torch.randint(1 << 62, (), device="cpu")))
+        if len(set(indices)) != len(records):
+            raise DataError(f"each of the {len(records)} records needs an index of its own, got {indices!r:.80}")
+        if "pipeline" not in vars(dataset):
+            self._learn_columns(records)
+        items = [
+            Streamed(int(index), f"record {index}", record) for index, record in zip(indices, records, strict=True)
+        ]
+        chunk = dataset.run(items, draws, stats)
+        stats.kept = len(chunk)
+        return chunk
+
+    def _learn_columns(self, records: list[dict[str, Any]]) -> None:
+        dataset = self.dataset
+        dataset.records = GivenRecords(records)
+        dataset.records.image_columns = self._image_columns
+        vars(dataset).pop("fields", None)  # Those of a call that failed.
+        with config_path("dataset_config", dataset.dataset_name):
+            dataset.pipeline  # noqa: B018 (checks the keys)
+        dataset.records = GivenRecords()
+        vars(dataset).pop("reader", None)
