@@ -1,7 +1,7 @@
 """From records to the columns of a chunk: choosing, renaming and typing them."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from io import IOBase
@@ -123,11 +123,15 @@ class Fields:
             except KeyError as error:
                 raise DataError(f"the record has no {error}.{suggest(error.args[0], records[0])}") from None
             patchy = set()
-        for key, pattern in self._patterns.items():
-            columns[key] = [_filled(pattern, value) for value in columns[key]]
         return self.typed(columns, patchy), patchy
 
+    def from_table(self, table: Mapping[str, list[Any]]) -> dict[str, Column]:
+        """As `columns`, for records that are columns already."""
+        return self.typed({key: table[self._column(key)] for key in self._columns or table}, set())
+
     def typed(self, columns: dict[str, Column], patchy: set[str]) -> dict[str, Column]:
+        for key, pattern in self._patterns.items():
+            columns[key] = [_filled(pattern, value) for value in columns[key]]
         return columns | {
             key: self._typed(key, list(columns[key]), dtype, key in patchy)
             for key, dtype in self.dtypes.items()

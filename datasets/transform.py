@@ -1,6 +1,7 @@
 """A dataset's pipeline for records that another library brings, a batch of columns at a time."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -68,26 +69,36 @@ class BatchTransform:
         """Hugging Face hashes the pickle, which by itself has only the names of classes and the paths of models."""
         return vars(self) | {"fingerprint": self.fingerprint}
 
+    def reads_images(self, columns: Sequence[str]) -> bool:
+        """Whether records with these columns come with pictures, and so in small batches."""
+        entry = self.dataset.entry
+        return bool(self._image_columns or entry.images or "image" in (entry.fields or columns))
+
     def run(self, columns: Mapping[str, Any], indices: Sequence[int] | None) -> Chunk:
         if not all(hasattr(values, "__len__") and not isinstance(values, str | bytes) for values in columns.values()):
             raise DataError("a BatchTransform takes a list of values for each column. With `map`, pass batched=True.")
-        records = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-        dataset, stats = self.dataset, Stats(read=len(records))
-        if not records:
+        table = {name: list(values) for name, values in columns.items()}
+        if len(sizes := set(map(len, table.values()))) > 1:
+            raise DataError(f"the columns differ in length: {sorted(sizes)}")
+        if not (size := max(sizes, default=0)):
             return Chunk([], {})
-        draws = Draws(dataset.seed, self._epoch)
+        draws = Draws(self.dataset.seed, self._epoch)
         if indices is None:
-            indices, draws = range(len(records)), Draws(int(torch.randint(1 << 62, (), device="cpu")))
-        if len(set(indices)) != len(records):
-            raise DataError(f"each of the {len(records)} records needs an index of its own, got {indices!r:.80}")
-        if "pipeline" not in vars(dataset):
-            self._learn_columns(records)
-        items = [
-            Streamed(int(index), f"record {index}", record) for index, record in zip(indices, records, strict=True)
-        ]
-        chunk = dataset.run(items, draws, stats)
-        stats.kept = len(chunk)
+            indices, draws = range(size), Draws(int(torch.randint(1 << 62, (), device="cpu")))
+        if len(set(numbers := list(map(int, indices)))) != size:
+            raise DataError(f"each of the {size} records needs an index of its own, got {indices!r:.80}")
+        if "pipeline" not in vars(self.dataset):
+            self._learn_columns(_records(table))
+        chunk = self.dataset.pipeline.run(self._read(table, numbers, draws)).resolved()
+        chunk.stats.read, chunk.stats.kept = size, len(chunk)
         return chunk
+
+    def _read(self, table: dict[str, list[Any]], indices: list[int], draws: Draws) -> Chunk:
+        with suppress(DataError, KeyError):  # The reader finds the record that is at fault.
+            columns = self.dataset.fields.from_table(table)
+            return Chunk(indices, columns, draws=draws, skips_faults=self.dataset.entry.on_error == "skip")
+        items = [Streamed(i, f"sample {i}", record) for i, record in zip(indices, _records(table), strict=True)]
+        return self.dataset.reader.read(items, draws, Stats())
 
     def _learn_columns(self, records: list[dict[str, Any]]) -> None:
         dataset = self.dataset
@@ -97,4 +108,7 @@ class BatchTransform:
         with config_path("dataset_config", dataset.dataset_name):
             dataset.pipeline  # noqa: B018 (checks the keys)
         dataset.records = GivenRecords()
-        vars(dataset).pop("reader", None)
+
+
+def _records(table: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
+    return [dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)]

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import torch
+
 from mmproc.core.errors import ConfigError, DataError
 from mmproc.core.extras import import_extra
 from mmproc.datasets import BatchTransform
@@ -18,7 +20,8 @@ def map_processors(
 ) -> Any:
     """`dataset.map` with the config's processors, which stores the samples. The `options` go to `map`."""
     raw, transform = _prepared(dataset, config, name, split, epoch)
-    options = {"batch_size": 64, "remove_columns": _columns_of(raw)} | options
+    columns = _columns_of(raw)
+    options = {"batch_size": 64 if transform.reads_images(columns) else 1000, "remove_columns": columns} | options
     if isinstance(raw, library.Dataset):
         # The library's own hash of the transform would differ from one run to the next.
         changing = {
@@ -27,7 +30,8 @@ def map_processors(
             if key in ("batch_size", "features", "remove_columns", "drop_last_batch")
         }
         options.setdefault("new_fingerprint", digest((raw._fingerprint, transform.fingerprint, changing)))
-    return raw.map(transform, batched=True, with_indices=True, **options)
+    function = partial(_for_storing, transform) if isinstance(raw, library.Dataset) else transform
+    return raw.map(function, batched=True, with_indices=True, **options)
 
 
 def with_processors(dataset: Any, config: Any, name: str | None = None, split: str = "train") -> Any:
@@ -50,6 +54,12 @@ def _prepared(dataset: Any, config: Any, name: str | None, split: str, epoch: in
 def _columns_of(dataset: Any) -> list[str]:
     """A stream that has been mapped, or has no declared features, tells them only by a row."""
     return list(dataset.column_names or next(iter(dataset), {}))
+
+
+def _for_storing(transform: BatchTransform, columns: Mapping[str, Any], indices: list[int]) -> dict[str, Any]:
+    """The library would take a stacked tensor apart row by row."""
+    results = transform(columns, indices)
+    return {key: values.numpy() if isinstance(values, torch.Tensor) else values for key, values in results.items()}
 
 
 def _keeping_rows(transform: BatchTransform, columns: Mapping[str, Any]) -> dict[str, Any]:
