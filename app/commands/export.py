@@ -31,7 +31,7 @@ def workers_for(on_ray: bool, count: int | None) -> Iterator[tuple[StartWorkers,
     from mmproc.frameworks.ray import RayWorkers, connected, cores, ray
 
     with connected(logging_level=logging.WARNING):
-        logging.getLogger("ray.data").setLevel(logging.WARNING)
+        logging.getLogger("ray.data").setLevel(logging.ERROR)
         ray.data.DataContext.get_current().enable_progress_bars = False
         yield RayWorkers, count or cores()
 
