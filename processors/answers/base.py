@@ -87,13 +87,16 @@ class AnswerProcessor(BaseProcessor):
 
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
-        self.answer_vocab = vocab = AnswerVocab(read_entries(self.params.vocab_file, self.data_dir))
+        self.answer_vocab = vocab = self._read_vocab()
         self.num_answers: int = self.params.num_answers
         self.UNK_IDX = vocab.UNK_INDEX
         self.PAD_IDX, self.BOS_IDX = vocab.word2idx(vocab.PAD_TOKEN), vocab.word2idx(vocab.START_TOKEN)
         self.EOS_IDX = vocab.stoi.get(vocab.END_TOKEN, len(vocab))
         self._cleaners: dict[str, _Cleaner] = {}
         self.preprocessor = self._build_preprocessor("preprocessor")
+
+    def _read_vocab(self) -> AnswerVocab:
+        return AnswerVocab(read_entries(self.params.vocab_file, self.data_dir))
 
     def _build_preprocessor(self, key: str) -> Any:
         spec = getattr(self.params, key)
