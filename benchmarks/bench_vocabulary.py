@@ -77,7 +77,7 @@ def rows(setting):
         return ({"text": f"w{int(draw.paretovariate(0.3))} {text}"} for text in islice(cycle(texts), count))
 
     yield compare(setting, "captions", made_captions(2000), WORDS, count_words)
-    yield compare(setting, "captions", made_captions(1_000_000), WORDS, count_words)
+    yield compare(setting, "captions", made_captions(800_000), WORDS, count_words)
     yield compare(setting, "captions as a stream", made_captions(300_000), WORDS, count_words, stream=True)
     questions = json.loads((setting.data / "vqa" / "vqa2_val2014_annotations_first100.json").read_text())
     given = [{"answers": [vote["answer"] for vote in question["answers"]]} for question in questions["annotations"]]

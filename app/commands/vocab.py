@@ -94,8 +94,8 @@ def _choice(vocabulary: Vocabulary, counts: Counter[str], stats: Stats, min_coun
     if not counts:
         raise DataError(
             f"{vocabulary} looked up nothing ({'; '.join(str(stats).splitlines())}). It has to be a stage of "
-            "`pipeline`, or be called by the dataset's `__getitem__` or `__iter__`, and get a sample that is not empty. "
-            "--processor builds another member's file alone."
+            "`pipeline`, or be called by the dataset's `__getitem__` or `__iter__`, and get a sample that is not "
+            "empty. --processor builds another member's file alone."
         )
     choice = vocabulary.choose(counts, min_count, size)
     if not choice.entries:

@@ -1,5 +1,6 @@
 """One pass over a dataset whose vocabularies are missing, to count what its members look up."""
 
+import gc
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -91,6 +92,7 @@ def _count(dataset: Any, workers: int, progress: Progress) -> tuple[Counts, Stat
     running = choose_workers(None, workers if is_worth_it else 0, "processes").start(job)
     most_errors = dataset.entry.max_errors if isinstance(dataset, BaseDataset) else 0
     counts, stats = Counts(Counter), Stats()
+    gc.freeze()  # The pass makes millions of short-lived lists, and each full collection would walk all of torch.
     try:
         with taking_notes() as notes:  # A user's stream calls its members while the tasks are made.
             for part in progress(running.run(schedule.tasks(Draws(getattr(dataset, "seed", 0)))), total):
@@ -100,6 +102,7 @@ def _count(dataset: Any, workers: int, progress: Progress) -> tuple[Counts, Stat
                 report_faults(part.stats.faults, len(stats.faults), most_errors)
     finally:
         running.close()
+        gc.unfreeze()
     return counts, stats
 
 

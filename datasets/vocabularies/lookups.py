@@ -1,7 +1,7 @@
 """Noting what a member looks up while it runs, so that users' subclasses and datasets need no help to be counted."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import chain
@@ -11,6 +11,7 @@ from ...core.errors import ConfigError
 from ...core.processor import BaseProcessor, Columns
 from ...core.stage import Stage
 from ...processors.answers import M4CAnswerProcessor, MultiClassFromFile, VQAAnswerProcessor
+from ...processors.answers.base import string_lists
 from ...processors.text.vocab import VocabProcessor
 from ...processors.text.vocabulary import SPECIALS
 
@@ -110,22 +111,34 @@ class _NotingAnswers:
 
 
 def without_results(stage: Stage) -> Stage:
-    """For the last stage to run: a faster one that notes the same words, if its class allows."""
-    if not (stage.batched and type(stage.processor).process_batch is VocabProcessor.process_batch):
-        return stage
-    return Stage(stage.name, _NotingWords(stage), stage.inputs)
+    """For the last stage to run: a faster one that notes the same entries, if its class allows."""
+    batch_path = type(stage.processor).process_batch if stage.batched else None
+    if batch_path is VocabProcessor.process_batch:
+        return Stage(stage.name, _OnlyNoting(stage, _token_rows), stage.inputs)
+    # With extra scores it may read other keys, and find a sample bad.
+    if batch_path is VQAAnswerProcessor.process_batch and not stage.processor._extra_scores:
+        return Stage(stage.name, _OnlyNoting(stage, _answer_rows), stage.inputs)
+    return stage
 
 
-class _NotingWords(BaseProcessor):
-    deterministic = thread_safe = True
+def _token_rows(processor: VocabProcessor, columns: Columns) -> list[list[str]]:
+    rows, limit = processor._token_rows(columns), processor.max_length
+    return rows if limit is None or max(map(len, rows)) <= limit else [row[:limit] for row in rows]
+
+
+def _answer_rows(processor: VQAAnswerProcessor, columns: Columns) -> list[list[str]]:
+    if "answer_tokens" in columns:
+        return string_lists(columns["answer_tokens"], "answer_tokens")
+    return processor._preprocessed_answers(columns)
+
+
+class _OnlyNoting(BaseProcessor):
     writes = ()
 
-    def __init__(self, stage: Stage) -> None:
-        self._member, self._processor, self.reads = stage.name, stage.processor, stage.reads
+    def __init__(self, stage: Stage, rows_of: Callable[[Any, Columns], list[list[str]]]) -> None:
+        self._member, self._processor, self._rows_of = stage.name, stage.processor, rows_of
+        self.config, self.reads, self.deterministic = stage.processor.config, stage.reads, stage.deterministic
 
     def process_batch(self, columns: Columns) -> Mapping[str, Any]:
-        rows, limit = self._processor._token_rows(columns), self._processor.max_length
-        if limit is not None and max(map(len, rows)) > limit:
-            rows = [row[:limit] for row in rows]
-        _notes.get()[self._member] += chain.from_iterable(rows)
+        _notes.get()[self._member] += chain.from_iterable(self._rows_of(self._processor, columns))
         return {}

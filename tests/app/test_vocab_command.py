@@ -323,3 +323,13 @@ def test_the_advice_for_a_config_without_vocabularies_works(project):
 def test_mistakes_are_named_and_nothing_is_written(project, processors, entry, options, message):
     assert message in project.write(processors, **entry).vocab(*options, status=1)
     assert {path.name for path in project.folder.iterdir()} == {"config.yaml", "train.jsonl"}
+
+
+def test_a_random_preprocessor_is_counted_with_the_draws_of_the_first_epoch(project):
+    @registry.register_processor("roll")
+    class Roll(BaseProcessor):
+        def __call__(self, item):
+            return {"text": str(random.randrange(1000))}
+
+    project.write({"answers": answers(preprocessor={"type": "roll"})}).vocab()
+    assert project.lines("answers.txt") == ranked(given for sample in project.samples() for given in sample.answers[:3])
