@@ -30,4 +30,4 @@ dataset_config:
               # No question asks where a shape is, so a flip keeps every answer true.
               transforms: [*resize, RandomHorizontalFlip, RandomVerticalFlip, ToTensor]
 
-training: {epochs: 6, batch_size: 128, learning_rate: 0.003, workers: 0, seed: 0}
+training: {epochs: 6, batch_size: 128, learning_rate: 0.003, workers: 1, seed: 0}

@@ -116,7 +116,7 @@ def run(work, overrides):
         waited += train_epoch(model, loader, optimizer, schedule)
         trained += perf_counter() - epoch_began
         print(f"Epoch {epoch}: {accuracy(model, val):.1%} on held-out training pictures", flush=True)
-    print(f"Test accuracy: {accuracy(model, test):.1%}")
+    print(f"Test accuracy: {accuracy(model, test):.2%}")
     print(f"Time: {perf_counter() - began:.0f} s, of which {trained:.0f} s in training")
     print(f"Waiting for data: {waited / trained:.1%} of the training time")
 
