@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -14,7 +15,8 @@ EXAMPLES = ROOT / "examples"
 
 def train(*arguments, cwd):
     command = [sys.executable, EXAMPLES / "easy_vqa_model" / "train.py", *arguments]
-    return subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}  # Several threads crawl on a busy machine.
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
 
 
 def best_blind_accuracy():
