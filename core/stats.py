@@ -1,11 +1,12 @@
 """What happened to the samples of an epoch."""
 
 from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 
 class Statistic(Protocol):
@@ -15,6 +16,21 @@ class Statistic(Protocol):
         """Both together."""
 
 
+class MarkedTokens(NamedTuple):
+    """One text's tokens before any are cut off. A processor's `mark_tokens(item)` returns a list of these."""
+
+    tokens: Sequence[str]
+    unknown: Collection[int] = ()
+    """The positions of those that the vocabulary lacks."""
+    cut_off: Collection[int] = ()
+    """The positions of those that do not reach the result."""
+    limit: int | None = None
+    added: int = 0
+    """How many special tokens count towards the limit too."""
+    name: str = ""
+    """Tells apart the kinds of text that one processor splits, such as `src` and `tgt`."""
+
+
 @dataclass
 class TokenCounts:
     """What a processor's `count_tokens(item)` returns. `mmproc check` adds them up."""
@@ -22,6 +38,15 @@ class TokenCounts:
     total: int = 0
     unknown: int = 0
     cut_off: int = 0
+
+    @classmethod
+    def of(cls, texts: Iterable[MarkedTokens]) -> "TokenCounts":
+        counts = cls()
+        for text in texts:
+            counts.total += len(text.tokens)
+            counts.unknown += len(text.unknown)
+            counts.cut_off += len(text.cut_off)
+        return counts
 
     def merge(self, other: "TokenCounts") -> "TokenCounts":
         return TokenCounts(self.total + other.total, self.unknown + other.unknown, self.cut_off + other.cut_off)

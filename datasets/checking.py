@@ -1,8 +1,9 @@
 """A pass over a whole dataset that stops at no fault, and counts unknown and cut-off tokens on the way."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from ..core.config import escaped
@@ -11,7 +12,7 @@ from ..core.pipeline import Pipeline
 from ..core.processor import BaseProcessor
 from ..core.randomness import Draws
 from ..core.stage import Stage
-from ..core.stats import Stats
+from ..core.stats import MarkedTokens, Statistic, Stats, TokenCounts
 from .build import build_dataset
 from .entry import find_entry, with_split_overrides
 from .loading.batching import BatchMaker, Finisher, Loaded
@@ -19,32 +20,63 @@ from .loading.fetching import fetch, is_built_in_reader, stream_of
 from .loading.sampling import Grouping
 from .loading.schedule import IndexSchedule, Ranks, Task
 from .loading.streaming import StreamSchedule
-from .loading.workers import choose_workers
+from .loading.workers import Job, choose_workers
+
+
+def build_lenient(config: Any, name: str | None, split: str) -> Any:
+    """The dataset without its cache, and skipping every fault."""
+    name, block = find_entry(config, name)
+    entry = with_split_overrides(block, split) | {"on_error": "skip", "max_errors": sys.maxsize, "cache": None}
+    return build_dataset({"dataset_config": {name: escaped(entry)}}, name, split)
 
 
 def build_for_checking(config: Any, name: str | None, split: str) -> Any:
-    """The dataset without its cache, skipping every fault, and with a counter before each tokenizing stage."""
-    name, block = find_entry(config, name)
-    entry = with_split_overrides(block, split) | {"on_error": "skip", "max_errors": sys.maxsize, "cache": None}
-    dataset = build_dataset({"dataset_config": {name: escaped(entry)}}, name, split)
+    """The lenient dataset, with a counter before each tokenizing stage."""
+    dataset = build_lenient(config, name, split)
     if is_built_in_reader(dataset):
         dataset.pipeline = Pipeline([part for stage in dataset.pipeline.stages for part in _with_counter(stage)])
     return dataset
 
 
+def token_counter(processor: Any) -> Callable[[Any], TokenCounts] | None:
+    """Its `count_tokens`. If it has no such attribute, counts of what `mark_tokens` lists."""
+    if hasattr(processor, "count_tokens") or token_marker(processor) is None:
+        return getattr(processor, "count_tokens", None)
+    return partial(_counts_of_marks, processor)
+
+
+def _counts_of_marks(processor: Any, item: Any) -> TokenCounts:
+    return TokenCounts.of(processor.mark_tokens(item))
+
+
+def token_marker(processor: Any) -> Callable[[Any], list[MarkedTokens]] | None:
+    """Its `mark_tokens`, unless a subclass counts in its own way, which the inherited marks would contradict."""
+    for cls in type(processor).__mro__:
+        if "mark_tokens" in vars(cls):
+            return getattr(processor, "mark_tokens", None)
+        if "count_tokens" in vars(cls):
+            break
+    return None
+
+
 def _with_counter(stage: Stage) -> list[Stage]:
-    if getattr(stage.processor, "count_tokens", None) is None:
-        return [stage]
-    return [Stage(stage.name, _TokenCounter(stage.processor, stage.thread_safe), stage.inputs), stage]
+    count = token_counter(stage.processor)
+    return [stage] if count is None else [watching(stage, count), stage]
 
 
-class _TokenCounter(BaseProcessor):
-    def __init__(self, processor: Any, thread_safe: bool) -> None:
-        self._processor, self.thread_safe = processor, thread_safe
+def watching(stage: Stage, look: Callable[[Any], Statistic | None]) -> Stage:
+    """To run before `stage`. `look` gets each sample as that will, with its draws, and may return a statistic."""
+    return Stage(stage.name, _Watcher(look, stage.thread_safe), stage.inputs)
+
+
+class _Watcher(BaseProcessor):
+    def __init__(self, look: Callable[[Any], Statistic | None], thread_safe: bool) -> None:
+        self._look, self.thread_safe = look, thread_safe
 
     def __call__(self, item: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         with suppress(DataError, KeyError, TypeError):  # The stage itself reports a bad input.
-            self.report(self._processor.count_tokens(item))
+            if (statistic := self._look(item)) is not None:
+                self.report(statistic)
         return {}
 
 
@@ -66,18 +98,30 @@ class _Checker:
         return Loaded(None, stats)
 
 
-def check_batches(dataset: Any, batch_size: int, workers: int) -> Iterator[Stats]:
-    """The counts and faults of each batch."""
+def tasks_in_order(dataset: Any, batch_size: int) -> Iterator[Task]:
+    """The first epoch, unshuffled and on one rank."""
     grouping, ranks, stream = Grouping(batch_size), Ranks(0, 1), stream_of(dataset)
     schedule = (
         IndexSchedule(dataset, grouping, ranks)
         if stream is None
         else StreamSchedule(dataset, stream, grouping, ranks, 1)
     )
+    return schedule.tasks(Draws(getattr(dataset, "seed", 0)))
+
+
+def run_tasks(
+    dataset: Any, make_job: Callable[[Any, Finisher], Job], tasks: Iterator[Task], workers: int
+) -> Iterator[Loaded]:
+    """Does a job in the place of making batches, on the kind of workers that a loader would use."""
     finisher = Finisher(dataset, [], cut_padding=False)
     hazard = BatchMaker(dataset, finisher).thread_hazard()
-    running = choose_workers(hazard, workers).start(_Checker(dataset, finisher))
+    running = choose_workers(hazard, workers).start(make_job(dataset, finisher))
     try:
-        yield from (loaded.stats for loaded in running.run(schedule.tasks(Draws(getattr(dataset, "seed", 0)))))
+        yield from running.run(tasks)
     finally:
         running.close()
+
+
+def check_batches(dataset: Any, batch_size: int, workers: int) -> Iterator[Stats]:
+    """The counts and faults of each batch."""
+    return (loaded.stats for loaded in run_tasks(dataset, _Checker, tasks_in_order(dataset, batch_size), workers))

@@ -1,6 +1,6 @@
 """How detection processors are called."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ...core.processor import BaseProcessor, Columns, Reads
@@ -18,6 +18,8 @@ class DetectionStep(BaseProcessor):
     # The second entry makes the target optional.
     reads: Reads | None = ("image", ("target", "image"))
     writes: tuple[str, ...] | None = ("image", "target")
+    branches: Sequence[Sequence[Any]] = ()
+    """If it is made of other steps: the lists of them, of which each sample goes through one."""
 
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)

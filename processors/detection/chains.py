@@ -38,6 +38,7 @@ class _Steps:
                 if is_built_in(type(step)) and not isinstance(step, DetectionStep):
                     raise ConfigError(f"{type(step).__name__} takes no target. Make it a stage of its own.")
                 steps.append(step)
+        self.steps = steps
         self._steps = [(step, isinstance(step, DetectionStep) and bool(claim(step, "process_batch"))) for step in steps]
         self.deterministic = all(claim(step, "deterministic") for step in steps)
         # Only a step that takes the scene gets the sample's own generators. Any other has to make no draws.
@@ -69,6 +70,7 @@ class DetectionCompose(DetectionStep):
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
         self._steps = _Steps(self, "transforms")
+        self.branches = [self._steps.steps]
 
     @property
     def deterministic(self) -> bool:  # type: ignore[override]
@@ -95,6 +97,7 @@ class DetectionRandomSelect(DetectionStep):
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
         self._first, self._second = _Steps(self, "transforms1"), _Steps(self, "transforms2")
+        self.branches = [self._first.steps, self._second.steps]
 
     @property
     def thread_safe(self) -> bool:  # type: ignore[override]
@@ -143,6 +146,7 @@ class DETRImageAndTargetProcessor(DetectionStep):
         resizing = [DetectionRandomResize(sizes=[params.test_image_size], max_size=params.max_size)]
         ending = [DetectionToTensor(), DetectionNormalize(_IMAGENET)]
         self._steps = {"train": augmenting + ending, "val": resizing + ending, "test": resizing + ending}
+        self.branches = list(self._steps.values())
 
     def apply(self, scene: "Scene", dataset_type: Any = None) -> None:
         if dataset_type is None:

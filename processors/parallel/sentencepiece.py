@@ -1,6 +1,7 @@
 """Subwords from a SentencePiece model."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -14,6 +15,7 @@ from ...core.files import find_asset
 from ...core.params import param
 from ...core.processor import Columns
 from ...core.registry import registry
+from ...core.stats import MarkedTokens
 from .assets import Loaded, listed_tokens
 from .draws import Dice
 from .piece_sampling import PieceSampler, resplit_spans
@@ -77,6 +79,17 @@ class SentencePieceProcessor(SubwordTokenizer):
     def deterministic(self) -> bool:  # type: ignore[override]
         return not (self.training and any(model.value.sampler for model in self._models.values()))
 
+    def mark_tokens(self, item: Mapping[str, Any]) -> list[MarkedTokens]:
+        """Of each side's best split, also where training draws another."""
+        marked = []
+        for side in (side for side in SIDES if item.get(side) is not None):
+            model, sampler = self._models[side].value
+            [(pieces, _)] = self._split([text_of(item[side])], None, side, with_spans=False)
+            unknown = [place for place, piece in enumerate(pieces) if model.piece_to_id(piece) == model.unk_id()]
+            name = f"{side}, best split" if sampler and self.training else side
+            marked.append(MarkedTokens(pieces, unknown, name=name))
+        return marked
+
     def _edit_columns(self, columns: Columns, seeds: list[int], counts: Counter[str]) -> Edits:
         edits: Edits = {}
         for side, column in sides_in(columns).items():
@@ -89,22 +102,23 @@ class SentencePieceProcessor(SubwordTokenizer):
                 edits[side][row] = Edit(pieces, partial(piece_places, column[row], spans))
         return edits
 
-    def _split(self, texts: list[str], seeds: list[int], side: str, with_spans: bool) -> list[Split]:
+    def _split(self, texts: list[str], seeds: list[int] | None, side: str, with_spans: bool) -> list[Split]:
+        """Without seeds, nothing is drawn."""
         model, sampler = self._models[side].value
         results = model.encode(texts, out_type="offset_mapping" if with_spans else str, num_threads=1)
         splits: list[Split] = [(each["pieces"], each["offsets"]) if with_spans else (each, []) for each in results]
-        if sampler and self.training:
+        if sampler and self.training and seeds:
             for row, (best, spans) in enumerate(splits):
                 pieces = sampler.sample(texts[row], best, Dice(seeds[row], side))
                 splits[row] = pieces, resplit_spans(best, spans, pieces) if with_spans else []
         for row in [row for row, text in enumerate(texts) if _END in text]:
-            splits[row] = self._split_at_ends(texts[row], seeds[row], side, with_spans)
+            splits[row] = self._split_at_ends(texts[row], seeds[row] if seeds else None, side, with_spans)
         return splits
 
-    def _split_at_ends(self, text: str, seed: int, side: str, with_spans: bool) -> Split:
+    def _split_at_ends(self, text: str, seed: int | None, side: str, with_spans: bool) -> Split:
         """The library would cut an end token into pieces."""
-        parts, dice = text.split(_END), Dice(seed)
-        seeds = [dice.getrandbits(64) for _ in parts]
+        parts, dice = text.split(_END), Dice(seed or 0)
+        seeds = None if seed is None else [dice.getrandbits(64) for _ in parts]
         all_pieces: list[str] = []
         all_spans: list[Span] = []
         offset = 0

@@ -16,6 +16,9 @@ Span = tuple[int, int]
 class SubwordTokenizer(SideProcessor):
     """Splits each side into a list of pieces. A link between two words becomes links between all their pieces."""
 
+    count_tokens = None
+    """`mmproc check` has the counters `words` and `subwords`, and need not split each text twice."""
+
     def reverse(self, prediction: Any, side: str = "tgt") -> str:
         """The text of one prediction: its pieces, as a list or with spaces between them, or their ids."""
         ids = ids_of(prediction)

@@ -60,7 +60,7 @@ class FastTextSentenceVectorProcessor(FastTextProcessor):
     deterministic = thread_safe = True
     reads = (("text", "tokens"),)
     writes = ("text",)
-    padding = count_tokens = None  # type: ignore[assignment]
+    padding = mark_tokens = count_tokens = None  # type: ignore[assignment]
 
     __call__ = BaseProcessor.__call__
 

@@ -13,7 +13,7 @@ from ...core.errors import DataError, config_path
 from ...core.params import param
 from ...core.processor import BaseProcessor, Columns, Padding, Reads, claim, missing_key
 from ...core.registry import registry
-from ...core.stats import TokenCounts
+from ...core.stats import MarkedTokens, TokenCounts
 from .simple import TextToText
 from .vocabulary import Vocab, VocabParams
 
@@ -130,12 +130,16 @@ class VocabProcessor(BaseProcessor):
         result = self.preprocessor({"text": text})
         return None if result is None else _token_list(result["text"], "the preprocessor's `text`")
 
-    def count_tokens(self, item: Mapping[str, Any]) -> TokenCounts:
+    def mark_tokens(self, item: Mapping[str, Any]) -> list[MarkedTokens]:
         """Only a word list has unknown tokens."""
-        tokens = (item["tokens"] if "tokens" in item else self._tokenize(item["text"])) or []
+        tokens = (_token_list(item["tokens"], "`tokens`") if "tokens" in item else self._tokenize(item["text"])) or []
         vocab = getattr(self, "vocab", None)
-        unknown = sum(token not in vocab.stoi for token in tokens) if vocab and vocab.type != "model" else 0
-        return TokenCounts(len(tokens), unknown, len(tokens) - len(tokens[: self.max_length]))
+        known = vocab.stoi if vocab is not None and vocab.type != "model" else None
+        unknown = [] if known is None else [place for place, token in enumerate(tokens) if token not in known]
+        return [MarkedTokens(tokens, unknown, range(self.max_length or len(tokens), len(tokens)), self.max_length)]
+
+    def count_tokens(self, item: Mapping[str, Any]) -> TokenCounts:
+        return TokenCounts.of(self.mark_tokens(item))
 
     def _encode(self, tokens: list[str]) -> np.ndarray:
         """A row for each token."""

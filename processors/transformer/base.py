@@ -12,7 +12,7 @@ from ...core.chunk import Column
 from ...core.errors import BadSample, config_path
 from ...core.params import param
 from ...core.processor import BaseProcessor, Columns, Padding, Reads, keys_read
-from ...core.stats import TokenCounts
+from ...core.stats import MarkedTokens, TokenCounts
 from ..text.simple import texts_in
 from .engine import Encoded, Engine, TokenizerConfig, build_engine
 from .masking import NO_LABEL, uniforms
@@ -87,14 +87,20 @@ class TokenizerProcessor(BaseProcessor):
     def tokenize(self, text: str) -> list[str]:
         return self.engine.tokenize(text)
 
+    def mark_tokens(self, item: Mapping[str, Any]) -> list[MarkedTokens]:
+        """A pair is one text, since both parts share the limit."""
+        texts = texts_in([item[keys_read(self.reads[:1], item)[0]], item.get("text_b") or ""])
+        first, second = (self.tokenize(text) if text else [] for text in texts)
+        second = [] if texts[1].isspace() else second
+        pieces, limit = [*first, *second], self.max_seq_length
+        kept, second_kept = self.engine.kept_lengths(len(first), len(second), limit)
+        spellings = (self.engine.options.unk_token, "[UNK]", "<unk>")
+        unknown = [place for place, piece in enumerate(pieces) if piece in spellings]
+        cut_off = [*range(kept, len(first)), *range(len(first) + second_kept, len(pieces))]
+        return [MarkedTokens(pieces, unknown, cut_off, limit, self.engine.marker_count(is_pair=second_kept > 0))]
+
     def count_tokens(self, item: Mapping[str, Any]) -> TokenCounts:
-        first = texts_in([item[keys_read(self.reads[:1], item)[0]]])
-        second = texts_in([item.get("text_b") or ""])
-        pieces = [piece for text in (*first, *second) for piece in self.tokenize(text)]
-        kept = self._encode(first, second)
-        markers = self.engine.marker_count(is_pair=kept.second_starts[0] < self.max_seq_length)
-        unknown = sum(piece in (self.engine.options.unk_token, "[UNK]", "<unk>") for piece in pieces)
-        return TokenCounts(len(pieces), unknown, len(pieces) - (int(kept.real.sum()) - markers))
+        return TokenCounts.of(self.mark_tokens(item))
 
     def process_batch(self, columns: Columns) -> Mapping[str, Any]:
         encoded = self._encode(self._first_texts(columns), columns.get("text_b"))

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import reduce
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -13,7 +12,7 @@ from ...core.errors import BadSample
 from ...core.params import param
 from ...core.processor import BaseProcessor, Columns
 from ...core.registry import registry
-from ...core.stats import TokenCounts
+from ...core.stats import MarkedTokens, TokenCounts
 from .base import TENSORS, TokenizerParams, TokenizerProcessor, is_correct, probability_param, reads_of
 from .engine import Encoded
 
@@ -83,9 +82,12 @@ class MultiSentenceBertTokenizer(BaseProcessor):
     def tokenize(self, text: str) -> list[str]:
         return self.tokenizer.tokenize(text)
 
-    def count_tokens(self, item: Mapping[str, Any]) -> TokenCounts:
+    def mark_tokens(self, item: Mapping[str, Any]) -> list[MarkedTokens]:
         sentences = item["text"] if isinstance(item["text"], list | tuple) else [item["text"]]
-        return reduce(TokenCounts.merge, (self.tokenizer.count_tokens({"text": s}) for s in sentences), TokenCounts())
+        return [marked for sentence in sentences for marked in self.tokenizer.mark_tokens({"text": sentence})]
+
+    def count_tokens(self, item: Mapping[str, Any]) -> TokenCounts:
+        return TokenCounts.of(self.mark_tokens(item))
 
     def process_batch(self, columns: Columns) -> Mapping[str, Any]:
         groups = [text if isinstance(text, list | tuple) else [text] for text in columns["text"]]

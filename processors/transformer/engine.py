@@ -99,6 +99,14 @@ class Engine:
     def marker_count(self, is_pair: bool) -> int:
         return len(self._markers) + is_pair * len(self._joint) // ID_BYTES
 
+    def kept_lengths(self, first: int, second: int, limit: int) -> tuple[int, int]:
+        """How many pieces of each text `lay_out` keeps."""
+        kept, second_kept = _shares(first, second, self._pair_room(limit))
+        return (kept, second_kept) if second_kept else (min(first, limit - self.marker_count(is_pair=False)), 0)
+
+    def _pair_room(self, limit: int) -> int:
+        return max(limit - self.marker_count(is_pair=True), 0)
+
     def masker(self) -> Masker:
         mask_id = self._special("mask_token", "[MASK]", "<mask>")
         return Masker(self.vocab_size, mask_id, [*self._added_specials, *self._markers, self.pad_id])
@@ -141,7 +149,7 @@ class Engine:
         start, end, room = self._start, self._end, (limit - 2) * ID_BYTES
         rows = [start + first[:room] + end for first in firsts]
         second_starts = [limit] * len(rows)
-        pair_room = max(limit - 2 - len(self._joint) // ID_BYTES, 0)
+        pair_room = self._pair_room(limit)
         for position, second in enumerate(seconds):
             kept, second_kept = _shares(len(firsts[position]) // ID_BYTES, len(second) // ID_BYTES, pair_room)
             if second_kept:
