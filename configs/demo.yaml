@@ -9,6 +9,11 @@ dataset_config:
       word_processor:
         type: simple_processor
         outputs: {text: words}
+      index_processor:  # Its list and its limit are too short on purpose: `mmproc preview` shows what is lost.
+        type: vocab
+        inputs: {tokens: words}
+        outputs: {text: word_ids, tokens: null, length: null}
+        params: {max_length: 5, vocab: {type: random, vocab_file: known_words.txt}}
       text_processor:
         type: fasttext_sentence_vector
         params: {model_file: vectors.bin}

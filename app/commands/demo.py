@@ -39,6 +39,8 @@ def make_demo_data(folder: Path, count: int = 512) -> Path:
     rng = random.Random(0)
     records = [_draw(folder / "images" / f"{number:04}.jpg", rng) for number in range(count)]
     (folder / "captions.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    known = ("a", "on", "small", "large", *_COLOURS[:4], *list(_SIDES)[1:])
+    (folder / "known_words.txt").write_text("".join(f"{word}\n" for word in known))
     corpus = folder / "corpus.txt"
     corpus.write_text("".join(f"{record['caption']}\n" for record in records))
     model = fasttext.train_unsupervised(str(corpus), dim=16, bucket=2000, minCount=1, t=1, thread=1, verbose=0)

@@ -1,0 +1,122 @@
+"""A sample's story: each step, with the results of its draws side by side."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from mmproc.core.stage import Stage
+from mmproc.datasets.sources.records import Streamed
+
+from .digests import digest
+from .looking import MOST_FIELDS, Memory, Onlooker
+from .tracing import LOADING, OWN_CODE, RECORD, Moment, place_of, stages_of, trace
+from .views import View, view_of_marks
+
+_MOST_TEXTS = 8
+
+
+class Variant(NamedTuple):
+    label: str
+    """Empty if every draw gave it."""
+    view: View
+
+
+class Ending(NamedTuple):
+    when: str
+    fault: str
+    """Empty for a sample that was dropped."""
+
+
+@dataclass
+class Step:
+    name: str
+    kind: str
+    marks: list[tuple[str, list[Variant]]] = field(default_factory=list)
+    fields: list[tuple[str, list[Variant]]] = field(default_factory=list)
+    more_fields: int = 0
+    endings: list[Ending] = field(default_factory=list)
+
+
+@dataclass
+class Story:
+    title: str
+    place: str
+    steps: list[Step]
+
+    @property
+    def endings(self) -> list[tuple[str, Ending]]:
+        return [(step.name, ending) for step in self.steps for ending in step.endings]
+
+
+class Seen(NamedTuple):
+    """One draw at one step."""
+
+    changed: list[str]
+    views: dict[str, View]
+    marks: dict[str, View]
+    ending: str | None
+    """None if the sample went on. Else its fault, which is empty if it was dropped."""
+
+
+def story_of(dataset: Any, sample: int | Streamed, draws: int) -> Story:
+    memory, stages = Memory(), stages_of(dataset)
+    by_step: dict[Stage | str, dict[int, Seen]] = {}
+    for epoch in range(draws):
+        for step, seen in watch(trace(dataset, sample, epoch), Onlooker(stages, memory), memory):
+            by_step.setdefault(step, {})[epoch] = seen
+    steps = [merged(*_heading(dataset, step), seen, draws) for step, seen in by_step.items()]
+    title = "Item" if isinstance(sample, Streamed) else f"Sample {sample:,}"
+    place = place_of(dataset, sample).removeprefix(f"sample {sample}").removeprefix(" (")
+    return Story(title, place if isinstance(sample, Streamed) else place.removesuffix(")"), steps)
+
+
+def watch(moments: Iterable[Moment], onlooker: Onlooker, memory: Memory) -> Iterator[tuple[Stage | str, Seen]]:
+    for step, row, fault, marks in moments:
+        marked = {}
+        for number, each in enumerate(marks[:_MOST_TEXTS], 1):
+            name = each.name or (f"text {number} of {len(marks)}" if len(marks) > 1 else "")
+            marked[name] = memory.views.setdefault(digest(tuple(each)), view_of_marks(each))
+        if row is None:
+            yield step, Seen([], {}, marked, fault)
+            continue
+        if isinstance(step, Stage):
+            changed = onlooker.at_stage(step, row)
+        else:
+            changed = onlooker.at_record(row) if step == RECORD else onlooker.at_own_sample(row)
+        yield step, Seen(changed, onlooker.views(changed), marked, None)
+
+
+def _heading(dataset: Any, step: Stage | str) -> tuple[str, str]:
+    if isinstance(step, Stage):
+        return step.name, type(step.processor).__name__
+    method = "__getitem__" if hasattr(dataset, "__len__") else "__iter__"
+    headings = {RECORD: ("record", "as it is read"), OWN_CODE: (method, type(dataset).__name__)}
+    return headings.get(step, (LOADING, "of files that no stage read"))
+
+
+def merged(name: str, kind: str, draws: Mapping[int, Seen], total: int, unit: str = "epoch") -> Step:
+    """`draws` has those of the `total` that came as far as this step."""
+    step = Step(name, kind)
+    changed = list(dict.fromkeys(key for seen in draws.values() for key in seen.changed))
+    for key in changed[:MOST_FIELDS]:
+        step.fields.append((str(key), _variants({n: seen.views.get(key) for n, seen in draws.items()}, total, unit)))
+    step.more_fields = len(changed) - len(step.fields)
+    for text in dict.fromkeys(text for seen in draws.values() for text in seen.marks):
+        step.marks.append((text, _variants({n: seen.marks.get(text) for n, seen in draws.items()}, total, unit)))
+    for fault in dict.fromkeys(seen.ending for seen in draws.values()):
+        if fault is not None:
+            numbers = [number for number, seen in draws.items() if seen.ending == fault]
+            step.endings.append(Ending(_label(numbers, total, unit), fault))
+    return step
+
+
+def _variants(views: Mapping[int, View | None], total: int, unit: str) -> list[Variant]:
+    groups: dict[int, tuple[View, list[int]]] = {}
+    for number, view in views.items():
+        if view is not None:
+            groups.setdefault(id(view), (view, []))[1].append(number)
+    return [Variant(_label(numbers, total, unit), view) for view, numbers in groups.values()]
+
+
+def _label(numbers: list[int], total: int, unit: str) -> str:
+    return "" if len(numbers) == total else f"{unit}{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
