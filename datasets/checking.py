@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ from ..core.pipeline import Pipeline
 from ..core.processor import BaseProcessor
 from ..core.randomness import Draws
 from ..core.stage import Stage
-from ..core.stats import MarkedTokens, Statistic, Stats, TokenCounts
+from ..core.stats import MarkedTokens, Statistic, Stats, TokenCounts, running_stage
 from .build import build_dataset
 from .entry import find_entry, with_split_overrides
 from .loading.batching import BatchMaker, Finisher, Loaded
@@ -74,9 +73,15 @@ class _Watcher(BaseProcessor):
         self._look, self.thread_safe = look, thread_safe
 
     def __call__(self, item: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        with suppress(DataError, KeyError, TypeError):  # The stage itself reports a bad input.
-            if (statistic := self._look(item)) is not None:
-                self.report(statistic)
+        token = running_stage.set(None)  # Or a preprocessor would count each sample twice.
+        try:
+            statistic = self._look(item)
+        except (DataError, KeyError, TypeError):  # The stage itself reports a bad input.
+            return {}
+        finally:
+            running_stage.reset(token)
+        if statistic is not None:
+            self.report(statistic)
         return {}
 
 

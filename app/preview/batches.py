@@ -32,6 +32,7 @@ ROWS = 4
 @dataclass
 class BatchStory:
     size: int = 0
+    start: str = ""
     shapes: list[tuple[str, str]] = field(default_factory=list)
     more_shapes: int = 0
     steps: list[Step] = field(default_factory=list)
@@ -44,7 +45,7 @@ def first_batch(dataset: Any, tasks: Iterable[Task]) -> BatchStory:
     try:
         for task in tasks:
             if (chunk := fetch(dataset, task.samples, task.draws, Stats())).indices:
-                story.size = len(chunk)
+                story.size, story.start = len(chunk), chunk.describe(chunk.indices[0])
                 first = next(s for s in task.samples if (s.number if isinstance(s, Streamed) else s) in chunk.indices)
                 finisher = Finisher(dataset, [], cut_padding=False)
                 follower = _Follower(_meanings_of(dataset, first), story)

@@ -20,7 +20,7 @@ class Bar(NamedTuple):
     x: float
     width: float
     height: float
-    count: int
+    texts: int
     lengths: str
     is_beyond: bool
 
@@ -39,11 +39,15 @@ class Histogram:
 def histograms_of(measures: Measures) -> list[Histogram]:
     """One for each text that meets a tokenizer or a length filter, and for each other field whose length varies."""
     charts = [
-        histogram(stage, f"{name}, before this stage" if name else "before any are cut off", lengths)
+        histogram(
+            f"{stage}: {name}" if name else stage,
+            f"before any are {'cut off' if lengths.tokens else 'dropped'}",
+            lengths,
+        )
         for (stage, name), lengths in measures.by_stage.items()
     ]
     shown = [lengths.counts for lengths in measures.by_stage.values()]
-    for key, found in measures.by_field.items():
+    for key, found in measures.distinct_fields().items():
         counts = Counter(found.lengths)
         is_news = not measures.by_stage if found.widths else len(counts) > 1 and counts not in shown
         if is_news:

@@ -14,11 +14,13 @@ _DEEPEST = 12
 
 
 def digest(value: Any) -> int:
-    _feed(hasher := xxh3_64(), value, 0)
+    _feed(hasher := xxh3_64(), value, 0, {})
     return hasher.intdigest()
 
 
-def _feed(hasher: xxh3_64, value: Any, depth: int) -> None:
+def _feed(hasher: xxh3_64, value: Any, depth: int, seen: dict[int, Any]) -> None:
+    """`seen` has the containers so far, since objects may refer to each other."""
+
     def say(description: Any) -> None:
         hasher.update(ascii(description).encode())
 
@@ -34,10 +36,13 @@ def _feed(hasher: xxh3_64, value: Any, depth: int) -> None:
         hasher.update(value.tobytes())
     elif type(value) in _PLAIN or (isinstance(value, list | tuple) and set(map(type, value)) <= _PLAIN):
         say(value)
+    elif id(value) in seen:
+        say("again")
     elif (parts := parts_of(value) or getattr(value, "__dict__", None)) and depth < _DEEPEST:
-        say(len(parts))
+        seen[id(value)] = value
+        say((type(value) in (list, tuple), len(parts)))
         for key, part in parts.items():
             say(key)
-            _feed(hasher, part, depth + 1)
+            _feed(hasher, part, depth + 1, seen)
     else:
         say(value)

@@ -6,6 +6,8 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+import numpy as np
+import torch
 from PIL import Image
 
 from mmproc.core.chunk import Deferred
@@ -16,7 +18,9 @@ from mmproc.processors.image.decoding import ImageFile
 from .colours import LEVELS, after
 from .digests import digest
 from .meanings import Boxes, Meanings
-from .pictures import SIDE, Picture, could_have, frames_of, located, mask_numbers, shown_size, thumbnail
+from .overlays import located, with_masks
+from .pictures import SIDE, Picture, could_have, frames_of, shown_size, thumbnail
+from .text import failure_text
 from .views import View, summary_of, view_of
 
 MOST_FIELDS = 40
@@ -32,7 +36,10 @@ class Memory:
     def loaded(self, value: Any) -> tuple[Any, int]:
         """The value as users see it, and its digest."""
         if not isinstance(value, Deferred):
-            return value, digest(value)
+            try:
+                return value, digest(value)
+            except Exception as error:  # such as from a `__repr__` of the user's
+                return View(f"a {type(value).__name__} that cannot be shown", text=failure_text(error)), 0
         name = value.source if isinstance(value, ImageFile) else str(value)
         if name not in self._files:
             try:
@@ -117,7 +124,7 @@ class Onlooker:
         related = [key, masks, *boxes, *(each.labels for each in boxes.values())]
         name = (*(self._digests.get(other or "") for other in related), *boxes.values(), regions)
         if (key, name) not in self._memory.views:
-            view = value if isinstance(value, View) else self._picture_view(key, boxes, masks) or view_of(value)
+            view = self._picture_view(key, boxes, masks) or view_of(value)
             if regions:
                 self._add_regions(view, key, regions)
             self._memory.views[key, name] = view
@@ -125,13 +132,16 @@ class Onlooker:
 
     def _picture_view(self, key: str, boxes: Mapping[str, Boxes], masks_key: str | None) -> View | None:
         value = self._row[key]
+        if key in self.meanings.masks and isinstance(value, torch.Tensor | np.ndarray):
+            return View(summary_of(value))  # They are drawn on their picture.
         frames = frames_of(value, self.meanings.colours.get(key))
         if frames is None:
             return None
         first, side = frames.images[0], SIDE if len(frames.images) == 1 else SIDE * 2 // 3
-        masks = mask_numbers(self._row.get(masks_key), first) if masks_key else None
-        view = View(summary_of(value), pictures=[thumbnail(image, masks, side) for image in frames.images])
-        view.notes = frames.notes + [f"Tinted by {masks_key}."] * (masks is not None)
+        tinted = with_masks(first, self._row.get(masks_key)) if masks_key else None
+        images = [tinted] if tinted else frames.images
+        view = View(summary_of(value), pictures=[thumbnail(image, side) for image in images])
+        view.notes = frames.notes + [f"Tinted by {masks_key}."] * bool(tinted)
         for found in filter(None, (located(other, self._row, each) for other, each in boxes.items())):
             found.draw_on(view.pictures[0], *first.size)
             view.notes.append(found.note)

@@ -17,7 +17,7 @@ from mmproc.processors.image.frcnn import FRCNNPreprocess
 from mmproc.processors.image.steps import native_name
 from mmproc.processors.regions.boxes import BBoxProcessor, TransformerBboxProcessor
 
-from .colours import Colours, after, changed_by, colours_of, runs_built_in_code
+from .colours import LEVELS, Colours, after, changed_by, colours_of, runs_built_in_code
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,8 @@ class Meanings:
         self._expect(stage, before)
         key = _picture_key(stage, before)
         start = self.colours.get(_source(stage, key)) if key else None
+        if key and (value := before.get(_source(stage, key))) is not None and colours_of(value) == LEVELS:
+            start = LEVELS  # whoever made it
         is_known = runs_built_in_code(stage.processor)
         self.forget(stage.name, changed)
         result = "masked" if isinstance(stage.processor, MaskTensorProcessor) else key

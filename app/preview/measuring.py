@@ -73,6 +73,11 @@ class Measures:
         self.kept += other.kept
         self.batch_faults += other.batch_faults
 
+    def distinct_fields(self) -> dict[str, FieldLengths]:
+        """Of those that have the same lengths, such as a text's ids and its tokens, only the first."""
+        firsts = {tuple(found.lengths): key for key, found in reversed(self.by_field.items())}
+        return {key: found for key, found in self.by_field.items() if key in firsts.values()}
+
 
 class Measurer:
     """No fault stops it. Its result has the `Measures` in the place of the batch."""

@@ -30,12 +30,12 @@ def wastes_of(key: str, found: FieldLengths, survey: Survey, batch_size: int) ->
     lengths = np.full(len(kept), DROPPED)
     lengths[kept] = found.lengths
     pool = max(STREAM_BUFFER // batch_size, 1) * batch_size if survey.is_stream else len(lengths)
-    wastes = []
+    wastes, longest = [], ("Padded to the batch's longest", "")
     if len(found.widths) == 1:
-        [width] = found.widths
+        [width], longest = found.widths, ("Cut to the batch's longest", "Collator(dataset, cut_padding=True)")
         wastes.append(Waste(f"Fixed length of {width:,}", "as configured", 1 - real / (width * len(found.lengths))))
     for way, how, bucket_by in (
-        ("Cut to the batch's longest", "Collator(dataset, cut_padding=True)" if found.widths else "", None),
+        (*longest, None),
         ("Grouped by length", f"bucket_by={key!r}", key),
     ):
         positions = _positions(lengths, Grouping(batch_size, shuffle=True, bucket_by=bucket_by), pool)

@@ -29,10 +29,12 @@ MOST_ROWS = 40
 
 def render_page(dataset: Any, name: str, split: str, survey: Survey, draws: int, batch_size: int) -> str:
     templates = _templates(getattr(dataset, "data_dir", None))
+    if survey.is_stream and not is_built_in_reader(dataset):
+        draws = 1  # Its samples came finished, from one pass.
     examples = [sample for sample in survey.left_out.values() if sample not in survey.spread]
     left_out = _stories(templates, dataset, examples, draws, MOST_BYTES // 4)
     samples = _stories(templates, dataset, survey.spread, draws, MOST_BYTES - sum(map(len, left_out)))
-    fields = survey.measures.by_field.items()
+    fields = survey.measures.distinct_fields().items()
     style = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     return templates.get_template("page.html").render(
         style=Markup(style),
@@ -43,8 +45,8 @@ def render_page(dataset: Any, name: str, split: str, survey: Survey, draws: int,
         draws=draws,
         batch_size=batch_size,
         survey=survey,
-        stages=stages_of(dataset),
-        runs_stages=is_built_in_reader(dataset),
+        hides_stages=bool(stages_of(dataset)) and not is_built_in_reader(dataset),
+        has_marks=any(lengths.tokens for lengths in survey.measures.by_stage.values()),
         samples=samples,
         left_out=left_out,
         batch=first_batch(dataset, survey.first_tasks),

@@ -1,28 +1,22 @@
-"""Thumbnails of pictures and clips, and the boxes and masks on them."""
+"""Thumbnails of pictures and clips, with their normalisation undone."""
 
 import base64
 import io
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
-from torchvision.ops import box_convert
 
 from mmproc.core.errors import DataError
-from mmproc.processors.arrays import as_boxes, as_tensor
+from mmproc.processors.arrays import as_tensor
 
 from .colours import Colours, colours_of
-from .meanings import Boxes
-from .text import counted
 
 SIDE = 224
 FRAMES = 4
-MOST_BOXES = 100
 _LEAST_GUESSED_SIDE = 8
-_MASK_COLOURS = np.array([[230, 159, 0], [86, 180, 233], [0, 158, 115], [240, 228, 66], [204, 121, 167], [213, 94, 0]])
 
 
 class Box(NamedTuple):
@@ -91,17 +85,20 @@ def _levels(planes: torch.Tensor, colours: Colours) -> tuple[torch.Tensor, str]:
         return planes, ""
     if planes.dtype == torch.bool:
         return planes.byte() * 255, "White is true."
-    if not planes.is_floating_point() or {len(colours.scale), len(colours.shift)} - {1, planes.shape[1]}:
+    if not _suits(colours, planes):
         colours = Colours(doubt="it is not known how the values were scaled")
     values = _undone(planes, colours)
     done = ["normalisation undone"] * colours.is_normalised + ["BGR shown as RGB"] * colours.bgr
-    finite = values[values.isfinite()] if colours.doubt else values[:0]
-    if finite.numel() and not _lies_in_range(finite):
+    finite = values[values.isfinite()]
+    outside, doubt = _share_outside(finite), colours.doubt
+    if outside > (0 if doubt else 0.5):
         low, high = finite.aminmax()
         values = (values - low) / (high - low)
-        done.append(f"range stretched, since {colours.doubt}")
-    elif colours.doubt:
-        done.append(f"read as 0 to 1, though {colours.doubt}")
+        done.append(f"range stretched, since {doubt or 'most values lie outside 0 to 1'}")
+    elif doubt:
+        done.append(f"read as 0 to 1, though {doubt}")
+    elif outside >= 0.005:
+        done.append(f"{outside:.0%} of the values clipped")
     note = "; ".join(done)
     return values.nan_to_num(0).clamp(0, 1).mul(255).round().byte(), note and f"{note[0].upper()}{note[1:]}."
 
@@ -112,16 +109,21 @@ def _undone(planes: torch.Tensor, colours: Colours) -> torch.Tensor:
     return values.flip(1) if colours.bgr else values
 
 
-def _lies_in_range(values: torch.Tensor) -> bool:
-    """Resampling may overshoot a little."""
-    return bool(values.min() >= -0.02 and values.max() <= 1.02)
+def _share_outside(values: torch.Tensor) -> float:
+    """Of 0 to 1, which resampling may overshoot a little."""
+    return int(((values < -0.02) | (values > 1.02)).count_nonzero()) / max(values.numel(), 1)
+
+
+def _suits(colours: Colours, planes: torch.Tensor) -> bool:
+    return planes.is_floating_point() and {len(colours.scale), len(colours.shift)} <= {1, planes.shape[1]}
 
 
 def could_have(value: Any, colours: Colours) -> bool:
-    """Whether undoing these colours makes a picture of the value."""
-    planes = _planes(value, False) if isinstance(value, torch.Tensor) and value.is_floating_point() else None
-    fits = planes is not None and {len(colours.scale), len(colours.shift)} <= {1, planes.shape[1]}
-    return planes is not None and fits and _lies_in_range(_undone(planes, colours))
+    """Whether the value runs from 0 to 1 once these colours are undone, and not before."""
+    planes = _planes(value, is_picture=False) if isinstance(value, torch.Tensor) else None
+    if planes is None or not _suits(colours, planes):
+        return False
+    return _share_outside(planes) > 0 and not _share_outside(_undone(planes, colours))
 
 
 def shown_size(width: float, height: float, side: int = SIDE) -> tuple[int, int]:
@@ -129,74 +131,11 @@ def shown_size(width: float, height: float, side: int = SIDE) -> tuple[int, int]
     return max(round(width * zoom), 1), max(round(height * zoom), 1)
 
 
-def thumbnail(image: Image.Image, masks: Any = None, side: int = SIDE) -> Picture:
+def thumbnail(image: Image.Image, side: int = SIDE) -> Picture:
     size = shown_size(*image.size, side)
     is_enlarged = max(image.size) <= side // 2
     small = image.resize(size, Image.Resampling.LANCZOS, reducing_gap=3) if max(image.size) > side else image
-    if masks is not None:
-        small = _with_masks(small, masks)
     # Where single pixels can be told apart, they have to be the right ones.
     kind = "png" if is_enlarged else "jpeg"
     small.save(stream := io.BytesIO(), kind, quality=80, subsampling=0, optimize=True, icc_profile=None)
     return Picture(f"data:image/{kind};base64,{base64.b64encode(stream.getvalue()).decode()}", *size, is_enlarged)
-
-
-def mask_numbers(value: Any, image: Image.Image) -> np.ndarray | None:
-    """[height, width]: 0 outside every mask. None unless the masks fit the picture."""
-    try:
-        masks = as_tensor(value, "masks").numpy(force=True)
-    except DataError:
-        return None
-    if masks.shape[-2:] != image.size[::-1] or not masks.size:
-        return None
-    layers = masks.reshape(-1, *masks.shape[-2:])
-    numbers = layers[0] if len(layers) == 1 else (layers.astype(bool).argmax(0) + 1) * layers.any(0)
-    return np.asarray(numbers, np.int32)
-
-
-def _with_masks(image: Image.Image, numbers: np.ndarray) -> Image.Image:
-    """Tinted and outlined."""
-    numbers = np.asarray(Image.fromarray(numbers).resize(image.size, Image.Resampling.NEAREST))
-    pixels, inside = np.array(image), numbers != 0
-    pixels[inside] = (pixels[inside] + _MASK_COLOURS[numbers[inside] % len(_MASK_COLOURS)]) // 2
-    edges = (np.diff(numbers, axis=0, prepend=numbers[:1]) != 0) | (np.diff(numbers, prepend=numbers[:, :1]) != 0)
-    pixels[edges] = 255
-    return Image.fromarray(pixels)
-
-
-class Located(NamedTuple):
-    """Boxes as corners."""
-
-    corners: torch.Tensor
-    labels: list[str]
-    relative: bool
-    note: str
-
-    def draw_on(self, picture: Picture, width: float, height: float) -> None:
-        """`width` and `height` are those of the picture that the pixels refer to."""
-        across, down = (1, 1) if self.relative else (width, height)
-        corners = self.corners * torch.tensor([picture.width / across, picture.height / down] * 2)
-        for box, label in zip(corners[:MOST_BOXES].tolist(), self.labels, strict=False):
-            (left, right), (top, bottom) = sorted(box[::2]), sorted(box[1::2])
-            if np.isfinite(box).all() and any(box):  # Rows of zeros are padding.
-                picture.boxes.append(Box(left, top, right - left, bottom - top, label))
-
-
-def located(key: str, row: Mapping[str, Any], boxes: Boxes) -> Located | None:
-    """None if the field does not hold boxes after all."""
-    value, labels = row.get(key), row.get(boxes.labels or "")
-    if boxes.part:
-        value, labels = (value.get(boxes.part), value.get("labels")) if isinstance(value, Mapping) else (None, None)
-    try:
-        rows = as_boxes(value, key, more_columns=True).detach().cpu().as_subclass(torch.Tensor)
-    except (DataError, IndexError):
-        return None
-    corners = box_convert(rows, boxes.format, "xyxy")
-    relative = bool((corners <= 1.5).all()) if boxes.relative is None else boxes.relative
-    labels = labels.tolist() if isinstance(labels, torch.Tensor | np.ndarray) else labels
-    names = labels if isinstance(labels, list | tuple) and len(labels) == len(rows) else [""] * len(rows)
-    count = counted(int(rows.any(1).sum()), "box", "boxes")
-    note = f"{count} of {key}, {'assumed to be' if boxes.is_assumed else 'as'} {boxes.format}"
-    note += " in fractions." if relative else " in pixels."
-    note += f" The first {MOST_BOXES} are drawn." * (len(rows) > MOST_BOXES)
-    return Located(corners, [str(name)[:16] for name in names[:MOST_BOXES]], relative, note)

@@ -13,13 +13,13 @@ from mmproc.core.stats import MarkedTokens
 from mmproc.core.structured.field import Field
 from mmproc.core.structured.tree import parts_of
 
-from .pictures import Picture, frames_of, thumbnail
+from .pictures import SIDE, Picture, frames_of, thumbnail
 from .text import counted, shortened
 
 MOST_CHARACTERS = 600
 MOST_TOKENS = 120
 MOST_NUMBERS = 32
-_MOST_PARTS = (12, 8, 4)
+_MOST_PARTS = (12, 4, 4)
 """Of a dict or list, by its depth. Below that, only their number is given."""
 _LEAST_RUN = 4
 
@@ -45,18 +45,25 @@ class View:
 
 
 def view_of(value: Any, depth: int = 0) -> View:
+    """The deeper a value lies in a dict or list, the less of it is shown."""
+    numbers, characters, tokens = (most // (1 + 2 * depth) for most in (MOST_NUMBERS, MOST_CHARACTERS, MOST_TOKENS))
+    if isinstance(value, View):
+        return value
     if isinstance(value, str):
-        return View(text=shortened(value, MOST_CHARACTERS))
+        return View(text=shortened(value, characters))
     if isinstance(value, Image.Image | torch.Tensor | np.ndarray):
         if frames := frames_of(value, None):
-            pictures = [thumbnail(image, side=112) for image in frames.images]
+            pictures = [thumbnail(image, side=SIDE // 2) for image in frames.images]
             return View(summary_of(value), pictures=pictures, notes=frames.notes)
-        return View(summary_of(value), numbers="" if isinstance(value, Image.Image) else _array_text(value))
+        return View(summary_of(value), numbers="" if isinstance(value, Image.Image) else _array_text(value, numbers))
     if isinstance(value, list | tuple):
-        if value and all(isinstance(each, str) for each in value):
-            return View(counted(len(value), "string"), tokens=_runs(value))
-        if all(type(each) in (int, float, bool) for each in value):
-            return View(counted(len(value), "number") if value else "an empty list", numbers=_numbers_text(value))
+        if _are_numbers(value):
+            summary = counted(len(value), "number") if value else "an empty list"
+            return View(summary, numbers=_numbers_text(value, numbers))
+        if all(isinstance(each, str) for each in value):
+            return View(counted(len(value), "string"), tokens=_runs(value, tokens))
+        if all(map(_are_numbers, value)):
+            return View(counted(len(value), "list"), numbers=_rows_text(value, numbers))
     if isinstance(value, Field):
         return View(type(value).__name__, parts=_parts(getattr(value, "__dict__", {}).items(), depth))
     if (parts := parts_of(value)) is not None:
@@ -67,7 +74,11 @@ def view_of(value: Any, depth: int = 0) -> View:
         return View(
             counted(len(value), "byte"), numbers=value[:MOST_NUMBERS].hex(" ") + " …" * (len(value) > MOST_NUMBERS)
         )
-    return View(numbers=shortened(str(value) if isinstance(value, np.generic) else repr(value), MOST_CHARACTERS))
+    return View(numbers=shortened(str(value) if isinstance(value, np.generic) else repr(value), characters))
+
+
+def _are_numbers(value: Any) -> bool:
+    return isinstance(value, list | tuple) and set(map(type, value)) <= {int, float, bool}
 
 
 def _parts(parts: Iterable[tuple[Any, Any]], depth: int) -> list[tuple[str, View]]:
@@ -87,7 +98,7 @@ def summary_of(value: Image.Image | torch.Tensor | np.ndarray) -> str:
         return summary
     finite = array[np.isfinite(array)] if array.dtype.kind == "f" else array
     if finite.size:
-        summary += f", from {_number(finite.min().item())} to {_number(finite.max().item())}"
+        summary += f", from\u00a0{_number(finite.min().item())}\u00a0to\u00a0{_number(finite.max().item())}"
     return summary + f", {array.size - finite.size:,} not finite" * (finite.size < array.size)
 
 
@@ -99,20 +110,23 @@ def _flat(value: torch.Tensor | np.ndarray) -> np.ndarray:
     return (tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor).numpy(force=True)
 
 
-def _array_text(value: torch.Tensor | np.ndarray) -> str:
+def _array_text(value: torch.Tensor | np.ndarray, most: int) -> str:
     array = _flat(value)
     if array.dtype.kind == "f" and array.size > MOST_NUMBERS and 0 < np.count_nonzero(array) <= 12:
         places = np.argwhere(array.reshape(value.shape)).tolist()  # such as answers' scores
         entries = zip(places, array[array != 0].tolist(), strict=True)
         return "0 but for " + ", ".join(f"{place}: {_number(number)}" for place, number in entries)
     if value.ndim < 2 or not array.size:
-        return _numbers_text(array)
-    rows = array.reshape(len(value), -1)
-    lines = [f"[{_numbers_text(row, 8)}]" for row in rows[:4]]
+        return _numbers_text(array, most)
+    return _rows_text(array.reshape(len(value), -1), most)
+
+
+def _rows_text(rows: Sequence[Any] | np.ndarray, most: int) -> str:
+    lines = [f"[{_numbers_text(row, 8)}]" for row in rows[: max(most // 8, 2)]]
     return " ".join(lines) + f" … ({counted(len(rows) - len(lines), 'more row')})" * (len(rows) > len(lines))
 
 
-def _numbers_text(numbers: Sequence[Any] | np.ndarray, most: int = MOST_NUMBERS) -> str:
+def _numbers_text(numbers: Sequence[Any] | np.ndarray, most: int) -> str:
     """A long run of one number, such as padding, is written once."""
     head = numbers[:4096]
     written: list[str] = []
@@ -127,14 +141,16 @@ def _numbers_text(numbers: Sequence[Any] | np.ndarray, most: int = MOST_NUMBERS)
 
 
 def _number(number: Any) -> str:
-    return f"{number:.4g}" if isinstance(number, float) else shortened(str(number), 40)
+    if isinstance(number, float):
+        return f"{number:.0f}" if 1000 <= abs(number) < 1e9 else f"{number:.4g}"
+    return shortened(str(number), 40)
 
 
-def _runs(words: Sequence[str]) -> list[Token]:
+def _runs(words: Sequence[str], most: int) -> list[Token]:
     tokens: list[Token] = []
     used = 0
     for word, run in groupby(words):
-        if len(tokens) >= MOST_TOKENS:
+        if len(tokens) >= most:
             return [*tokens, Token("", left_out=len(words) - used)]
         times = len(list(run))
         tokens += [Token(word, times=times)] if times >= _LEAST_RUN else [Token(word)] * times
