@@ -1,5 +1,6 @@
 """Looking at one sample after each stage: what has changed, and what that looks like."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -46,7 +47,7 @@ class Memory:
                 # A copy, since a stage takes another path through a file that has been decoded.
                 content = (value.uncached() if isinstance(value, ImageFile) else value).resolve()
             except DataError:
-                content = View("cannot be read", text=str(value))
+                content = View("cannot be read", text=os.path.basename(str(value)))
             self._files[name] = content, digest(content)
         return self._files[name]
 

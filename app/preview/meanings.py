@@ -10,8 +10,9 @@ from mmproc.processors.arrays import ValueProcessor
 from mmproc.processors.batch.masking import MaskTensorProcessor
 from mmproc.processors.batch.mixing import Mixer
 from mmproc.processors.detection.base import DetectionStep
+from mmproc.processors.detection.chains import DETRImageAndTargetProcessor
 from mmproc.processors.detection.steps import DetectionNormalize
-from mmproc.processors.image.adapters import unwrapped
+from mmproc.processors.image.adapters import OnImage
 from mmproc.processors.image.bridge import Chain
 from mmproc.processors.image.frcnn import FRCNNPreprocess
 from mmproc.processors.image.steps import native_name
@@ -70,14 +71,13 @@ class Meanings:
         start = self.colours.get(_source(stage, key)) if key else None
         if key and (value := before.get(_source(stage, key))) is not None and colours_of(value) == LEVELS:
             start = LEVELS  # whoever made it
-        is_known = runs_built_in_code(stage.processor)
         self.forget(stage.name, changed)
         result = "masked" if isinstance(stage.processor, MaskTensorProcessor) else key
         if result and start and (target := stage.outputs.get(result, result)):
             self.colours[target] = after(start, stage.processor)
         for own_key, boxes in _boxes_written(stage, key).items():
             if target := stage.outputs.get(own_key, own_key):
-                self.boxes[target] = replace(_renamed(boxes, stage.outputs), is_assumed=not is_known)
+                self.boxes[target] = _renamed(boxes, stage.outputs)
         if key and (masks := _targets(stage.processor).get("masks")):
             self.masks[stage.outputs.get(masks) or masks] = stage.outputs.get(key) or key
 
@@ -99,7 +99,7 @@ def _picture_key(stage: Stage, row: Mapping[str, Any]) -> str | None:
     if isinstance(processor, Chain | ValueProcessor):
         return processor.key if processor.key in ("image", "video") else None
     if isinstance(processor, DetectionStep):
-        return "img" if "img" in seen and "img" in (processor.reads or [()])[0] else "image"
+        return "img" if isinstance(processor, DETRImageAndTargetProcessor) and "img" in seen else "image"
     if isinstance(processor, Mixer):
         return str(processor.params.field or ("image" if "image" in seen else "x"))
     if isinstance(processor, MaskTensorProcessor):
@@ -108,7 +108,8 @@ def _picture_key(stage: Stage, row: Mapping[str, Any]) -> str | None:
 
 
 def _targets(processor: Any) -> Mapping[str, str]:
-    return processor.plan.targets.keys if isinstance(processor, Chain) and processor.plan.targets else {}
+    plan = getattr(processor, "plan", None)  # A subclass need not have called `__init__`.
+    return plan.targets.keys if isinstance(processor, Chain) and plan and plan.targets else {}
 
 
 def _boxes_read(stage: Stage, picture: str | None) -> dict[str, Boxes]:
@@ -133,7 +134,10 @@ def _boxes_written(stage: Stage, picture: str | None) -> dict[str, Boxes]:
 
 
 def _after(boxes: Boxes, step: Any) -> Boxes:
-    step = unwrapped(step)
+    if isinstance(step, OnImage):
+        return boxes
+    if not (native_name(step) or runs_built_in_code(step)):
+        boxes = replace(boxes, is_assumed=True)
     if isinstance(step, DetectionNormalize):
         return replace(boxes, format="cxcywh", relative=True)
     if native_name(step) == "ConvertBoundingBoxFormat":

@@ -62,13 +62,13 @@ def frames_of(value: Any, colours: Colours | None) -> Frames | None:
 
 def _planes(value: torch.Tensor | np.ndarray, is_picture: bool) -> torch.Tensor | None:
     """[frames, channels, height, width]. Unless a stage took it for a picture, it has to look much like one."""
-    if value.ndim not in (2, 3, 4) or 0 in value.shape:
+    if value.ndim not in (2, 3, 4) or 0 in value.shape or getattr(value, "layout", torch.strided) != torch.strided:
         return None
     try:
         tensor = as_tensor(value, "a picture").detach().cpu().as_subclass(torch.Tensor)
     except DataError:
         return None
-    if tensor.is_complex() or tensor.layout != torch.strided:
+    if tensor.is_complex():
         return None
     if tensor.ndim == 2:
         return tensor[None, None] if is_picture and tensor.dtype == torch.uint8 else None
