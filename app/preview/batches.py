@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from mmproc.core.chunk import Chunk
 from mmproc.core.errors import DataError
 from mmproc.core.processor import BaseProcessor
 from mmproc.core.stage import Stage
@@ -23,7 +24,7 @@ from .looking import MOST_FIELDS, Memory, Onlooker
 from .meanings import Meanings
 from .samples import Seen, Step, merged, watch
 from .text import counted, failure_text
-from .tracing import stages_of, trace
+from .tracing import number_of, stages_of, trace
 from .views import shape_of
 
 ROWS = 4
@@ -46,17 +47,24 @@ def first_batch(dataset: Any, tasks: Iterable[Task]) -> BatchStory:
         for task in tasks:
             if (chunk := fetch(dataset, task.samples, task.draws, Stats())).indices:
                 story.size, story.start = len(chunk), chunk.describe(chunk.indices[0])
-                first = next(s for s in task.samples if (s.number if isinstance(s, Streamed) else s) in chunk.indices)
-                finisher = Finisher(dataset, [], cut_padding=False)
-                follower = _Follower(_meanings_of(dataset, first), story)
-                finisher.stages = [part for stage in finisher.stages for part in (follower.before(stage), stage)]
-                follower.look(batch := finisher(chunk))
-                shapes = list(_shapes("", batch))
+                shapes = list(_shapes("", _finished(dataset, task, chunk, story)))
                 story.shapes, story.more_shapes = shapes[:MOST_FIELDS], len(shapes[MOST_FIELDS:])
                 break
     except Exception as error:
         story.fault = failure_text(error)
     return story
+
+
+def _finished(dataset: Any, task: Task, chunk: Chunk, story: BatchStory) -> Any:
+    """The batch. On the way, the story gains a step for each batch processor."""
+    finisher = Finisher(dataset, [], cut_padding=False)
+    if not finisher.stages:
+        return finisher(chunk)
+    first = next(sample for sample in task.samples if number_of(sample) == chunk.indices[0])
+    follower = _Follower(_meanings_of(dataset, first), story)
+    finisher.stages = [part for stage in finisher.stages for part in (follower.before(stage), stage)]
+    follower.look(batch := finisher(chunk))
+    return batch
 
 
 def _meanings_of(dataset: Any, sample: int | Streamed) -> Meanings:
@@ -90,15 +98,13 @@ class _Follower:
 
     def before(self, stage: Stage) -> Stage:
         def look(batch: Any) -> None:
-            self.look(batch, is_needed=True)
+            self.look(batch)
             self._last = stage
 
         return Stage(stage.name, _Look(look))
 
-    def look(self, batch: Any, is_needed: bool = False) -> None:
+    def look(self, batch: Any) -> None:
         stage = self._last
-        if stage is None and not is_needed:
-            return
         draws = {}
         for number, (onlooker, row) in enumerate(zip(self._onlookers, _first_rows(batch), strict=False)):
             changed = onlooker.at_stage(stage, row) if stage else onlooker.at_batch_row(row, self._meanings)

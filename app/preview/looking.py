@@ -68,7 +68,7 @@ class Onlooker:
         self.meanings = Meanings.of_record(self._stages, self._row)
         pictures = {key: value for key, value in self._row.items() if isinstance(value, Image.Image)}
         self.meanings.colours = dict.fromkeys(pictures, LEVELS) | self.meanings.colours
-        self._original = next((picture.convert("RGB") for picture in pictures.values()), None)
+        self._original = next(iter(pictures.values()), None)
         return changed
 
     def at_stage(self, stage: Stage, row: Mapping[str, Any]) -> list[str]:
@@ -158,7 +158,9 @@ class Onlooker:
         with suppress(KeyError, TypeError, ValueError):  # The stage reports a size that is none.
             if boxes.size and all(0 < (float(self._row[side])) < float("inf") for side in boxes.size):
                 width, height = (float(self._row[side]) for side in boxes.size)
-        picture = thumbnail(self._original) if self._original else Picture("", *shown_size(width, height))
+        picture = (
+            thumbnail(self._original.convert("RGB")) if self._original else Picture("", *shown_size(width, height))
+        )
         found.draw_on(picture, width, height)
         view.pictures.append(picture)
         view.notes.append(found.note)

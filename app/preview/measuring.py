@@ -19,10 +19,10 @@ from mmproc.datasets.loading.batching import Finisher, Loaded
 from mmproc.datasets.loading.fetching import WHOLE, fetch, is_built_in_reader
 from mmproc.datasets.loading.lengths import _unpadded, paddings_of
 from mmproc.datasets.loading.schedule import Task
-from mmproc.datasets.sources.records import Streamed
 from mmproc.processors.parallel.filters import FilterTooShortProcessor, LengthFilter, length_of
 
 from .text import failure_text
+from .tracing import number_of
 
 
 @dataclass
@@ -93,7 +93,7 @@ class Measurer:
         except Exception as error:
             return self._singly(task) if len(task.samples) > 1 else _failed(error)
         stats.kept, kept = len(chunk), set(chunk.indices)
-        measures.kept = [(each.number if isinstance(each, Streamed) else each) in kept for each in task.samples]
+        measures.kept = [number_of(sample) in kept for sample in task.samples]
         if kept:
             measures.by_field = dict(self._field_lengths(chunk))
         if kept and self._finisher:

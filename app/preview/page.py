@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import os
+import re
 from collections.abc import Iterable
 from functools import partial
 from importlib.resources import files
@@ -87,7 +88,7 @@ def _templates(data_dir: Any) -> Environment:
 
 def _within(root: str, message: str) -> str:
     """Paths are shorter without the data folder, and a page that is passed on tells less of the machine."""
-    return shortened(message.replace(root, ""), 1000)
+    return shortened(re.sub(rf"(?<![\w.-]){re.escape(root)}", "", message), 1000)
 
 
 def _as_text(value: Any) -> Any:

@@ -46,7 +46,7 @@ def frames_of(value: Any, colours: Colours | None) -> Frames | None:
     """A picture, or a few frames of a clip, as one would see them. None for any other value."""
     if isinstance(value, Image.Image):
         if value.mode not in ("F", "I", "I;16"):
-            return Frames([value.convert("RGB")], []) if all(value.size) else None
+            return Frames([value if value.mode == "RGB" else value.convert("RGB")], []) if all(value.size) else None
         value, colours = np.asarray(value, np.float32)[None], None
     if not isinstance(value, torch.Tensor | np.ndarray) or (planes := _planes(value, colours is not None)) is None:
         return None
@@ -89,10 +89,9 @@ def _levels(planes: torch.Tensor, colours: Colours) -> tuple[torch.Tensor, str]:
         colours = Colours(doubt="it is not known how the values were scaled")
     values = _undone(planes, colours)
     done = ["normalisation undone"] * colours.is_normalised + ["BGR shown as RGB"] * colours.bgr
-    finite = values[values.isfinite()]
-    outside, doubt = _share_outside(finite), colours.doubt
+    outside, doubt = _share_outside(values), colours.doubt
     if outside > (0 if doubt else 0.5):
-        low, high = finite.aminmax()
+        low, high = values[values.isfinite()].aminmax()
         values = (values - low) / (high - low)
         done.append(f"range stretched, since {doubt or 'most values lie outside 0 to 1'}")
     elif doubt:
@@ -100,7 +99,7 @@ def _levels(planes: torch.Tensor, colours: Colours) -> tuple[torch.Tensor, str]:
     elif outside >= 0.005:
         done.append(f"{outside:.0%} of the values clipped")
     note = "; ".join(done)
-    return values.nan_to_num(0).clamp(0, 1).mul(255).round().byte(), note and f"{note[0].upper()}{note[1:]}."
+    return values.nan_to_num_(0).clamp_(0, 1).mul_(255).round_().byte(), note and f"{note[0].upper()}{note[1:]}."
 
 
 def _undone(planes: torch.Tensor, colours: Colours) -> torch.Tensor:
@@ -111,7 +110,8 @@ def _undone(planes: torch.Tensor, colours: Colours) -> torch.Tensor:
 
 def _share_outside(values: torch.Tensor) -> float:
     """Of 0 to 1, which resampling may overshoot a little."""
-    return int(((values < -0.02) | (values > 1.02)).count_nonzero()) / max(values.numel(), 1)
+    array = values.float().numpy()
+    return np.count_nonzero(((array < -0.02) | (array > 1.02)) & np.isfinite(array)) / array.size
 
 
 def _suits(colours: Colours, planes: torch.Tensor) -> bool:

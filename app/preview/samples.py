@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from mmproc.core.stage import Stage
+from mmproc.datasets.loading.fetching import is_built_in_reader
 from mmproc.datasets.sources.records import Streamed
 
 from .digests import digest
 from .looking import MOST_FIELDS, Memory, Onlooker
-from .tracing import LOADING, OWN_CODE, RECORD, Moment, place_of, stages_of, trace
+from .tracing import LOADING, OWN_CODE, RECORD, Moment, can_vary, stages_of, trace
 from .views import View, view_of_marks
 
 _MOST_TEXTS = 8
@@ -59,15 +60,16 @@ class Seen(NamedTuple):
 
 
 def story_of(dataset: Any, sample: int | Streamed, draws: int) -> Story:
-    memory, stages = Memory(), stages_of(dataset)
+    memory, stages, draws = Memory(), stages_of(dataset), draws if can_vary(dataset) else 1
     by_step: dict[Stage | str, dict[int, Seen]] = {}
     for epoch in range(draws):
         for step, seen in watch(trace(dataset, sample, epoch), Onlooker(stages, memory), memory):
             by_step.setdefault(step, {})[epoch] = seen
     steps = [merged(*_heading(dataset, step), seen, draws) for step, seen in by_step.items()]
-    title = "Item" if isinstance(sample, Streamed) else f"Sample {sample:,}"
-    place = place_of(dataset, sample).removeprefix(f"sample {sample}").removeprefix(" (")
-    return Story(title, place if isinstance(sample, Streamed) else place.removesuffix(")"), steps)
+    if isinstance(sample, Streamed):
+        return Story("Sample", sample.where, steps)
+    described = dataset.reader.describe(sample) if is_built_in_reader(dataset) else ""
+    return Story(f"Sample {sample:,}", described.partition(" (")[2].removesuffix(")"), steps)
 
 
 def watch(moments: Iterable[Moment], onlooker: Onlooker, memory: Memory) -> Iterator[tuple[Stage | str, Seen]]:

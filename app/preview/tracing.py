@@ -44,10 +44,16 @@ def draws_of(dataset: Any, epoch: int = 0) -> Draws:
     return Draws(dataset.seed if isinstance(dataset, BaseDataset) else 0, epoch)
 
 
-def place_of(dataset: Any, sample: int | Streamed) -> str:
-    if isinstance(sample, Streamed):
-        return sample.where
-    return str(dataset.reader.describe(sample)) if is_built_in_reader(dataset) else f"sample {sample}"
+def number_of(sample: int | Streamed) -> int:
+    """What a chunk's `indices` have for it."""
+    return sample.number if isinstance(sample, Streamed) else sample
+
+
+def can_vary(dataset: Any) -> bool:
+    """Whether another epoch may give another sample."""
+    if not is_built_in_reader(dataset):
+        return True
+    return dataset.records.runs_user_code or not all(stage.deterministic for stage in dataset.pipeline.stages)
 
 
 def trace(dataset: Any, sample: int | Streamed, epoch: int) -> Iterator[Moment]:

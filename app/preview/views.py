@@ -98,7 +98,7 @@ def summary_of(value: Image.Image | torch.Tensor | np.ndarray) -> str:
         return summary
     finite = array[np.isfinite(array)] if array.dtype.kind == "f" else array
     if finite.size:
-        summary += f", from\u00a0{_number(finite.min().item())}\u00a0to\u00a0{_number(finite.max().item())}"
+        summary += f", from\u00a0{_number(finite.min().item())} to\u00a0{_number(finite.max().item())}"
     return summary + f", {array.size - finite.size:,} not finite" * (finite.size < array.size)
 
 
