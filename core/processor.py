@@ -165,7 +165,8 @@ def claim(processor: object, name: str) -> Any:
     return getattr(processor, name)
 
 
-_NO_HOOKS = {"deterministic", "thread_safe", "reads", "writes", "takes_files", "get_vocab_size", "count_tokens"}
+_NO_HOOKS = {"deterministic", "thread_safe", "reads", "writes", "takes_files"}
+_NO_HOOKS |= {"get_vocab_size", "count_tokens", "mark_tokens"}
 
 
 def _is_hook(name: str) -> bool:

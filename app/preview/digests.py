@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from xxhash import xxh3_64
 
+from mmproc.core.buffers import bytes_of
 from mmproc.core.structured.tree import parts_of
 
 _PLAIN = {str, int, float, bool, bytes, type(None)}
@@ -26,8 +27,7 @@ def _feed(hasher: xxh3_64, value: Any, depth: int, seen: dict[int, Any]) -> None
 
     if isinstance(value, torch.Tensor):
         say((value.dtype, value.shape))
-        flat = value.detach().to_dense().cpu().as_subclass(torch.Tensor).flatten()
-        hasher.update(flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data)
+        hasher.update(bytes_of(value.detach().to_dense().cpu().as_subclass(torch.Tensor)).data)
     elif isinstance(value, np.ndarray):
         say((value.dtype, value.shape, value.tolist() if value.dtype.hasobject else None))
         hasher.update(b"" if value.dtype.hasobject else value.tobytes())

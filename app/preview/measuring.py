@@ -17,7 +17,7 @@ from mmproc.core.stats import Stats, TokenCounts
 from mmproc.datasets.checking import token_counter, token_marker, watching
 from mmproc.datasets.loading.batching import Finisher, Loaded
 from mmproc.datasets.loading.fetching import WHOLE, fetch, is_built_in_reader
-from mmproc.datasets.loading.lengths import _unpadded, paddings_of
+from mmproc.datasets.loading.lengths import paddings_of, unpadded
 from mmproc.datasets.loading.schedule import Task
 from mmproc.processors.parallel.filters import FilterTooShortProcessor, LengthFilter, length_of
 
@@ -125,7 +125,7 @@ class Measurer:
         for padding in self._paddings:
             key = next((key for key in padding.keys if key in chunk.columns and key not in covered), None)
             values = entries(chunk.columns[key]) if key else ()
-            if key and all(map(_is_sequence, values)) and (lengths := _unpadded(chunk, padding)) is not None:
+            if key and all(map(_is_sequence, values)) and (lengths := unpadded(chunk, padding)) is not None:
                 yield key, FieldLengths("tokens", lengths, set(map(len, values)))
                 covered |= {*padding.keys}
         for key, column in chunk.columns.items():

@@ -146,7 +146,7 @@ class Ruler:
         if not chunk.indices:
             return []
         for padding in self._paddings:
-            if self._field in padding.keys and (lengths := _unpadded(chunk, padding)) is not None:
+            if self._field in padding.keys and (lengths := unpadded(chunk, padding)) is not None:
                 return lengths
         try:
             return [length_of(value) for value in entries(chunk.columns[self._field])]
@@ -156,7 +156,7 @@ class Ruler:
             ) from None
 
 
-def _unpadded(chunk: Chunk, padding: Padding) -> list[int] | None:
+def unpadded(chunk: Chunk, padding: Padding) -> list[int] | None:
     """None if the field is not what the processor declares, as with a subclass that makes a sentence vector."""
     if padding.length in chunk.columns and padding.length not in chunk.patchy:
         lengths = chunk.columns[str(padding.length)]
@@ -174,7 +174,7 @@ def _unpadded(chunk: Chunk, padding: Padding) -> list[int] | None:
 def fit_padding(chunk: Chunk, paddings: list[Padding], has_users_fields: bool) -> None:
     """Make each padded field as long as its longest sample, and never shorter than 1."""
     for padding in paddings:
-        lengths = _unpadded(chunk, padding)
+        lengths = unpadded(chunk, padding)
         if lengths is None:
             continue
         keys = [key for key in padding.keys if key in chunk.columns and key not in chunk.patchy]

@@ -1,8 +1,9 @@
 """Subwords and their ids from a Hugging Face tokenizer."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,14 @@ from ...core.errors import ConfigError, DataError, config_path
 from ...core.files import asset_places, first_existing
 from ...core.params import param
 from ...core.registry import registry
+from ...core.stats import MarkedTokens
 from ..transformer.loading import find_tokenizer, read_tokenizer
 from .alignment import Places
 from .assets import Loaded
-from .sides import Edit, Side, text_of
+from .sides import SIDES, Edit, Side, text_of
 from .subwords import SubwordTokenizer, check_ids, count_split, piece_places
+
+_UNKNOWN = ("[UNK]", "<unk>")
 
 
 @registry.register_processor("huggingface_tokenize")
@@ -38,8 +42,8 @@ class HuggingFaceTokenizeProcessor(SubwordTokenizer):
         with config_path("path" if params.path else "huggingface_model"):
             if params.path:  # A misspelt path must not be taken for a name on the Hub.
                 first_existing(asset_places(params.path, self.data_dir), folders_too=True)
-            file = find_tokenizer(params.path or params.huggingface_model, self.data_dir)
-            self._tokenizer = Loaded(_read, file, params.max_length)
+            self._file = find_tokenizer(params.path or params.huggingface_model, self.data_dir)
+            self._tokenizer = Loaded(_read, self._file, params.max_length)
         added = self._tokenizer.value.num_special_tokens_to_add(False)
         if params.max_length is not None and params.max_length <= added:
             raise ConfigError(f"leaves no room beside the {added} special tokens", "max_length")

@@ -64,3 +64,14 @@ def test_sentencepiece(tmp_path):
         [marked] = processor.mark_tokens(item)
         assert (marked.name, marked.tokens) == (name, best(item)["src"])
         assert [marked.tokens[place] for place in marked.unknown] == ["☃"]
+
+
+@pytest.mark.parametrize("limit", [3, 8, None])
+def test_a_hugging_face_tokenizer(tmp_path, limit):
+    processor, rng = make("huggingface_tokenize", path=tiny_bert(tmp_path), max_length=limit), random.Random(0)
+    for _ in range(50):
+        item = {"src": text_from(rng), "tgt": text_from(rng)}
+        for marked in processor.mark_tokens(item):
+            pieces = processor(item)[marked.name][1:-1]
+            assert [marked.tokens[place] for place in kept(marked)] == pieces
+            assert [place in marked.unknown for place in kept(marked)] == [piece == "[UNK]" for piece in pieces]
