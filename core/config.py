@@ -45,6 +45,23 @@ def load_config(path: PathLike, overrides: Iterable[str] | None = None) -> DictC
     return config
 
 
+def anchored_data_config(config: Mapping[str, Any] | DictConfig, folder: Path) -> DictConfig:
+    """Our keys of a config that was composed elsewhere: resolved, with folders relative to `folder`."""
+    config, ours = as_omegaconf(config), dict[str, Any]()
+    for keys in (("dataset_config",), *_USER_DIR_KEYS):
+        if _raw(config, keys) is not None:
+            try:
+                value = to_plain(OmegaConf.select(config, ".".join(keys), throw_on_missing=True))
+            except OmegaConfBaseException as error:
+                raise _explained(error) from None
+            ours[keys[0]] = {keys[1]: value} if keys[1:] else value
+    anchored = frozen_text(ours)
+    for keys in _folder_keys(anchored):
+        _anchor(anchored, keys, folder)
+    load_plugins(anchored)
+    return anchored
+
+
 def load_plugins(config: DictConfig) -> None:
     for keys in _USER_DIR_KEYS:
         if _raw(config, keys):

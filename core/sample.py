@@ -93,7 +93,8 @@ class SampleList(_Fields):
         super().__init__(samples, **more)
 
     def __missing__(self, key: str) -> Any:
-        if key == "valid" and vars(self):  # A loader adds the field only where some samples may not be real.
+        # A loader adds the field only where some samples may not be real.
+        if key == "valid" and (vars(self) or size_of(self) is not None):
             return torch.ones(self.get_batch_size(), dtype=torch.bool, device=self._device())
         return vars(self)[key]
 

@@ -1,6 +1,7 @@
 """`build_loader`: checking its arguments, and putting the parts together."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -10,7 +11,7 @@ from ...core.errors import ConfigError, config_path
 from ...core.processor import BaseProcessor
 from ...core.stage import Stage
 from ..base import BaseDataset
-from ..ranks import in_process_group
+from ..ranks import group_size
 from .batching import BatchMaker, Finisher
 from .fetching import innermost, stream_of
 from .loader import Loader
@@ -49,6 +50,7 @@ def build_loader(
     pin_memory: bool = False,
 ) -> Loader:
     """A loader over one of our datasets, or any torch dataset. docs/loading.md explains each argument."""
+    rebuild = partial(build_loader, **locals())
     for name, value, least in (
         ("num_workers", num_workers, 0),
         ("seed", seed, -(1 << 63)),
@@ -100,15 +102,17 @@ def build_loader(
         ],
     }
     pin = pin_memory and torch.accelerator.is_available()
-    return Loader(dataset, workers, seed, training, steps_per_epoch, pin, ranks, schedule, job, settings)
+    awaits_group = rank is None and world_size is None and ranks.world_size == 1
+    return Loader(
+        dataset, workers, seed, training, steps_per_epoch, pin, ranks, schedule, job, settings, rebuild, awaits_group
+    )
 
 
 def _check_stream_options(selection: dict[str, Any], ranks: Ranks, steps_per_epoch: int | None) -> None:
     for name, value in selection.items():
         if value is not None:
             raise ConfigError("needs a dataset with indices, and this one is a stream", name)
-    spans_group = in_process_group() and torch.distributed.get_world_size() == ranks.world_size
-    if ranks.world_size > 1 and steps_per_epoch is None and not spans_group:
+    if ranks.world_size not in (1, group_size()) and steps_per_epoch is None:
         raise ConfigError(
             "A stream on several ranks needs `steps_per_epoch`, or a torch.distributed process group of all the "
             "ranks, so that they can agree on where the epoch ends."

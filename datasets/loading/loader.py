@@ -2,22 +2,24 @@
 
 import operator
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from ...core.errors import DataError
+from ...core.errors import ConfigError, DataError
 from ...core.randomness import Draws
 from ...core.stats import Stats
 from ..base import BaseDataset
 from ..entry import Entry
+from ..ranks import group_size
 from ..reading import report_faults
 from . import state
 from .batching import Loaded
@@ -43,11 +45,27 @@ class Loader:
     _schedule: IndexSchedule | StreamSchedule
     _job: Any
     _settings: dict[str, Any]
+    _rebuild: Callable[..., "Loader"]
+    _awaits_group: bool
+    batch_sampler = None  # Lightning reads this of whatever has a `sampler`.
 
     def __post_init__(self) -> None:
         self._progress = state.Progress()
-        self._begun = False
+        self._begun = self._resumed = self._announced = False
         self._loops = self._given = 0
+        self.valid_count: int | None = None
+        """How many samples of the latest batch count, if it is a filler or `pad_last` is set. They come first."""
+
+    def with_options(self, **options: Any) -> "Loader":
+        """A new loader, with these of `build_loader`'s arguments changed."""
+        return self._rebuild(**options)
+
+    def _join_group(self) -> None:
+        """Frameworks start the process group after the loader was built. Every rank would then get all the data."""
+        if self._awaits_group and group_size() > 1:
+            epoch, loops = self.epoch, self._loops
+            self.close()
+            vars(self).update(vars(self._rebuild()), _progress=state.Progress(epoch), _loops=loops + 1)
 
     @cached_property
     def _running(self) -> Workers:
@@ -69,11 +87,33 @@ class Loader:
 
     @property
     def rank(self) -> int:
+        self._join_group()
         return self._ranks.rank
 
     @property
     def world_size(self) -> int:
+        self._join_group()
         return self._ranks.world_size
+
+    @property
+    def has_length(self) -> bool:
+        return self.steps_per_epoch is not None or isinstance(self._schedule, IndexSchedule)
+
+    @property
+    def sampler(self) -> SimpleNamespace:
+        """Lightning, and loops that were written for torch's DataLoader, call `loader.sampler.set_epoch`."""
+        return SimpleNamespace(set_epoch=self._announce_epoch)
+
+    def _announce_epoch(self, epoch: int) -> None:
+        """Of a loader with no length, Lightning holds a batch in advance, and fetches the first before this call."""
+        if self.has_length or not (self.training and self._begun):
+            self.set_epoch(epoch)
+        elif not self._announced and (epoch or self._resumed):
+            raise ConfigError(
+                "the trainer fetches ahead in a stream, so this loader cannot resume where training stopped. Use "
+                "mmproc.frameworks.lightning.DataModule, or give the loader `steps_per_epoch`."
+            )
+        self._announced = True
 
     @property
     def epoch(self) -> int:
@@ -92,6 +132,7 @@ class Loader:
 
     def __len__(self) -> int:
         """The steps that are planned. On a single rank, a batch that is wholly dropped is left out."""
+        self._join_group()
         if self.steps_per_epoch is not None:
             return self.steps_per_epoch
         if isinstance(self._schedule, StreamSchedule):
@@ -99,6 +140,7 @@ class Loader:
         return self._schedule.steps(Draws(self.seed, self.epoch))
 
     def __iter__(self) -> Iterator[Any]:
+        self._join_group()
         if self._begun or self._progress.finished:
             # One rank may have looked at a batch alone, and must not get an epoch ahead of the others by that.
             was_a_look = self.world_size > 1 and self._given <= 1 and not self._progress.finished
@@ -127,6 +169,8 @@ class Loader:
             if not self._takes_step(progress.step, has_own=loaded is not None):
                 break
             batch, stats = loaded or Loaded(None, Stats())
+            is_masked = self._settings["pad_last"] if batch is not None else not self.training
+            self.valid_count = stats.kept if is_masked else None
             if batch is None and needs_every_step:
                 batch = self._spare_batch(spares, progress)
             progress.step += 1
@@ -190,13 +234,14 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch given out. Plain values: it goes into any checkpoint, or into JSON."""
+        self._join_group()
         return state.save(self._progress, self.rank, self._traits(self._progress.epoch))
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """The next loop gives the rest of the saved epoch. The number and kind of workers may differ."""
         progress, traits = state.read(saved, self.rank)
         state.require_same(traits, self._traits(progress.epoch))
-        self._progress, self._begun = progress, False
+        self._progress, self._begun, self._resumed = progress, False, True
         self._loops += 1
 
     @cached_property

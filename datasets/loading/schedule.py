@@ -1,5 +1,6 @@
 """The tasks of an epoch, for one rank, on indexed data."""
 
+import inspect
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -11,7 +12,7 @@ from xxhash import xxh3_64_hexdigest
 
 from ...core.errors import ConfigError
 from ...core.randomness import Draws, borrowed_globals, seed_globals
-from ..ranks import in_process_group
+from ..ranks import group_size, in_process_group
 from ..reading import REPEAT
 from .fetching import is_built_in_reader
 from .lengths import measure
@@ -36,7 +37,7 @@ class Ranks(NamedTuple):
         require_count("rank", rank, 0)
         require_count("world_size", world_size, 1)
         if world_size is None:
-            world_size = torch.distributed.get_world_size() if in_process_group() else 1
+            world_size = group_size()
         if rank is None and world_size > 1 and not in_process_group():
             raise ConfigError("is needed with `world_size`, since torch.distributed is not initialised", "rank")
         if rank is None:
@@ -80,6 +81,9 @@ class IndexSchedule:
         lengths = measure(self._dataset, self._grouping.bucket_by)
         self._grouping.check_lengths(lengths, self._describe)
         return lengths
+
+    def split_among(self, ranks: Ranks) -> None:
+        self._ranks, self._last = ranks, None
 
     def _describe(self, index: int) -> str:
         return self._dataset.reader.describe(index) if is_built_in_reader(self._dataset) else f"sample {index}"
@@ -172,17 +176,33 @@ class BatchSampler:
     ) -> None:
         grouping = Grouping.given(batch_size, shuffle, drop_last, bucket_by, bucket_edges, max_tokens)
         self.ranks = Ranks.given(rank, world_size)
+        self._awaits_group = rank is None and world_size is None and self.ranks.world_size == 1
         self._schedule = IndexSchedule(dataset, grouping, self.ranks, num_samples=num_samples, weights=weights)
         self._draws = Draws(seed)
+        # Accelerate reads these. It would lose a short batch in the middle of an epoch if it were told a size.
+        self.batch_size, self.drop_last = None if bucket_by else grouping.batch_size, drop_last
 
     def set_epoch(self, epoch: int) -> None:
         self._draws = self._draws._replace(epoch=epoch)
 
     def __len__(self) -> int:
-        return self._schedule.steps(self._draws)
+        return len(self._plan())
+
+    def _plan(self) -> Batches:
+        if self._awaits_group and group_size() > 1:
+            self.ranks, self._awaits_group = Ranks.given(None, None), False
+            self._schedule.split_among(self.ranks)
+        return self._schedule.plan(self._draws)
 
     def __iter__(self) -> Iterator[list[int]]:
-        batches = self._schedule.plan(self._draws)
+        batches = self._plan()
+        # Accelerate's wrapper tells a sampler nothing, so only the call stack shows it.
+        caller: Any = inspect.currentframe()
+        if self.ranks.world_size > 1 and caller.f_back.f_code.co_qualname.startswith("BatchSamplerShard."):
+            raise ConfigError(
+                "this BatchSampler splits the data among the ranks, and Accelerate would split each share again. Give "
+                "it world_size=1, or prepare the result of build_loader with mmproc.frameworks.accelerate.Accelerator."
+            )
         self.set_epoch(self._draws.epoch + 1)
         for batch in batches:
             yield [index % REPEAT for index in batch]

@@ -1,0 +1,198 @@
+"""Hugging Face Accelerate: an Accelerator that prepares our loaders as it does torch's."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mmproc.core.errors import ConfigError, DataError
+from mmproc.core.extras import import_extra
+from mmproc.core.files import PathLike
+from mmproc.core.stats import Stats
+from mmproc.core.structured.splitting import size_of
+from mmproc.core.structured.tree import moved, rebuilt, walk
+from mmproc.datasets import Loader
+from mmproc.frameworks.loaders import Step, steps_of
+
+import_extra("accelerate", "accelerate", "mmproc.frameworks.accelerate")
+
+import accelerate  # noqa: E402
+from accelerate.data_loader import DataLoaderStateMixin  # noqa: E402
+from accelerate.utils import gather_object  # noqa: E402
+
+
+class Accelerator(accelerate.Accelerator):
+    """Accelerate's own, but for what it does with the result of `build_loader`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._prepared: dict[Loader, PreparedLoader] = {}
+        self.register_save_state_pre_hook(self._save_positions)
+        self.register_load_state_pre_hook(self._load_positions)
+
+    def prepare(self, *args: Any, device_placement: list[bool | None] | None = None) -> Any:
+        placements = dict(enumerate(device_placement or ()))
+        ready = [
+            self.prepare_data_loader(each, placements.get(i)) if isinstance(each, Loader) else each
+            for i, each in enumerate(args)
+        ]
+        return super().prepare(*ready, device_placement=device_placement)
+
+    def prepare_data_loader(
+        self, data_loader: Any, device_placement: bool | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not isinstance(data_loader, Loader):
+            return super().prepare_data_loader(data_loader, device_placement, *args, **kwargs)
+        if data_loader not in self._prepared:
+            self._prepared[data_loader] = PreparedLoader(data_loader, self, device_placement)
+        return self._prepared[data_loader]
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        if isinstance(loader := self.gradient_state.active_dataloader, PreparedLoader):
+            return loader.gather(input_data, use_gather_object)
+        return super().gather_for_metrics(input_data, use_gather_object)
+
+    def free_memory(self, *objects: Any) -> Any:
+        self._prepared = {}
+        return super().free_memory(*objects)
+
+    def _training_loaders(self) -> Iterator[tuple[int, "PreparedLoader"]]:
+        return enumerate(prepared for loader, prepared in self._prepared.items() if loader.training)
+
+    def _save_positions(self, models: Any, weights: Any, folder: PathLike) -> None:
+        for number, loader in self._training_loaders():
+            loader.save_position(folder, number)
+
+    def _load_positions(self, models: Any, folder: PathLike) -> None:
+        for number, loader in self._training_loaders():
+            loader.load_position(folder, number)
+
+
+class PreparedLoader(DataLoaderStateMixin):
+    """Moves each batch to the device, and tells Accelerate which is the last. The loader has split the data."""
+
+    _is_accelerate_prepared = True
+
+    def __init__(self, loader: Loader, accelerator: Any, device_placement: bool | None = None) -> None:
+        _check_split(loader, accelerator)
+        self.loader, self.dataset, self.batch_size = loader, loader.dataset, loader.batch_size
+        self._accelerator, self.gradient_state = accelerator, accelerator.gradient_state
+        self._moves = accelerator.device_placement if device_placement is None else device_placement
+        self._step: Step | None = None
+        self._looked_at: int | None = None
+
+    @property
+    def epoch(self) -> int:
+        return self.loader.epoch
+
+    @property
+    def stats(self) -> Stats:
+        return self.loader.stats
+
+    @property
+    def sampler(self) -> Any:
+        """What `skip_first_batches` asks for first."""
+        raise AttributeError("an mmproc loader needs no skip_first_batches: load_state puts it where it was saved")
+
+    def set_epoch(self, epoch: int) -> None:
+        self.loader.set_epoch(epoch)
+        self._step = self._looked_at = None
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._looked_at is not None:  # As the bare loader does, which cannot tell since it is a batch ahead.
+            self.set_epoch(self._looked_at)
+        self.begin()
+        try:
+            for number, step in enumerate(steps_of(self.loader)):
+                self._step, self.end_of_dataloader = step, step.is_last
+                may_be_a_look = not number and not step.is_last and self.loader.world_size > 1
+                self._looked_at = step.state["epoch"] if may_be_a_look and step.state else None
+                yield (
+                    moved(step.batch, self._accelerator.device, self._accelerator.non_blocking)
+                    if self._moves
+                    else step.batch
+                )
+        finally:
+            self.end()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._step.state if self._step and self._step.state else self.loader.state_dict()
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self.loader.load_state_dict(saved)
+        self._step = self._looked_at = None
+
+    def save_position(self, folder: PathLike, number: int = 0) -> None:
+        """A file for each rank, with no call among them, since only one may be saving."""
+        torch.save(self.state_dict(), _position_file(folder, number, self.loader.rank))
+
+    def load_position(
+        self, folder: PathLike, number: int = 0, advice: str = "Load it before preparing the loader."
+    ) -> None:
+        for rank in (self.loader.rank, 0):
+            if (file := _position_file(folder, number, rank)).exists():
+                return self.load_state_dict(torch.load(file, weights_only=True))
+        raise ConfigError(f"the checkpoint has no position for the loader: {file} is missing. {advice}")
+
+    def gather(self, data: Any, use_gather_object: bool = False) -> Any:
+        """All ranks' values for the samples that count. The ranks' batches may differ in size."""
+        if isinstance(data, torch.Tensor) and not use_gather_object:
+            return self._gather_rows(data)
+        if isinstance(data, Mapping):
+            return rebuilt(data, {key: self.gather(part, use_gather_object) for key, part in data.items()})
+        if not use_gather_object and self._has_parts(data):
+            return rebuilt(data, {i: self.gather(part) for i, part in enumerate(data)})
+        return gather_object(self._counted(data))
+
+    @staticmethod
+    def _has_parts(data: Any) -> bool:
+        """A list of tensors, or a tuple of lists, is several results. Any other list has an entry per sample."""
+        if isinstance(data, tuple) and all(isinstance(part, list) for part in data):
+            return True
+        return isinstance(data, tuple | list) and any(isinstance(value, torch.Tensor) for value in walk(data))
+
+    def _gather_rows(self, tensor: torch.Tensor) -> torch.Tensor:
+        accelerator = self._accelerator
+        is_filler = self._step is not None and self._step.valid_count == 0
+        own = self._counted(tensor) if tensor.ndim else tensor[None][: not is_filler]
+        if accelerator.num_processes == 1:
+            return own if tensor.ndim else tensor
+        sizes = accelerator.gather(torch.tensor([len(own)], device=own.device)).tolist()
+        padded = own.new_zeros((max(*sizes, 1), *own.shape[1:]))
+        padded[: len(own)] = own.detach()
+        shares = accelerator.gather(padded).chunk(len(sizes))
+        return torch.cat([share[:size] for share, size in zip(shares, sizes, strict=True)])
+
+    def _counted(self, values: Any) -> Any:
+        """Without the rows of a filler or of padding, or those of a loss that was repeated `batch_size` times."""
+        if self._step is None:
+            return values
+        rows, valid_count = size_of(self._step.batch), self._step.valid_count
+        if len(values) in (rows, self.batch_size) or valid_count == 0:
+            return values[: rows if valid_count is None else valid_count]
+        if valid_count not in (None, rows, len(values)):
+            raise DataError(
+                f"cannot tell which of these {len(values)} rows belong to the {valid_count} valid samples of a padded "
+                f"batch of {rows}. Gather one row for each sample."
+            )
+        return values
+
+
+def _check_split(loader: Loader, accelerator: Any) -> None:
+    if accelerator.split_batches:
+        raise ConfigError("cannot go with an mmproc loader, whose `batch_size` is that of each rank", "split_batches")
+    if accelerator.parallelism_config and accelerator.parallelism_config.non_data_parallel_size > 1:
+        raise ConfigError("an mmproc loader can be prepared only for data parallelism", "parallelism_config")
+    if (loader.rank, loader.world_size) != (accelerator.process_index, accelerator.num_processes):
+        raise ConfigError(
+            f"the loader is rank {loader.rank} of {loader.world_size}, but this is process {accelerator.process_index} "
+            f"of {accelerator.num_processes}, so samples would be repeated or lost. Leave out `rank` and `world_size`."
+        )
+
+
+def _position_file(folder: PathLike, number: int, rank: int) -> Path:
+    return Path(folder, f"mmproc_loader_{number}_rank_{rank}.pt")

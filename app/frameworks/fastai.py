@@ -1,0 +1,122 @@
+"""fastai: our loaders as the `DataLoaders` of a `Learner`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from mmproc.core.errors import ConfigError, DataError
+from mmproc.core.extras import import_extra
+from mmproc.core.processor import missing_key
+from mmproc.core.structured.tree import moved
+from mmproc.datasets import Loader
+from mmproc.frameworks.loaders import IN_ORDER
+
+import_extra("fastai", "fastai", "mmproc.frameworks.fastai")
+
+from fastai.data.core import DataLoaders as FastaiDataLoaders  # noqa: E402
+from fastai.torch_core import default_device  # noqa: E402
+
+Names = str | Sequence[str]
+_FASTAI_BATCH_SIZE = 64
+
+
+class DataLoaders(FastaiDataLoaders):
+    """The training and validation loaders. `x` names the model's arguments, and `y` those of the loss.
+
+    Without them, batches must be tuples already, of which the first `n_inp` parts are `x`: by default, all but one.
+    """
+
+    def __init__(
+        self,
+        *loaders: Loader,
+        x: Names = (),
+        y: Names = (),
+        n_inp: int | None = None,
+        path: Any = ".",
+        device: Any = None,
+    ) -> None:
+        x, y = ([names] if isinstance(names, str) else list(names) for names in (x, y))
+        if (y and not x) or (x and n_inp is not None):
+            raise ConfigError("give `x` and `y` for batches with named fields, or only `n_inp` for tuples")
+        if not loaders or not all(isinstance(loader, Loader) for loader in loaders):
+            raise ConfigError("DataLoaders takes results of build_loader: for training, and then for validation")
+        parts: list[Any] = [_Batches(loader, x, y) for loader in loaders]
+        if len(parts) == 1:  # A Learner validates after each epoch, whether or not there is data for it.
+            parts.append(_NoBatches(loaders[0], x, y))
+        super().__init__(*parts, path=path, device=default_device() if device is None else device)
+        if x or n_inp is not None:
+            self.n_inp = len(x) or n_inp
+
+    def test_dl(self, dataset: Any, with_labels: bool = False, **options: Any) -> "_Batches":
+        """For `get_preds(dl=...)`: another dataset, in its own order."""
+        if not hasattr(dataset, "dataset_type"):
+            raise ConfigError("test_dl takes a dataset from build_dataset. Raw samples can be its `source`.")
+        batches: _Batches = self.loaders[-1].new(dataset=dataset, **options)
+        batches.y = batches.y if with_labels else []
+        return batches
+
+    def new_empty(self) -> Self:
+        raise ConfigError("Learner.export cannot hold mmproc's processors. Save the weights with Learner.save.")
+
+
+class _Batches:
+    """What a Learner asks of a DataLoader."""
+
+    def __init__(self, loader: Loader, x: list[str], y: list[str], device: Any = "cpu") -> None:
+        if not loader.has_length:
+            raise ConfigError("fastai needs the length of an epoch, so a stream's loader needs `steps_per_epoch`")
+        if loader.world_size > 1:
+            raise ConfigError("fastai's distributed training takes only its own loaders, and this one is split by rank")
+        self.loader, self.dataset, self.bs = loader, loader.dataset, loader.batch_size
+        self.x, self.y, self.device = x, y, device
+        if x:
+            self.n_inp = len(x)
+
+    def to(self, device: Any) -> Self:
+        self.device = device
+        return self
+
+    def new(self, **options: Any) -> "_Batches":
+        """For `get_preds`, whose results must be in the dataset's order."""
+        size = {"batch_size": options.pop("bs", self.bs or _FASTAI_BATCH_SIZE)}
+        loader = self.loader.with_options(**IN_ORDER | size | {"training": False, "pad_last": False} | options)
+        return _Batches(loader, self.x, self.y, self.device)
+
+    def one_batch(self) -> tuple[Any, ...]:
+        return next(iter(_Batches(self.loader.with_options(num_workers=0), self.x, self.y, self.device)))
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        for batch in self.loader:
+            if self.loader.valid_count == 0:  # A filler, which fastai would count.
+                continue
+            if self.loader.valid_count is not None:
+                raise ConfigError("fastai would count the repeated samples", "pad_last")
+            yield moved(self._as_tuple(batch), self.device, non_blocking=True)
+
+    def _as_tuple(self, batch: Any) -> tuple[Any, ...]:
+        if not self.x and isinstance(batch, tuple):
+            return batch
+        if not self.x or not isinstance(batch, Mapping):
+            raise DataError(
+                f"got a {type(batch).__name__} as a batch. Give DataLoaders `x` and `y` for named fields, and neither "
+                "for tuples."
+            )
+        try:
+            return tuple(batch[name] for name in self.x + self.y)
+        except KeyError as error:
+            raise missing_key(error.args, batch) from None
+
+
+class _NoBatches(_Batches):
+    def __len__(self) -> int:
+        return 0
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        return iter(())
+
+    def new(self, **options: Any) -> _Batches:
+        if "dataset" not in options:
+            raise ConfigError("these DataLoaders have no loader for validation")
+        return super().new(**options)

@@ -1,0 +1,214 @@
+"""PyTorch Lightning: a DataModule from a config, whose checkpoints resume in the middle of an epoch."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed
+
+from mmproc.core.config import load_config
+from mmproc.core.errors import ConfigError
+from mmproc.core.extras import import_extra
+from mmproc.core.sample import SampleList, label_batch
+from mmproc.core.structured.splitting import size_of
+from mmproc.datasets import BaseDataset, Loader, build_dataset, build_loader
+from mmproc.datasets.entry import find_entry, with_split_overrides
+from mmproc.datasets.ranks import group_size
+from mmproc.frameworks.loaders import EACH_ONCE, IN_ORDER, checked_options, steps_of, with_fixed_length
+
+import_extra("lightning", "lightning", "mmproc.frameworks.lightning")
+
+from lightning.pytorch import Callback, LightningDataModule  # noqa: E402
+
+_USUAL_SPLITS = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation", "dev"),
+    "test": ("test",),
+    "predict": ("predict", "test"),
+}
+
+
+class DataModule(LightningDataModule):
+    """The loaders for one dataset of a config.
+
+    Args:
+        config: A YAML file, the name of a shipped config, or a loaded config.
+        name: The dataset, if the config has several.
+        overrides: For a file: `key.path=value`.
+        batch_size: Samples per batch, on each rank.
+        num_workers: Threads or processes, on each rank.
+        train: Arguments of `build_loader` for training alone, and `split` for a split of an unusual name.
+        val: The same for validation.
+        test: The same for testing.
+        predict: The same for prediction.
+        options: Arguments of `build_loader` for all. Those that sample or leave out data apply to training only.
+    """
+
+    def __init__(
+        self,
+        config: Any,
+        name: str | None = None,
+        *,
+        overrides: list[str] | None = None,
+        batch_size: int | None = None,
+        num_workers: int = 0,
+        train: dict[str, Any] | None = None,
+        val: dict[str, Any] | None = None,
+        test: dict[str, Any] | None = None,
+        predict: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        is_file = isinstance(config, str | os.PathLike)
+        if overrides and not is_file:
+            raise ConfigError("need the config's path. Pass them to load_config otherwise.", "overrides")
+        self.config = load_config(config, overrides) if is_file else config
+        self.name, entry = find_entry(self.config, name)
+        self.batch_size, self.num_workers = batch_size, num_workers
+        self._shared = checked_options(options)
+        given = {"train": train, "val": val, "test": test, "predict": predict}
+        self._own = {stage: checked_options(own, stage, also=("split",)) for stage, own in given.items()}
+        self.splits = {stage: own.pop("split", None) or _usual_split(entry, stage) for stage, own in self._own.items()}
+        self._datasets: dict[str, Any] = {}
+
+    def dataset(self, stage: str = "train") -> Any:
+        """The dataset for `train`, `val`, `test` or `predict`, or of any other split. It is built once."""
+        split = self.splits.get(stage, stage)
+        if split is None:
+            raise ConfigError(self._no_split(stage))
+        if split not in self._datasets:
+            self._datasets[split] = build_dataset(self.config, self.name, split)
+        return self._datasets[split]
+
+    def _no_split(self, stage: str) -> str:
+        return (
+            f"the dataset {self.name!r} has no split named {' or '.join(_USUAL_SPLITS[stage])}. "
+            f"Name another with DataModule(..., {stage}={{'split': ...}})."
+        )
+
+    def setup(self, stage: str) -> None:
+        if self.trainer and not any(isinstance(each, BatchFacts) for each in self.trainer.callbacks):
+            self.trainer.callbacks.insert(0, BatchFacts())
+
+    def _loader(self, stage: str) -> Loader:
+        options = {"batch_size": self.batch_size, "num_workers": self.num_workers, "shuffle": True} | self._shared
+        if stage != "train":
+            options |= (IN_ORDER if stage == "predict" else EACH_ONCE) | {"steps_per_epoch": None}
+        # Under model parallelism, these are not the process group's.
+        if self.trainer and (ranks := self.trainer.distributed_sampler_kwargs):
+            options = {"rank": ranks["rank"], "world_size": ranks["num_replicas"]} | options
+        return build_loader(self.dataset(stage), **options | {"training": stage == "train"} | self._own[stage])
+
+    def train_dataloader(self) -> Any:
+        loader = self._loader("train")
+        is_fitting = self.trainer and self.trainer.state.fn == "fit" and not self.trainer.state.finished
+        return _TrainingLoader(with_fixed_length(loader), self.trainer) if is_fitting else loader
+
+    def val_dataloader(self) -> Any:
+        if self.splits["val"] is None and self.trainer and self.trainer.state.fn == "fit":
+            warnings.warn(f"Training without validation: {self._no_split('val')}", stacklevel=2)
+            return []
+        return self._loader("val")
+
+    def test_dataloader(self) -> Loader:
+        return self._loader("test")
+
+    def predict_dataloader(self) -> Loader:
+        return self._loader("predict")
+
+
+def _usual_split(entry: Any, stage: str) -> str | None:
+    """One file for all splits is training data, and is never taken for validation."""
+    for split in _USUAL_SPLITS[stage]:
+        merged = with_split_overrides(entry, split)
+        own = (entry.get("splits") or {}).get(split)
+        key = "annotations" if merged.get("annotations") else "images"
+        files = merged.get(key)
+        if (isinstance(files, dict) and files.get(split)) or (own is not None and (key in own or not files)):
+            return split
+    return "train" if stage == "train" else None
+
+
+class BatchFacts(Callback):
+    """Tells `self.log` how many samples of a batch count, where Lightning would guess from the first tensor."""
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        _tell(trainer, batch, trainer.train_dataloader)
+
+    def on_validation_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *args: Any, **kwargs: Any) -> None:
+        _tell(trainer, batch, trainer.val_dataloaders)
+
+    def on_test_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *args: Any, **kwargs: Any) -> None:
+        _tell(trainer, batch, trainer.test_dataloaders)
+
+    def on_predict_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *args: Any, **kwargs: Any) -> None:
+        _tell(trainer, batch, trainer.predict_dataloaders)
+
+
+def _tell(trainer: Any, batch: Any, loader: Any) -> None:
+    is_ours = isinstance(batch, SampleList)
+    if trainer._results is not None and (is_ours or isinstance(loader, Loader | _TrainingLoader)):
+        trainer._results.batch_size = int(batch.valid.sum()) if is_ours and "valid" in batch else size_of(batch)
+    # A change of precision rebuilds the batch from its fields alone.
+    if is_ours and not vars(batch) and isinstance(dataset := getattr(loader, "dataset", None), BaseDataset):
+        label_batch(batch, dataset.dataset_name, dataset.dataset_type)
+
+
+class _TrainingLoader:
+    """Follows the trainer's epoch, and saves the position after the last batch that was trained on."""
+
+    def __init__(self, loader: Loader, trainer: Any) -> None:
+        self.loader, self.dataset, self._trainer = loader, loader.dataset, trainer
+        self._progress = trainer.fit_loop.epoch_loop.batch_progress
+        self._states: dict[int, Any] = {}
+        """By the number of batches in this epoch. Lightning fetches ahead if the loader has no length."""
+
+    @property
+    def stats(self) -> Any:
+        return self.loader.stats
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        done = self._progress.current.processed if self._trainer.fit_loop.restarting and self._states else 0
+        if done and (self._states[done]["finished"] or done >= self._trainer.num_training_batches):
+            return
+        # Not `current_epoch`, which is one behind when a resumed trainer first fetches ahead.
+        self.loader.set_epoch(self._trainer.fit_loop.epoch_progress.current.processed)
+        self._states = {done: self.loader.state_dict()}
+        for number, step in enumerate(steps_of(self.loader), done + 1):
+            self._states[number] = step.state
+            self._states.pop(number - 3, None)
+            yield step.batch
+
+    def state_dict(self) -> dict[str, Any]:
+        """Only rank 0 writes the checkpoint, so it gets the others' states."""
+        own = self._states.get(self._progress.current.processed) or self.loader.state_dict()
+        states = [own] * group_size()
+        if len(states) > 1:
+            torch.distributed.all_gather_object(states, own)
+        return {"ranks": states}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        if not (done := self._progress.current.processed):
+            return
+        states = saved.get("ranks", [saved])  # The run may have begun with a bare loader.
+        state = states[self._trainer.global_rank % len(states)]
+        self.loader.load_state_dict(state)
+        self._states = {done: state}
+        self._reopen_epoch(state["epoch"])
+
+    def _reopen_epoch(self, epoch: int) -> None:
+        """Lightning resumes exactly only between two batches of an open epoch, so make its counters say that.
+
+        After an epoch's last batch it would carry the batch count into the next epoch of a stream, and with
+        `max_steps` it would count the saved epoch twice.
+        """
+        if self._progress.is_last_batch and self._progress.total.completed < self._progress.total.processed:
+            self._progress.increment_completed()
+        epochs = self._trainer.fit_loop.epoch_progress
+        for counts in (epochs.current, epochs.total):
+            counts.ready = counts.started = epoch + 1
+            counts.processed = counts.completed = epoch

@@ -1,0 +1,150 @@
+"""The Hugging Face Trainer, reading our datasets through our loader."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from mmproc.core.errors import ConfigError, DataError
+from mmproc.core.extras import import_extra
+from mmproc.datasets import Collator, Loader, build_loader
+from mmproc.datasets.loading.fetching import innermost
+from mmproc.datasets.members import members_of
+from mmproc.frameworks.loaders import IN_ORDER, checked_options, with_fixed_length
+
+import_extra("transformers", "trainer", "mmproc.frameworks.trainer")
+import_extra("accelerate", "trainer", "mmproc.frameworks.trainer")
+
+import transformers  # noqa: E402
+
+from mmproc.frameworks.accelerate import PreparedLoader  # noqa: E402
+
+_FROM_ARGUMENTS = {"batch_size": "per_device_train_batch_size", "rank": "the launcher", "world_size": "the launcher"}
+
+
+class Trainer(transformers.Trainer):
+    """Takes `loader_options`, more arguments for `build_loader`. Datasets that are not ours are loaded as usual."""
+
+    def __init__(self, *args: Any, loader_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.loader_options = checked_options(loader_options, "loader_options")
+        for name in _FROM_ARGUMENTS.keys() & self.loader_options.keys():
+            raise ConfigError(f"is set by {_FROM_ARGUMENTS[name]}", "loader_options", name)
+        collator = args[2] if len(args) > 2 else kwargs.get("data_collator")
+        self._has_own_collator = not isinstance(collator, Collator | None)
+        self._training_loader: _ModelInputs | None = None
+        self._stream_loaders: dict[tuple[int, int], Loader] = {}
+        """Kept between evaluations, since each has a process group that is never freed."""
+
+    def get_train_dataloader(self) -> Any:
+        if not _is_ours(self.train_dataset):
+            return super().get_train_dataloader()
+        args = self.args
+        if args.train_sampling_strategy not in ("random", "sequential"):
+            raise ConfigError("group by length with loader_options={'bucket_by': ...}", "train_sampling_strategy")
+        options = {
+            "batch_size": self._train_batch_size,
+            "shuffle": args.train_sampling_strategy == "random",
+            "drop_last": args.dataloader_drop_last,
+            "seed": args.seed if args.data_seed is None else args.data_seed,
+        }
+        loader = self._loader(self.train_dataset, options | self.loader_options | {"training": True})
+        return _ModelInputs(with_fixed_length(loader), self)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        dataset = self.eval_dataset[dataset] if isinstance(dataset, str) else dataset
+        return self._in_order(dataset) if _is_ours(dataset) else super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if not _is_ours(test_dataset):
+            return super().get_test_dataloader(test_dataset)
+        inputs = self._in_order(test_dataset)
+        if inputs.loader.world_size > 1 and not inputs.loader.has_length:
+            raise ConfigError("several processes cannot predict a stream in its order. Use one, or an indexed dataset.")
+        return inputs
+
+    def _in_order(self, dataset: Any) -> "_ModelInputs":
+        fixed = {"batch_size": self.args.eval_batch_size, "training": False, "steps_per_epoch": None, "pad_last": False}
+        key = id(dataset), self.args.eval_batch_size
+        loader = (
+            self._stream_loaders[key]
+            if key in self._stream_loaders
+            else self._loader(dataset, self.loader_options | IN_ORDER | fixed)
+        )
+        if loader.world_size > 1 and not loader.has_length:
+            self._stream_loaders[key] = loader
+            loader.set_epoch(0)
+        return _ModelInputs(loader, self)
+
+    def _loader(self, dataset: Any, options: dict[str, Any]) -> Loader:
+        if self._has_own_collator:
+            raise ConfigError("would not be used. Put its work under `collate` or `batch_processors`.", "data_collator")
+        if self.get_tp_size() > 1:
+            raise ConfigError("an mmproc loader gives each process other samples, which tensor parallelism cannot take")
+        workers = {
+            "num_workers": self.args.dataloader_num_workers,
+            "prefetch_factor": self.args.dataloader_prefetch_factor or 2,
+            "multiprocessing_context": self.args.dataloader_multiprocessing_context,
+            "pin_memory": self.args.dataloader_pin_memory,
+        }
+        return build_loader(dataset, **workers | options)
+
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
+        self._training_loader = train_dataloader if isinstance(train_dataloader, _ModelInputs) else None
+        if self._training_loader is not None and resume_from_checkpoint and not self.args.ignore_data_skip:
+            advice = "Set ignore_data_skip to start its epoch again."
+            self._training_loader.load_position(resume_from_checkpoint, advice=advice)
+        return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if isinstance(dataloader, _ModelInputs):
+            return dataloader
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """The one step of a checkpoint that every process takes."""
+        super()._save_rng_state(output_dir)
+        if self._training_loader is not None:
+            self._training_loader.save_position(Path(output_dir))
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(dataloader, _ModelInputs):
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        self.gather_function = partial(dataloader.gather, use_gather_object=self.args.eval_use_gather_object)
+        # Each rank's loss is weighted by its samples, so it must be the mean of its own batch.
+        averaged, self.args.average_tokens_across_devices = self.args.average_tokens_across_devices, False
+        try:
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        finally:
+            self.args.average_tokens_across_devices = averaged
+            dataloader.loader.close()
+
+
+def _is_ours(dataset: Any) -> bool:
+    return members_of(next(innermost(dataset))) is not None
+
+
+class _ModelInputs(PreparedLoader):
+    """Batches as the keyword arguments of the model."""
+
+    def __init__(self, loader: Loader, trainer: Trainer) -> None:
+        super().__init__(loader, trainer.accelerator, device_placement=True)
+        trainer._set_signature_columns_if_needed()
+        self._named, self._keeps_all = set(trainer._signature_columns), not trainer.args.remove_unused_columns
+
+    def set_epoch(self, epoch: int) -> None:
+        if self.loader.has_length:  # Of a stream, a resumed Trainer counts the epochs from 0 again.
+            super().set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for batch in super().__iter__():
+            if not isinstance(batch, Mapping):
+                raise DataError(f"the Trainer needs batches with named fields, got a {type(batch).__name__}")
+            inputs = {k: v for k, v in batch.items() if k in self._named or (self._keeps_all and k != "valid")}
+            if not inputs:
+                raise DataError(
+                    f"the model takes none of the fields {list(batch)}. Name them {sorted(self._named)} with `fields` "
+                    "or `outputs` in the config."
+                )
+            yield inputs

@@ -1,0 +1,250 @@
+import accelerate
+import numpy as np
+import pytest
+import torch
+import transformers
+from accelerate.state import AcceleratorState, GradientState
+from torch.utils.data import DataLoader
+
+from mmproc import ConfigError, DataError, SampleList, build_dataset, build_loader
+from mmproc.datasets import BatchSampler, Collator
+from mmproc.frameworks.accelerate import Accelerator
+from mmproc.frameworks.trainer import Trainer
+from support import ids, spec
+from support.training import Regression, on_two_processes, record_of, task_config, trained_by_hand
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory")
+MOST = [i for i in range(22) if i % 4 != 1]
+ENTRIES = {"plain": {}, "stream": {"stream": True}, "filter": {"drop": MOST}}
+
+
+@pytest.fixture(autouse=True)
+def forget_the_accelerator():
+    yield
+    AcceleratorState._reset_state(True)
+    GradientState._reset_state()
+
+
+def dataset_for(folder, split="train", **entry):
+    return build_dataset(task_config(folder, **entry), split=split)
+
+
+def accelerated(loader, save_in=None, resume_from=None):
+    """The batches of two epochs, and the weights. With `save_in`, a checkpoint is made after every batch."""
+    accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=2), Regression()
+    model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1), loader)
+    if resume_from:
+        accelerator.load_state(resume_from)
+    seen, saved = [], []
+    for _ in range(loader.epoch, 2):
+        for batch in loader:
+            with accelerator.accumulate(model):
+                accelerator.backward(((model(batch.x, batch.draws) - batch.labels) ** 2).mean())
+                optimizer.step()
+                optimizer.zero_grad()
+            seen.append(record_of(batch))
+            if save_in and accelerator.sync_gradients:
+                saved.append((accelerator.save_state(save_in / str(len(seen))), len(seen)))
+    accelerator.wait_for_everyone()
+    return seen, accelerator.unwrap_model(model).weight.detach(), saved
+
+
+def check_that_accelerate_resumes(folder, name):
+    loader = build_loader(dataset_for(folder, **ENTRIES[name]), 2 if name == "filter" else 5, shuffle=True)
+    seen, weights, saved = accelerated(loader.with_options(), save_in=folder / f"accelerate-{name}")
+    assert len(saved) > 2
+    for checkpoint, done in saved:
+        rest, resumed_weights, _ = accelerated(loader.with_options(), resume_from=checkpoint)
+        assert rest == seen[done:] and torch.equal(resumed_weights, weights), checkpoint
+    return seen, weights, loader
+
+
+@pytest.mark.parametrize("name", ENTRIES)
+def test_accelerate_trains_as_a_loop_written_by_hand_does_and_resumes(tmp_path, name):
+    _, weights, loader = check_that_accelerate_resumes(tmp_path, name)
+    torch.testing.assert_close(weights, trained_by_hand(loader, 2, accumulate=2))
+
+
+def test_batches_reach_the_device(tmp_path):
+    accelerator = Accelerator(cpu=True)
+    accelerator.state.device = torch.device("meta")
+    loader = build_loader(dataset_for(tmp_path), 4)
+    moved, left = accelerator.prepare(loader, loader.with_options(), device_placement=[True, False])
+    batch = next(iter(moved))
+    assert type(batch) is SampleList and batch.x.is_meta and not next(iter(left)).x.is_meta
+    assert accelerator.prepare(moved) is moved and accelerator.prepare(loader) is moved
+
+
+def test_padding_is_not_gathered(tmp_path):
+    accelerator = Accelerator(cpu=True)
+    gathered = []
+    for batch in accelerator.prepare(build_loader(dataset_for(tmp_path, "dev"), 5, pad_last=True)):
+        gathered += accelerator.gather_for_metrics(batch.id).tolist()
+        assert len(accelerator.gather_for_metrics(batch.id[batch.valid])) == batch.valid.sum()
+        if not batch.valid.all():
+            with pytest.raises(DataError, match="one row for each sample"):
+                accelerator.gather_for_metrics(batch.x.flatten())
+    assert gathered == list(range(9))
+
+
+def test_what_accelerate_cannot_do_is_refused(tmp_path):
+    accelerator, loader = Accelerator(cpu=True), build_loader(dataset_for(tmp_path), 4)
+    accelerator.save_state(tmp_path / "early")
+    with pytest.raises(AttributeError, match="needs no skip_first_batches"):
+        accelerator.skip_first_batches(accelerator.prepare(loader), 2)
+    with pytest.raises(ConfigError, match="has no position for the loader"):
+        accelerator.load_state(tmp_path / "early")
+    with pytest.raises(ConfigError, match="rank 1 of 2, but this is process 0 of 1"):
+        accelerator.prepare(loader.with_options(rank=1, world_size=2))
+    with pytest.raises(ConfigError, match="split_batches"):
+        Accelerator(cpu=True, dataloader_config=accelerate.DataLoaderConfiguration(split_batches=True)).prepare(loader)
+
+
+class Model(Regression):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def forward(self, id, x, draws, labels):
+        if self.training:
+            self.seen.append((id.tolist(), draws.tolist()))
+        return {"loss": ((super().forward(x, draws) - labels) ** 2).mean(), "logits": id}
+
+
+def new_trainer(folder, dataset, kind=Trainer, arguments=(), **more):
+    options = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "logging_strategy": "no", "seed": 0}
+    options |= {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+    options |= {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 2, "num_train_epochs": 2}
+    arguments = transformers.TrainingArguments(str(folder), **options | {"save_strategy": "no"} | dict(arguments))
+    return kind(Model(), arguments, train_dataset=dataset, **more)
+
+
+def check_that_the_trainer_resumes(folder, name):
+    dataset, out = dataset_for(folder, **ENTRIES[name]), folder / f"trainer-{name}"
+    arguments = {
+        "gradient_accumulation_steps": 2,
+        "max_steps": 7,
+        "per_device_train_batch_size": 2 + 3 * (name != "filter"),
+    }
+    whole = new_trainer(out, dataset, arguments=arguments | {"save_strategy": "steps", "save_steps": 1})
+    done = []
+    whole.add_callback(
+        type("Count", (transformers.TrainerCallback,), {"on_save": lambda *_, **__: done.append(len(whole.model.seen))})
+    )
+    whole.train()
+    whole.accelerator.wait_for_everyone()
+    assert len({str(draws) for _, draws in whole.model.seen}) == len(whole.model.seen) > 7
+    for step in range(1, 7):
+        resumed = new_trainer(out, dataset, arguments=arguments)
+        resumed.train(str(out / f"checkpoint-{step}"))
+        assert resumed.model.seen == whole.model.seen[done[step - 1] :], step
+        assert torch.equal(resumed.model.weight, whole.model.weight), step
+
+
+def check_the_trainers_evaluation(folder, name):
+    dataset = dataset_for(folder, "dev", **ENTRIES[name])
+    whole = next(iter(build_loader(dataset, 9, world_size=1)))
+    trainer = new_trainer(
+        folder,
+        None,
+        eval_dataset={"dev": dataset},
+        compute_metrics=lambda result: {"ids": sorted(result.predictions.tolist())},
+        loader_options={"bucket_by": "id", "num_samples": 3},
+    )
+    metrics = trainer.evaluate()
+    assert metrics["eval_dev_ids"] == whole.id.tolist()
+    assert metrics["eval_dev_loss"] == pytest.approx(Regression().losses(whole).mean().item())
+    if name == "stream" and trainer.args.world_size > 1:
+        with pytest.raises(ConfigError, match="cannot predict a stream in its order"):
+            trainer.predict(dataset)
+    else:
+        result = trainer.predict(dataset)
+        assert result.predictions.tolist() == whole.id.tolist() and np.array_equal(result.label_ids, whole.labels)
+
+
+@pytest.mark.parametrize("name", ENTRIES)
+def test_the_trainer_resumes_and_evaluates(tmp_path, name):
+    check_that_the_trainer_resumes(tmp_path, name)
+    check_the_trainers_evaluation(tmp_path, name)
+
+
+def test_the_trainer_gives_the_weights_of_a_loop_written_by_hand(tmp_path):
+    dataset = dataset_for(tmp_path, fields={"id": "id", "unused": "id", "x": {"dtype": "float32"}, "labels": "labels"})
+    trainer = new_trainer(tmp_path, dataset, arguments={"gradient_accumulation_steps": 2, "data_seed": 5})
+    trainer.train()
+    expected = trained_by_hand(build_loader(dataset, 4, shuffle=True, seed=5), 2, accumulate=2)
+    torch.testing.assert_close(trainer.model.weight.detach(), expected)
+
+
+def test_other_datasets_are_loaded_as_usual(tmp_path):
+    samples = [dict(sample) for sample in dataset_for(tmp_path)]
+    assert new_trainer(tmp_path, samples).predict(samples).predictions.tolist() == list(range(22))
+
+
+@pytest.mark.parametrize(
+    ("entry", "options", "message"),
+    [
+        ({}, {"data_collator": transformers.default_data_collator}, "data_collator: would not be used"),
+        ({}, {"loader_options": {"batch_size": 2}}, "per_device_train_batch_size"),
+        ({}, {"arguments": {"train_sampling_strategy": "group_by_length"}}, "bucket_by"),
+        ({"batch_processors": {"pair": spec("as_tuple", fields=["x"])}}, {}, "named fields"),
+        ({"fields": {"other": "id"}, "processors": {}}, {}, "takes none of the fields"),
+    ],
+)
+def test_what_the_trainer_cannot_do_is_refused(tmp_path, entry, options, message):
+    with pytest.raises((ConfigError, DataError), match=message):
+        new_trainer(tmp_path, dataset_for(tmp_path, **entry), **options).train()
+
+
+def gathered(accelerator, loader):
+    numbers, names = [], []
+    for batch in accelerator.prepare(loader):
+        own = batch[0] if isinstance(batch, tuple) else batch.id
+        numbers += accelerator.gather_for_metrics((own, {"again": own}))[1]["again"].tolist()
+        names += accelerator.gather_for_metrics([str(i) for i in own.tolist()])
+    assert names == [str(i) for i in numbers]
+    return numbers
+
+
+def run_a_rank(rank, folder):
+    train, dev = dataset_for(folder), dataset_for(folder, "dev")
+    early, early_sampler = build_loader(train, 4, shuffle=True), BatchSampler(train, 4)  # before the process group
+    accelerator = Accelerator(cpu=True)
+    prepared = accelerator.prepare(early)
+    if rank == 0:
+        next(iter(prepared))
+    seen = {"early": ids(prepared), "early sampler": list(early_sampler)}
+    seen["their Accelerator"] = ids(accelerate.Accelerator(cpu=True).prepare(build_loader(train, 4, shuffle=True)))
+
+    for loader in (build_loader(dev, 1), build_loader(dev, 3), build_loader(dev, 4, pad_last=True)):
+        assert gathered(accelerator, loader) == list(range(9))
+        assert gathered(
+            accelerator, loader.with_options(batch_processors={"x": spec("as_tuple", fields=["id"])})
+        ) == list(range(9))
+    assert gathered(accelerator, build_loader(dataset_for(folder, "dev", drop=MOST), 2)) == [1, 5]
+    assert sorted(gathered(accelerator, build_loader(dataset_for(folder, "dev", stream=True), 2))) == list(range(9))
+    for options in ({"batch_size": 2}, {"batch_sampler": BatchSampler(dev, 2, world_size=1)}):
+        assert gathered(accelerator, DataLoader(dev, collate_fn=Collator(dev), **options)) == list(range(9))
+    with pytest.raises(ConfigError, match="would split each share again"):
+        list(accelerator.prepare(DataLoader(dev, batch_sampler=BatchSampler(dev, 2), collate_fn=Collator(dev))))
+    with pytest.raises(ConfigError, match="repeated or lost"):
+        accelerator.prepare(build_loader(dev, 2, world_size=1))
+
+    for name in ENTRIES:
+        check_that_accelerate_resumes(folder, name)
+        check_that_the_trainer_resumes(folder, name)
+        check_the_trainers_evaluation(folder, name)
+    for name, kind in (("our Trainer", Trainer), ("their Trainer", transformers.Trainer)):
+        trainer = new_trainer(folder, dataset_for(folder), kind, {"per_device_train_batch_size": 11})
+        trainer.train()
+        first, second = trainer.model.seen
+        assert first[0] != second[0] and not {tuple(row) for row in first[1]} & {tuple(row) for row in second[1]}
+        seen[name] = [first[0]]
+    return seen
+
+
+def test_two_processes_count_each_sample_once_and_resume(tmp_path):
+    task_config(tmp_path)
+    first, second = on_two_processes(run_a_rank, tmp_path)
+    for name in first:
+        assert sorted(i for batch in first[name] + second[name] for i in batch) == list(range(22)), name
