@@ -1,13 +1,16 @@
-"""An epoch through each adapter, against our loader alone plus the framework's own time on ready batches."""
+"""An epoch through each adapter, against the same loader with no adapter, and against the two timed apart."""
 
+import gc
 import logging
 import warnings
+from functools import partial
+from operator import itemgetter
 
 import lightning
 import torch
 import transformers
+from fastai.callback.progress import Learner
 from fastai.data.core import DataLoaders as PlainDataLoaders
-from fastai.learner import Learner
 from harness import Setting, one_pass, ratio_row, seconds, spec
 
 from mmproc import build_dataset, build_loader
@@ -72,9 +75,10 @@ def in_fastai(dls):
 def rows(setting: Setting):
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
-    folder = make_demo_data(setting.scratch / "frameworks", count=64)
+    gc.freeze()  # Each collection would otherwise walk all four frameworks.
+    folder = make_demo_data(setting.scratch / "frameworks", count=64).parent
     words = spec("fasttext_sentence_vector", model_file="vectors.bin")
-    for copies in (10, 300):
+    for copies in (10, 200):
         (folder / f"{copies}.jsonl").write_text((folder / "captions.jsonl").read_text() * copies)
         entry = {"data_dir": str(folder), "annotations": f"{copies}.jsonl", "processors": {"words": words}}
         yield from _rows(
@@ -85,34 +89,36 @@ def rows(setting: Setting):
 def _rows(setting, config):
     data, dataset = DataModule(config, batch_size=BATCH), build_dataset(config)
     loader = build_loader(dataset, BATCH, shuffle=True)
-    ready = [dict(batch) for batch in loader]
-    pairs = [(batch["text"], batch["labels"]) for batch in ready]
+    ready, size = list(loader), len(dataset)
     contenders = {
-        "Lightning": (lambda: in_lightning(data), lambda: in_lightning(_Ready(ready))),
-        "Accelerate": (lambda: in_accelerate(loader), lambda: in_accelerate(ready)),
-        "Trainer": (lambda: in_trainer(setting.scratch, dataset), lambda: in_trainer(setting.scratch, dataset, ready)),
+        "Lightning": (lambda: in_lightning(data), lambda batches: in_lightning(_Fed(batches))),
+        "Accelerate": (lambda: in_accelerate(loader), lambda batches: in_accelerate(_Fed(batches))),
+        "Trainer": (
+            lambda: in_trainer(setting.scratch, dataset),
+            lambda batches: in_trainer(setting.scratch, dataset, _Fed(batches)),
+        ),
         "fastai": (
             lambda: in_fastai(DataLoaders(loader, x="text", y="labels")),
-            lambda: in_fastai(PlainDataLoaders(pairs, [])),
+            lambda batches: in_fastai(PlainDataLoaders(_Fed(batches, itemgetter("text", "labels")), [])),
         ),
     }
-    for name, (adapted, unfed) in contenders.items():
-        times = [
-            [seconds(run) for run in (adapted, unfed, lambda: one_pass(loader))] for _ in range(setting.rounds + 1)
-        ]
-        ours, theirs, alone = map(min, zip(*times[1:], strict=True))
-        size = len(dataset)
-        yield ratio_row(f"{name}, {size:,} captions", size / ours, "loader + framework", size / (theirs + alone), 0.9)
+    for name, (adapted, plain) in contenders.items():
+        runs = adapted, partial(plain, loader), partial(plain, ready), partial(one_pass, loader)
+        times = [list(map(seconds, runs)) for _ in range(setting.rounds + 1)]
+        ours, together, framework, alone = map(min, zip(*times[1:], strict=True))
+        work = f"{name}, {size:,} captions"
+        yield ratio_row(work, size / ours, "our loader, no adapter", size / together, 0.9)
+        yield ratio_row(work, size / ours, "loader and framework timed apart", size / (framework + alone), None)
 
 
-class _Ready:
-    """Lightning would take a list for several loaders."""
+class _Fed:
+    """The least that each framework takes."""
 
-    def __init__(self, batches):
-        self._batches = batches
+    def __init__(self, batches, convert=dict):
+        self._batches, self._convert = batches, convert
 
     def __len__(self):
         return len(self._batches)
 
     def __iter__(self):
-        return iter(self._batches)
+        return map(self._convert, self._batches)

@@ -48,7 +48,8 @@ def load_config(path: PathLike, overrides: Iterable[str] | None = None) -> DictC
 def anchored_data_config(config: Mapping[str, Any] | DictConfig, folder: Path) -> DictConfig:
     """Our keys of a config that was composed elsewhere: resolved, with folders relative to `folder`."""
     config, ours = as_omegaconf(config), dict[str, Any]()
-    for keys in (("dataset_config",), *_USER_DIR_KEYS):
+    sections: list[Keys] = [("dataset_config",), *_USER_DIR_KEYS]
+    for keys in sections:
         if _raw(config, keys) is not None:
             try:
                 value = to_plain(OmegaConf.select(config, ".".join(keys), throw_on_missing=True))

@@ -110,7 +110,7 @@ class PreparedLoader(DataLoaderStateMixin):
             for number, step in enumerate(steps_of(self.loader)):
                 self._step, self.end_of_dataloader = step, step.is_last
                 may_be_a_look = not number and not step.is_last and self.loader.world_size > 1
-                self._looked_at = step.state["epoch"] if may_be_a_look and step.state else None
+                self._looked_at = self.loader.epoch if may_be_a_look else None
                 yield (
                     moved(step.batch, self._accelerator.device, self._accelerator.non_blocking)
                     if self._moves

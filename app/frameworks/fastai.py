@@ -48,7 +48,7 @@ class DataLoaders(FastaiDataLoaders):
 
     def test_dl(self, dataset: Any, with_labels: bool = False, **options: Any) -> "_Batches":
         """For `get_preds(dl=...)`: another dataset, in its own order."""
-        if not hasattr(dataset, "dataset_type"):
+        if isinstance(dataset, list):  # as from Learner.predict
             raise ConfigError("test_dl takes a dataset from build_dataset. Raw samples can be its `source`.")
         batches: _Batches = self.loaders[-1].new(dataset=dataset, **options)
         batches.y = batches.y if with_labels else []

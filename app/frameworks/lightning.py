@@ -87,18 +87,24 @@ class DataModule(LightningDataModule):
             f"Name another with DataModule(..., {stage}={{'split': ...}})."
         )
 
+    def __str__(self) -> str:
+        """Lightning's would read every batch."""
+        return f"{type(self).__name__}({self.name!r}, splits={self.splits})"
+
     def setup(self, stage: str) -> None:
         if self.trainer and not any(isinstance(each, BatchFacts) for each in self.trainer.callbacks):
             self.trainer.callbacks.insert(0, BatchFacts())
 
     def _loader(self, stage: str) -> Loader:
-        options = {"batch_size": self.batch_size, "num_workers": self.num_workers, "shuffle": True} | self._shared
+        options: dict[str, Any] = {"batch_size": self.batch_size, "num_workers": self.num_workers, "shuffle": True}
+        options |= self._shared
         if stage != "train":
             options |= (IN_ORDER if stage == "predict" else EACH_ONCE) | {"steps_per_epoch": None}
         # Under model parallelism, these are not the process group's.
         if self.trainer and (ranks := self.trainer.distributed_sampler_kwargs):
             options = {"rank": ranks["rank"], "world_size": ranks["num_replicas"]} | options
-        return build_loader(self.dataset(stage), **options | {"training": stage == "train"} | self._own[stage])
+        options["training"] = stage == "train"
+        return build_loader(self.dataset(stage), **options | self._own[stage])
 
     def train_dataloader(self) -> Any:
         loader = self._loader("train")
@@ -149,7 +155,9 @@ class BatchFacts(Callback):
 def _tell(trainer: Any, batch: Any, loader: Any) -> None:
     is_ours = isinstance(batch, SampleList)
     if trainer._results is not None and (is_ours or isinstance(loader, Loader | _TrainingLoader)):
-        trainer._results.batch_size = int(batch.valid.sum()) if is_ours and "valid" in batch else size_of(batch)
+        size = batch.valid.sum() if is_ours and "valid" in batch else size_of(batch)
+        # Lightning averages the ranks' totals, and would round a whole number down.
+        trainer._results.batch_size = None if size is None else float(size)
     # A change of precision rebuilds the batch from its fields alone.
     if is_ours and not vars(batch) and isinstance(dataset := getattr(loader, "dataset", None), BaseDataset):
         label_batch(batch, dataset.dataset_name, dataset.dataset_type)
@@ -175,6 +183,8 @@ class _TrainingLoader:
         done = self._progress.current.processed if self._trainer.fit_loop.restarting and self._states else 0
         if done and (self._states[done]["finished"] or done >= self._trainer.num_training_batches):
             return
+        if done:  # Again, in case that a hook has looked at a batch since.
+            self.loader.load_state_dict(self._states[done])
         # Not `current_epoch`, which is one behind when a resumed trainer first fetches ahead.
         self.loader.set_epoch(self._trainer.fit_loop.epoch_progress.current.processed)
         self._states = {done: self.loader.state_dict()}

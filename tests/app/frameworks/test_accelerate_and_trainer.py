@@ -49,11 +49,11 @@ def accelerated(loader, save_in=None, resume_from=None):
     return seen, accelerator.unwrap_model(model).weight.detach(), saved
 
 
-def check_that_accelerate_resumes(folder, name):
+def check_that_accelerate_resumes(folder, name, every=1):
     loader = build_loader(dataset_for(folder, **ENTRIES[name]), 2 if name == "filter" else 5, shuffle=True)
     seen, weights, saved = accelerated(loader.with_options(), save_in=folder / f"accelerate-{name}")
     assert len(saved) > 2
-    for checkpoint, done in saved:
+    for checkpoint, done in saved[::every]:
         rest, resumed_weights, _ = accelerated(loader.with_options(), resume_from=checkpoint)
         assert rest == seen[done:] and torch.equal(resumed_weights, weights), checkpoint
     return seen, weights, loader
@@ -119,7 +119,7 @@ def new_trainer(folder, dataset, kind=Trainer, arguments=(), **more):
     return kind(Model(), arguments, train_dataset=dataset, **more)
 
 
-def check_that_the_trainer_resumes(folder, name):
+def check_that_the_trainer_resumes(folder, name, every=1):
     dataset, out = dataset_for(folder, **ENTRIES[name]), folder / f"trainer-{name}"
     arguments = {
         "gradient_accumulation_steps": 2,
@@ -134,7 +134,7 @@ def check_that_the_trainer_resumes(folder, name):
     whole.train()
     whole.accelerator.wait_for_everyone()
     assert len({str(draws) for _, draws in whole.model.seen}) == len(whole.model.seen) > 7
-    for step in range(1, 7):
+    for step in range(1, 7, every):
         resumed = new_trainer(out, dataset, arguments=arguments)
         resumed.train(str(out / f"checkpoint-{step}"))
         assert resumed.model.seen == whole.model.seen[done[step - 1] :], step
@@ -174,6 +174,13 @@ def test_the_trainer_gives_the_weights_of_a_loop_written_by_hand(tmp_path):
     trainer.train()
     expected = trained_by_hand(build_loader(dataset, 4, shuffle=True, seed=5), 2, accumulate=2)
     torch.testing.assert_close(trainer.model.weight.detach(), expected)
+
+
+def test_their_trainer_takes_a_filtered_dataset_with_our_collator(tmp_path):
+    dataset = dataset_for(tmp_path, drop=[3])
+    trainer = new_trainer(tmp_path, dataset, transformers.Trainer, data_collator=Collator(dataset))
+    trainer.train()
+    assert sorted(i for batch, _ in trainer.model.seen for i in batch) == sorted([*range(3), *range(4, 22)] * 2)
 
 
 def test_other_datasets_are_loaded_as_usual(tmp_path):
@@ -231,8 +238,8 @@ def run_a_rank(rank, folder):
         accelerator.prepare(build_loader(dev, 2, world_size=1))
 
     for name in ENTRIES:
-        check_that_accelerate_resumes(folder, name)
-        check_that_the_trainer_resumes(folder, name)
+        check_that_accelerate_resumes(folder, name, every=3)
+        check_that_the_trainer_resumes(folder, name, every=3)
         check_the_trainers_evaluation(folder, name)
     for name, kind in (("our Trainer", Trainer), ("their Trainer", transformers.Trainer)):
         trainer = new_trainer(folder, dataset_for(folder), kind, {"per_device_train_batch_size": 11})

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from fastai.callback import hook, schedule  # noqa: F401 (they add methods to Learner)
+from fastai.callback import progress, schedule  # noqa: F401 (they add to Learner)
 from fastai.learner import Learner
 from fastai.losses import MSELossFlat
 from fastai.optimizer import SGD
@@ -57,6 +57,8 @@ def test_predictions_are_in_the_order_of_the_dataset(tmp_path):
         assert torch.equal(labels, whole.labels)
     unlabelled = build_dataset(task_config(tmp_path, [2], fields={"id": "id", "x": {"dtype": "float32"}}), split="dev")
     assert torch.equal(learn.get_preds(dl=learn.dls.test_dl(unlabelled))[0], predictions)
+    with pytest.raises(ConfigError, match="Raw samples can be its `source`"):
+        learn.predict({"x": [0, 0]})
 
 
 def test_training_alone_and_on_a_stream(tmp_path):

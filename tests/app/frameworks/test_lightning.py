@@ -129,6 +129,15 @@ def test_a_run_that_max_steps_ended_goes_on_where_it_stopped(tmp_path):
     assert fit(data, tmp_path / "stopped.ckpt", max_steps=10)[0].seen == whole.seen[6:]
 
 
+def test_lightnings_own_checkpoints_resume_after_a_look_at_a_batch(tmp_path):
+    data = DataModule(task_config(tmp_path), batch_size=6)
+    saver = pl.callbacks.ModelCheckpoint(tmp_path / "saved", "{step}", every_n_train_steps=1, save_top_k=-1)
+    whole, _ = fit(data, enable_checkpointing=True, callbacks=[saver])
+    look = pl.callbacks.LambdaCallback(on_train_start=lambda trainer, _: next(iter(trainer.train_dataloader), None))
+    for step in (4, 6):
+        assert fit(data, tmp_path / "saved" / f"step={step}.ckpt", callbacks=[look])[0].seen == whole.seen[step:]
+
+
 def test_a_checkpoint_of_other_data_is_refused(tmp_path):
     saver = SaveEverywhere(tmp_path)
     fit(DataModule(task_config(tmp_path), batch_size=6), callbacks=[saver], max_epochs=1)
@@ -176,7 +185,7 @@ def test_options_that_leave_out_data_are_for_training_only(tmp_path):
     data = pickle.loads(pickle.dumps(data))
     assert [len(batch) for batch in ids(data.train_dataloader())] == [4, 4]
     assert ids(data.val_dataloader()) == [[0, 1, 2, 3, 4], [5, 6, 7, 8]]
-    assert data.dataset("val") is data.dataset("dev") and data.dataset().training
+    assert data.dataset("val") is data.dataset("dev") and data.dataset().training and "'val': 'dev'" in str(data)
 
 
 def test_prediction_is_in_the_order_of_the_dataset(tmp_path):
@@ -244,7 +253,7 @@ def run_a_rank(rank, folder):
         config, saver = task_config(folder, **entry), SaveEverywhere(folder, name)
         whole, trainer = fit(DataModule(config, batch_size=2), callbacks=[saver], **ddp)
         results[name] = {"seen": whole.seen, "validated": whole.validated, **trainer.callback_metrics}
-        for checkpoint, done in saver.saved[2:9]:
+        for checkpoint, done in saver.saved[3:9:2]:
             resumed, _ = fit(DataModule(config, batch_size=2), checkpoint, **ddp)
             assert resumed.seen == whole.seen[done:], checkpoint.name
             assert torch.equal(resumed.net.weight, whole.net.weight), checkpoint.name

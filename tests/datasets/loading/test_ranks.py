@@ -112,3 +112,17 @@ def test_a_filler_keeps_no_strings_or_dataclass_fields():
 
     _, (_, filler) = on_two_ranks([Example(i, "a") for i in range(3)], 1, training=False)
     assert (filler.id.tolist(), filler.name) == ([], [])
+
+
+def test_the_sampler_takes_the_epoch_as_in_a_loop_written_for_torch():
+    loader = build_loader(numbered(16), 4, shuffle=True, rank=1, world_size=2)
+    epochs = [ids(loader) for _ in range(3)]
+    loader.sampler.set_epoch(1)
+    assert ids(loader) == epochs[1] != epochs[2]
+
+
+def test_the_valid_count_is_that_of_the_mask():
+    loader = build_loader(numbered(5, "val", filter=spec("drop_ids", ids=[2])), 2, rank=1, world_size=2)
+    assert [loader.valid_count for _ in loader] == [None, 0]
+    padded = loader.with_options(rank=0, pad_last=True)
+    assert [(padded.valid_count, batch.valid.sum()) for batch in padded] == [(2, 2), (1, 1)]
