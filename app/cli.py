@@ -172,10 +172,10 @@ def vocab(
     overrides: Overrides = None,
     dataset: Dataset = None,
     split: Split = "train",
-    processor: Annotated[str | None, typer.Option(help="The member that it is for, if several have one.")] = None,
+    processor: Annotated[str | None, typer.Option(help="Only this member's file. Default: every missing one.")] = None,
     out: Annotated[Path | None, typer.Option(help="The file to write. Default: the member's `vocab_file`.")] = None,
     min_count: Annotated[int, typer.Option(min=1, help="Leave out entries that are rarer than this.")] = 1,
-    size: Annotated[int | None, typer.Option(min=1, help="Keep only this many of the most frequent.")] = None,
+    size: Annotated[int | None, typer.Option(min=1, help="Keep this many, besides the special tokens.")] = None,
     workers: Workers = 2,
     overwrite: Overwrite = False,
 ) -> None:

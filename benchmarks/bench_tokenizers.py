@@ -13,7 +13,7 @@ from made_models import captions
 from torch.utils.data import DataLoader
 
 from mmproc import build_loader, build_processor
-from mmproc.processors.transformer.loading import load_tokenizer
+from mmproc.processors.transformer.loading import find_tokenizer, read_tokenizer
 
 BATCH = 64
 LENGTH = 32
@@ -34,7 +34,7 @@ def tokenizer_spec(kind, name=BERT, length=LENGTH, **params):
 
 def library_batches(name, texts, length):
     """The library's fastest batch call, on texts that are already in memory. It returns no token strings."""
-    tokenizer = load_tokenizer(name)
+    tokenizer = read_tokenizer(find_tokenizer(name))
     tokenizer.enable_truncation(length)
     pad_id = tokenizer.token_to_id("<pad>") or 0
 

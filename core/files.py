@@ -95,6 +95,7 @@ def require_new_file(path: Path, overwrite: bool) -> None:
         raise ConfigError(f"{path} is a folder. Name a file.")
     if os.path.lexists(path) and not overwrite:
         raise ConfigError(f"{path} exists already. Name another file, or pass --overwrite.")
+    _require_writable(path.absolute().parent)
 
 
 def require_new_folder(path: Path) -> None:
@@ -102,6 +103,15 @@ def require_new_folder(path: Path) -> None:
         raise ConfigError(f"{path} is a file. Name a new folder.")
     if path.is_dir() and any(path.iterdir()):
         raise ConfigError(f"{path} is not empty. Name a new folder.")
+    _require_writable(path.absolute())
+
+
+def _require_writable(folder: Path) -> None:
+    existing = next(place for place in (folder, *folder.parents) if os.path.exists(place))
+    if not existing.is_dir():
+        raise ConfigError(f"{existing} is a file, so nothing can be written below it")
+    if not os.access(existing, os.W_OK):
+        raise ConfigError(f"you may not write to {existing}")
 
 
 @contextmanager

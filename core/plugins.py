@@ -11,14 +11,14 @@ from .errors import ConfigError, MissingFileError
 
 ENTRY_POINT_GROUP = "mmproc.plugins"
 
-_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _entry_points_loaded = False
 _imported: dict[str, Path] = {}
 
 
 def is_library_file(file: str) -> bool:
     """It was installed, as opposed to being the user's own code."""
-    return file.startswith(_LIBRARY_FOLDERS)
+    return file.startswith(_STANDARD_LIBRARY) or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 
 
 def load_entry_points() -> None:

@@ -31,7 +31,8 @@ def build_dataset(config: Any, name: str | None = None, split: str = "train", *,
                 if merged.get("type")
                 else registry.datasets().get(name, BaseDataset)
             )
-        dataset: Any = object.__new__(cls)
+        base: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")  # `object`, or such as `list`
+        dataset = base.__new__(cls)
         if isinstance(dataset, BaseDataset):
             dataset.configure(name, block, split, None if source is None else wrap_source(source))
         else:

@@ -9,17 +9,18 @@ from ..core.config import escaped
 from ..core.errors import DataError
 from ..core.pipeline import Pipeline
 from ..core.processor import BaseProcessor
-from ..core.randomness import Draws
 from ..core.stage import Stage
 from ..core.stats import MarkedTokens, Statistic, Stats, TokenCounts, running_stage
 from .build import build_dataset
 from .entry import find_entry, with_split_overrides
 from .loading.batching import BatchMaker, Finisher, Loaded
-from .loading.fetching import fetch, is_built_in_reader, stream_of
-from .loading.sampling import Grouping
-from .loading.schedule import IndexSchedule, Ranks, Task
-from .loading.streaming import StreamSchedule
+from .loading.fetching import fetch, is_built_in_reader
+from .loading.schedule import Task
+from .loading.shares import tasks_in_order
 from .loading.workers import Job, choose_workers
+
+TOKENS = " (tokens)"
+"""Follows a member's name in `stats.custom`, where the name alone is for the member's own statistics."""
 
 
 def build_lenient(config: Any, name: str | None, split: str) -> Any:
@@ -80,8 +81,9 @@ class _Watcher(BaseProcessor):
             return {}
         finally:
             running_stage.reset(token)
-        if statistic is not None:
-            self.report(statistic)
+        if statistic is not None and (running := running_stage.get()):
+            stats, member = running
+            stats.report(f"{member}{TOKENS}", statistic)
         return {}
 
 
@@ -101,17 +103,6 @@ class _Checker:
         except DataError as error:
             stats.faults.append(str(error))
         return Loaded(None, stats)
-
-
-def tasks_in_order(dataset: Any, batch_size: int) -> Iterator[Task]:
-    """The first epoch, unshuffled and on one rank."""
-    grouping, ranks, stream = Grouping(batch_size), Ranks(0, 1), stream_of(dataset)
-    schedule = (
-        IndexSchedule(dataset, grouping, ranks)
-        if stream is None
-        else StreamSchedule(dataset, stream, grouping, ranks, 1)
-    )
-    return schedule.tasks(Draws(getattr(dataset, "seed", 0)))
 
 
 def run_tasks(

@@ -79,22 +79,20 @@ def is_training(split: str) -> bool:
     return split.lower().startswith("train")
 
 
-def splits_of(block: Mapping[str, Any]) -> list[str]:
-    """The splits that an entry names. Any split serves where its files are not given by split."""
-    with_files = [
-        name for key in _PER_SPLIT if _by_split(block.get(key)) for name, files in block[key].items() if files
-    ]
-    overrides = block.get("splits") or {}
-    own_files = [
-        name for name in overrides if not with_files or any(key in (overrides[name] or ()) for key in _PER_SPLIT)
-    ]
-    return list(dict.fromkeys([*with_files, *own_files]))
+def has_own_data(block: Mapping[str, Any], split: str) -> bool:
+    """The entry names files for this very split. If it names none at all, it overrides something for it."""
+    merged, own = with_split_overrides(block, split), (block.get("splits") or {}).get(split)
+    key = "annotations" if merged.get("annotations") else "images"
+    files = merged.get(key)
+    return bool(isinstance(files, dict) and files.get(split)) or (own is not None and (key in own or not files))
 
 
 def evaluation_split(block: Mapping[str, Any]) -> str:
-    names = splits_of(block)
-    has_only_these = any(_by_split(block.get(key)) for key in _PER_SPLIT)
-    return next((name for name in names if not is_training(name)), names[0] if has_only_these and names else "val")
+    """The first split that is not for training, if one can be built."""
+    listed = [name for key in _PER_SPLIT if _by_split(block.get(key)) for name in block[key]]
+    names = [*listed, *(block.get("splits") or ())]
+    usable = [name for name in names if has_own_data(block, name)] if listed else [*names, "val"]
+    return str(min(usable, key=is_training, default="train"))
 
 
 def find_entry(config: Any, name: str | None) -> tuple[str, Any]:

@@ -99,13 +99,12 @@ def own_copy(value: Any) -> Any:
     return value
 
 
-def require_kept(stats: Stats) -> None:
+def nothing_left(stats: Stats) -> DataError:
     if not stats.read:
-        raise DataError("the dataset has no samples")
-    if not stats.kept:
-        causes = ", ".join(f"{count:,} by {member!r}" for member, count in stats.dropped.items())
-        example = f". The first fault: {stats.faults[0]}" if stats.faults else ""
-        raise DataError(f"all {stats.read:,} samples were dropped: {causes}{example}")
+        return DataError("the dataset has no samples")
+    causes = ", ".join(f"{count:,} by {member!r}" for member, count in stats.dropped.items())
+    example = f". The first fault: {stats.faults[0]}" if stats.faults else ""
+    return DataError(f"all {stats.read:,} samples were dropped: {causes}{example}")
 
 
 def most_faults(datasets: Iterable[Any]) -> int:

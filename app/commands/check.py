@@ -5,7 +5,7 @@ from typing import Any
 
 from mmproc import Stats, load_config
 from mmproc.core.stats import TokenCounts
-from mmproc.datasets.checking import build_for_checking, check_batches
+from mmproc.datasets.checking import TOKENS, build_for_checking, check_batches
 
 from .terminal import with_progress
 
@@ -22,7 +22,8 @@ def check_dataset(
         stats += counts
     if not stats.kept:
         stats.faults.append("no sample was kept")
-    print(json.dumps(_as_json(stats), indent=2) if as_json else _as_text(stats))
+    tokens = {name.removesuffix(TOKENS): stats.custom.pop(name) for name in list(stats.custom) if name.endswith(TOKENS)}
+    print(json.dumps(_as_json(stats, tokens), indent=2) if as_json else _as_text(stats, tokens))
     return not stats.faults
 
 
@@ -33,13 +34,13 @@ def _batch_count(dataset: Any, batch_size: int) -> int | None:
         return None
 
 
-def _as_text(stats: Stats) -> str:
+def _as_text(stats: Stats, tokens: dict[str, TokenCounts]) -> str:
     verdict = f"{len(stats.faults):,} fault{'s' * (len(stats.faults) > 1)}." if stats.faults else "No faults."
-    return "\n".join([*stats.faults, *([""] if stats.faults else []), str(stats), verdict])
+    counts = [f"{member}: {counts}" for member, counts in tokens.items()]
+    return "\n".join([*stats.faults, *([""] if stats.faults else []), str(stats), *counts, verdict])
 
 
-def _as_json(stats: Stats) -> dict[str, Any]:
-    tokens = {member: counts for member, counts in stats.custom.items() if isinstance(counts, TokenCounts)}
+def _as_json(stats: Stats, tokens: dict[str, TokenCounts]) -> dict[str, Any]:
     return {
         "ok": not stats.faults,
         "read": stats.read,

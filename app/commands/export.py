@@ -9,12 +9,13 @@ from time import perf_counter
 from typing import Any
 
 from mmproc import Stats
-from mmproc.core.randomness import Draws
+from mmproc.core.iteration import groups_of
 from mmproc.datasets.exports.writing import Export, StartWorkers, start_processes
 from mmproc.datasets.loading.batching import BatchMaker, Finisher, Loaded
+from mmproc.datasets.loading.fetching import draws_of
 from mmproc.datasets.loading.schedule import Task
-from mmproc.datasets.loading.shares import groups_of, parts_in, shares_of
-from mmproc.datasets.reading import most_faults, report_faults, require_kept
+from mmproc.datasets.loading.shares import parts_in, shares_of
+from mmproc.datasets.reading import most_faults, nothing_left, report_faults
 
 from .run import describe_fields, print_pass
 from .terminal import with_progress
@@ -56,12 +57,14 @@ def run_on_ray(dataset: Any, workers: int | None, batch_size: int, epoch: int) -
     began, stats, fields = perf_counter(), Stats(), None
     job = _Pass(dataset, BatchMaker(dataset, Finisher(dataset, [], cut_padding=False)), batch_size)
     with workers_for(True, workers) as (start, count):
-        draws = Draws(getattr(dataset, "seed", 0), epoch)
+        draws = draws_of(dataset, epoch)
         tasks = [Task([share], draws) for share in shares_of(dataset, batch_size * _BATCHES_IN_A_PART, count)]
         for loaded in with_progress(start(job, min(count, len(tasks))).run(iter(tasks)), "parts", len(tasks)):
-            stats, fields = stats.__iadd__(loaded.stats), fields or loaded.batch
+            stats += loaded.stats
+            fields = fields or loaded.batch
             report_faults(loaded.stats.faults, stats.skipped.total(), most_faults([dataset]))
-    require_kept(stats)
+    if not stats.kept:
+        raise nothing_left(stats)
     print_pass(fields or [], f"up to {count} on Ray", stats, perf_counter() - began)
 
 

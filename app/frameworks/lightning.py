@@ -13,7 +13,7 @@ from mmproc.core.extras import import_extra
 from mmproc.core.sample import SampleList, label_batch
 from mmproc.core.structured.splitting import size_of
 from mmproc.datasets import BaseDataset, Loader, build_dataset, build_loader
-from mmproc.datasets.entry import find_entry, with_split_overrides
+from mmproc.datasets.entry import find_entry, has_own_data
 from mmproc.datasets.ranks import group_size
 from mmproc.frameworks.loaders import EACH_ONCE, IN_ORDER, checked_options, steps_of, with_fixed_length
 
@@ -126,14 +126,8 @@ class DataModule(LightningDataModule):
 
 def _usual_split(entry: Any, stage: str) -> str | None:
     """One file for all splits is training data, and is never taken for validation."""
-    for split in _USUAL_SPLITS[stage]:
-        merged = with_split_overrides(entry, split)
-        own = (entry.get("splits") or {}).get(split)
-        key = "annotations" if merged.get("annotations") else "images"
-        files = merged.get(key)
-        if (isinstance(files, dict) and files.get(split)) or (own is not None and (key in own or not files)):
-            return split
-    return "train" if stage == "train" else None
+    usual = (split for split in _USUAL_SPLITS[stage] if has_own_data(entry, split))
+    return next(usual, "train" if stage == "train" else None)
 
 
 class BatchFacts(Callback):

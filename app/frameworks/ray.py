@@ -18,12 +18,11 @@ from mmproc.core.chunk import Chunk, entries
 from mmproc.core.errors import ConfigError, DataError, ProcessorError, suggest
 from mmproc.core.extras import import_extra
 from mmproc.core.plugins import imported_folders
-from mmproc.core.randomness import Draws
 from mmproc.core.stats import Stats
 from mmproc.datasets import BatchTransform
 from mmproc.datasets.loading.batching import Loaded
 from mmproc.datasets.loading.failures import Failure, unless_failed
-from mmproc.datasets.loading.fetching import fetch_records, innermost, stream_of
+from mmproc.datasets.loading.fetching import draws_of, fetch_records, innermost, stream_of
 from mmproc.datasets.loading.schedule import Task
 from mmproc.datasets.loading.workers import Workers
 from mmproc.datasets.reading import most_faults, report_faults
@@ -114,8 +113,7 @@ class _Processing:
             if isinstance(pipeline, BatchTransform):
                 chunk = pipeline.run(batch.to_pydict(), indices)
             else:
-                draws = Draws(getattr(parts[0], "seed", 0), self._epoch)
-                chunk = fetch_records(pipeline, indices, draws, Stats(read=len(indices)))
+                chunk = fetch_records(pipeline, indices, draws_of(pipeline, self._epoch), Stats(read=len(indices)))
                 chunk.stats.kept = len(chunk)
         faults = chunk.stats.faults
         total = ray.get(self._tally.add.remote(indices, ray.cloudpickle.dumps(chunk.stats), faults))

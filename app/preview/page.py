@@ -13,7 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from mmproc.core.files import under
-from mmproc.datasets.loading.fetching import is_built_in_reader
+from mmproc.datasets.loading.fetching import draws_of, is_built_in_reader
 
 from . import charts
 from .batches import first_batch
@@ -21,7 +21,7 @@ from .padding import wastes_of
 from .samples import story_of
 from .survey import Survey
 from .text import counted, shortened, visible
-from .tracing import draws_of, stages_of
+from .tracing import stages_of
 
 MOST_BYTES = 12_000_000
 """Once the samples take up this much of the page, no more are added."""

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from mmproc.core.stats import Stats
-from mmproc.datasets.checking import run_tasks, tasks_in_order
+from mmproc.datasets.checking import run_tasks
 from mmproc.datasets.loading.batching import Loaded
-from mmproc.datasets.loading.fetching import stream_of
+from mmproc.datasets.loading.fetching import draws_of, stream_of
 from mmproc.datasets.loading.schedule import Task
+from mmproc.datasets.loading.shares import tasks_in_order
 
 from .measuring import Measurer, Measures
-from .tracing import draws_of
 
 MOST_EXAMPLES = 4
 Progress = Callable[[Iterable[Loaded], int | None], Iterable[Loaded]]

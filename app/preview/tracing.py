@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 
 from mmproc.core.chunk import Chunk
 from mmproc.core.pipeline import Pipeline
-from mmproc.core.randomness import Draws
 from mmproc.core.stage import Stage
 from mmproc.core.stats import MarkedTokens, Stats
 from mmproc.core.structured.tree import is_record, record_parts
-from mmproc.datasets import BaseDataset
 from mmproc.datasets.checking import token_marker, watching
-from mmproc.datasets.loading.fetching import WHOLE, fetch, is_built_in_reader
+from mmproc.datasets.loading.fetching import WHOLE, draws_of, fetch, is_built_in_reader
 from mmproc.datasets.members import members_of
 from mmproc.datasets.sources.objects import as_record
 from mmproc.datasets.sources.records import Streamed
@@ -38,10 +36,6 @@ def stages_of(dataset: Any) -> list[Stage]:
         return list(dataset.pipeline.stages)
     members = members_of(dataset)
     return members.stages(dataset) if members else []
-
-
-def draws_of(dataset: Any, epoch: int = 0) -> Draws:
-    return Draws(dataset.seed if isinstance(dataset, BaseDataset) else 0, epoch)
 
 
 def number_of(sample: int | Streamed) -> int:

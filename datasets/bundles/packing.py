@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import is_dataclass
 from fnmatch import fnmatch
-from itertools import repeat
 from pathlib import Path
 from typing import IO, Any
 
 from ...core.errors import ConfigError
 from ...core.files import PathLike, places_of, under
+from ...core.iteration import keyed_strings
 from ...core.needs import NeededFile, Needs
 from ...core.registry import is_built_in
 
@@ -93,7 +93,7 @@ def users_files(needs: Needs, data_dir: PathLike | None) -> Iterator[tuple[Neede
     for needed in needs.processors:
         params = getattr(needed.processor, "params", None)
         defaults = vars(params) if is_dataclass(params) else {}
-        for key, name in () if is_built_in(type(needed.processor)) else _texts(defaults | dict(needed.params)):
+        for key, name in () if is_built_in(type(needed.processor)) else keyed_strings(defaults | dict(needed.params)):
             is_meant = bool(_NAMES_A_PATH.search(key.lower()))
             if not name.strip("./") or name in noted or key == "type":
                 continue
@@ -102,14 +102,6 @@ def users_files(needs: Needs, data_dir: PathLike | None) -> Iterator[tuple[Neede
                     if (place.is_file() and (is_meant or place.suffix)) or (place.is_dir() and is_meant):
                         yield NeededFile(name, place), place == under(None, name)
                         break
-
-
-def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(value, str | Path):
-        yield key, str(value)
-    elif isinstance(value, dict | list):
-        for inner, item in value.items() if isinstance(value, dict) else zip(repeat(key), value):
-            yield from _texts(item, str(inner))
 
 
 def with_paths(value: Any, new_names: Mapping[str, str], in_params: bool = False) -> Any:

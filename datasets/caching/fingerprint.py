@@ -16,6 +16,7 @@ from xxhash import xxh3_128_hexdigest
 
 from ...core.config import to_plain
 from ...core.files import PathLike, asset_places, signature
+from ...core.iteration import strings_in
 from ...core.plugins import is_library_file
 from ...core.registry import registry
 
@@ -45,14 +46,14 @@ def processor_fingerprint(processor: Any, params: Any, data_dir: PathLike | None
     attributes = {key: value for key, value in getattr(processor, "__dict__", {}).items() if _is_constant(value)}
     attributes.pop("data_dir", None)
     settings = [params, to_plain(getattr(processor, "config", None)), attributes]
-    files = [(str(file), signature(file)) for file in named_files(sorted(set(_strings(settings))), data_dir)]
+    files = [(str(file), signature(file)) for file in named_files(settings, data_dir)]
     return digest((settings, files, code_fingerprint(processor, settings)))
 
 
 def code_fingerprint(owner: Any, settings: Any = None) -> str:
     """The code of an object's class, and of the processors that its settings or its config name."""
     known = registry.processors()
-    names = sorted(set(_strings([settings, to_plain(getattr(owner, "config", None))])) & known.keys())
+    names = sorted(strings_in([settings, to_plain(getattr(owner, "config", None))]) & known.keys())
     seen: set[int] = set()
     return digest([trait for cls in (type(owner), *map(known.get, names)) for trait in _code_traits(cls, (), seen)])
 
@@ -61,17 +62,9 @@ def _is_constant(value: Any) -> bool:
     return isinstance(value, _SCALARS) or (isinstance(value, tuple) and all(map(_is_constant, value)))
 
 
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str | Path):
-        yield str(value)
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
-
-
 def named_files(params: Any, data_dir: PathLike | None) -> Iterator[Path]:
     """The files that strings in `params` name. Of a folder, such as a model's, those directly in it."""
-    for name in _strings(params):
+    for name in sorted(strings_in(params)):
         with suppress(RuntimeError, OSError, ValueError):  # Most strings are no paths at all.
             for place in asset_places(name, data_dir) if name.strip("./") else ():
                 yield from filter(Path.is_file, sorted(place.iterdir()) if place.is_dir() else [place])

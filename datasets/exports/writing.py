@@ -12,19 +12,19 @@ from uuid import uuid4
 from ...core.chunk import Chunk
 from ...core.errors import ConfigError, DataError
 from ...core.files import PathLike, require_new_folder, under
+from ...core.iteration import groups_of
 from ...core.randomness import Draws
 from ...core.stats import Stats
 from ...processors.image.decoding import DEFAULT_DECODING, ImageFile
 from ..caching.fingerprint import code_fingerprint, digest
 from ..loading.batching import Loaded
-from ..loading.fetching import fetch_records, innermost, is_built_in_reader, stream_of
+from ..loading.fetching import draws_of, fetch_records, innermost, is_built_in_reader, stream_of
 from ..loading.sampling import require_count
 from ..loading.schedule import Task
-from ..loading.shares import groups_of, parts_in, shares_of, trial_samples
-from ..loading.state import describe_dataset
+from ..loading.shares import parts_in, shares_of, trial_samples
+from ..loading.state import describe_dataset, first_difference
 from ..loading.workers import Workers, choose_workers
-from ..reading import most_faults, report_faults, require_kept
-from ..traits import first_difference
+from ..reading import most_faults, nothing_left, report_faults
 from .folder import MANIFEST, is_left_over, is_shard, shard_name
 from .shard import counts_of, footer_of, recipe_of, table_of, write_shard
 
@@ -64,7 +64,7 @@ class Export:
         for name, value, least in (("batch_size", batch_size, 1), ("shard_size", shard_size, 1), ("epoch", epoch, 0)):
             require_count(name, value, least)
         self.folder, self._dataset = under(None, folder), dataset
-        self._draws = Draws(getattr(next(innermost(dataset)), "seed", 0), epoch)
+        self._draws = draws_of(dataset, epoch)
         self.stats = Stats()
         """The counts of the whole export so far, earlier runs included."""
         self.shards: dict[str, int] = {}
@@ -139,7 +139,8 @@ class Export:
         report_faults(loaded.stats.faults, self.stats.skipped.total(), most_faults(innermost(self._dataset)))
 
     def _finish(self) -> None:
-        require_kept(self.stats)
+        if not self.stats.kept:
+            raise nothing_left(self.stats)
         self.shards = dict(sorted(self.shards.items(), key=lambda shard: list(map(int, re.findall(r"\d+", shard[0])))))
         self._write_manifest(self.shards)
         for path in self.folder.iterdir():

@@ -10,10 +10,9 @@ from ...core.build import build_processors, parse_specs
 from ...core.errors import ConfigError, config_path
 from ...core.processor import BaseProcessor
 from ...core.stage import Stage
-from ..base import BaseDataset
 from ..ranks import group_size
 from .batching import BatchMaker, Finisher
-from .fetching import innermost, stream_of
+from .fetching import draws_of, innermost, stream_of
 from .loader import Loader
 from .sampling import Grouping, require_count
 from .schedule import IndexSchedule, Ranks
@@ -65,7 +64,7 @@ def build_loader(
     ranks = Ranks.given(rank, world_size)
     first, *_ = innermost(dataset)
     training = bool(getattr(first, "training", shuffle)) if training is None else training
-    seed = int(first.seed if isinstance(first, BaseDataset) else 0) if seed is None else int(seed)
+    seed = int(draws_of(dataset).seed if seed is None else seed)
 
     selection = {
         "num_samples": num_samples,

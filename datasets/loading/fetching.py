@@ -54,6 +54,12 @@ def innermost(dataset: Any) -> Iterator[Any]:
         yield dataset
 
 
+def draws_of(dataset: Any, epoch: int = 0) -> Draws:
+    """Under the seed in the dataset's config."""
+    first = next(innermost(dataset))
+    return Draws(first.seed if isinstance(first, BaseDataset) else 0, epoch)
+
+
 def stream_of(dataset: Any) -> Stream | None:
     """The dataset's records, if they can only be read front to back."""
     if isinstance(dataset, BaseDataset):

@@ -22,7 +22,7 @@ from ...core.stats import Stats
 from ...processors.parallel.filters import length_of
 from ..members import members_of
 from ..sources.objects import as_record
-from .fetching import WHOLE, fetch, innermost, is_built_in_reader, is_concatenation, is_subset
+from .fetching import WHOLE, draws_of, fetch, innermost, is_built_in_reader, is_concatenation, is_subset
 
 DROPPED = -1
 """The length of a sample that a filter dropped while it was measured."""
@@ -117,7 +117,7 @@ class Ruler:
             after_noise |= not (stage.deterministic or stage.takes_files)
 
     def lengths(self, samples: list[Any], numbers: list[int]) -> np.ndarray:
-        draws = Draws(getattr(self._dataset, "seed", 0))
+        draws = draws_of(self._dataset)
         chunk = fetch(self._dataset, samples, draws, Stats()) if self._stages is None else self._run(samples, draws)
         if WHOLE in chunk.columns:
             chunk.columns = {

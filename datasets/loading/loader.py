@@ -14,13 +14,11 @@ import torch
 import torch.distributed
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from ...core.errors import ConfigError, DataError
+from ...core.errors import ConfigError
 from ...core.randomness import Draws
 from ...core.stats import Stats
-from ..base import BaseDataset
-from ..entry import Entry
 from ..ranks import group_size
-from ..reading import report_faults
+from ..reading import most_faults, nothing_left, report_faults
 from . import state
 from .batching import Loaded
 from .fetching import innermost
@@ -176,7 +174,7 @@ class Loader:
             progress.step += 1
             progress.stats += stats
             if stats.faults:
-                report_faults(stats.faults, progress.stats.skipped.total(), self._most_faults())
+                report_faults(stats.faults, progress.stats.skipped.total(), most_faults(innermost(self.dataset)))
             if batch is not None:
                 yield batch
         if self.steps_per_epoch and not self.training and next(tasks, None) is not None:
@@ -184,10 +182,6 @@ class Loader:
                 f"steps_per_epoch={self.steps_per_epoch} ended this evaluation before the data did",
                 stacklevel=3,
             )
-
-    def _most_faults(self) -> int:
-        entries = [part.entry for part in innermost(self.dataset) if isinstance(part, BaseDataset)]
-        return sum(entry.max_errors for entry in entries if entry.on_error == "skip") if entries else Entry.max_errors
 
     def _takes_step(self, step: int, has_own: bool) -> bool:
         if self.steps_per_epoch is not None:
@@ -224,11 +218,11 @@ class Loader:
             if batch is not None:
                 return batch
             tried += stats
-        raise _nothing_left(tried)
+        raise nothing_left(tried)
 
     def _check_counts(self, stats: Stats) -> None:
         if stats.read and not stats.kept and self.world_size == 1:
-            raise _nothing_left(stats)
+            raise nothing_left(stats)
         if stats.kept < stats.read * _WARN_IF_KEPT_UNDER:
             warnings.warn(f"Nearly all samples were dropped: {'; '.join(str(stats).splitlines())}", stacklevel=3)
 
@@ -240,7 +234,8 @@ class Loader:
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """The next loop gives the rest of the saved epoch. The number and kind of workers may differ."""
         progress, traits = state.read(saved, self.rank)
-        state.require_same(traits, self._traits(progress.epoch))
+        if difference := state.first_difference(traits, self._traits(progress.epoch)):
+            raise ConfigError(f"the loader cannot resume from this state: {difference}")
         self._progress, self._begun, self._resumed = progress, False, True
         self._loops += 1
 
@@ -256,11 +251,3 @@ class Loader:
 
     def __repr__(self) -> str:
         return f"Loader({self.dataset!r}; {self.workers})"
-
-
-def _nothing_left(stats: Stats) -> DataError:
-    if not stats.read:
-        return DataError("the dataset has no samples")
-    causes = ", ".join(f"{count:,} by {member!r}" for member, count in stats.dropped.items())
-    example = f". The first fault: {stats.faults[0]}" if stats.faults else ""
-    return DataError(f"all {stats.read:,} samples were dropped: {causes}{example}")

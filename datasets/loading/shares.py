@@ -1,14 +1,15 @@
-"""A dataset cut into numbered parts, and those into shares that workers can do with no word from each other."""
+"""A dataset in its own order, for passes that are no training: in batches, or in shares that workers do alone."""
 
-from collections.abc import Iterable, Iterator
-from itertools import count, islice
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
+from ...core.iteration import groups_of
 from ...core.randomness import Draws
-from .fetching import stream_of
+from .fetching import draws_of, stream_of
 from .sampling import Grouping
-from .schedule import Ranks
-from .streaming import StreamSchedule
+from .schedule import IndexSchedule, Ranks, Task
+from .streaming import StreamSchedule, seeded_scan
 
 _TRIAL_SAMPLES = 16
 
@@ -24,10 +25,12 @@ class Share(NamedTuple):
         return f"part {self.first} of file {self.file}"
 
 
-def groups_of(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    items = iter(items)
-    while group := list(islice(items, size)):
-        yield group
+def tasks_in_order(dataset: Any, batch_size: int) -> Iterator[Task]:
+    """The first epoch, unshuffled and on one rank."""
+    grouping, ranks, stream = Grouping(batch_size), Ranks(0, 1), stream_of(dataset)
+    if stream is None:
+        return IndexSchedule(dataset, grouping, ranks).tasks(draws_of(dataset))
+    return StreamSchedule(dataset, stream, grouping, ranks, 1).tasks(draws_of(dataset))
 
 
 def shares_of(dataset: Any, part_size: int, workers: int) -> list[Share]:
@@ -45,10 +48,7 @@ def parts_in(share: Share, dataset: Any, part_size: int, draws: Draws) -> Iterat
         start = share.first * part_size
         return iter([(share.first, list(range(start, min(start + part_size, len(dataset)))))])
     stream.set_epoch(draws.epoch)
-    parts = zip(
-        count(),
-        groups_of(StreamSchedule(dataset, stream, Grouping(1), Ranks(0, 1), 1)._scan(share.file, draws), part_size),
-    )
+    parts = enumerate(groups_of(seeded_scan(stream, share.file, draws), part_size))
     return islice(parts, share.first, None, share.step)
 
 

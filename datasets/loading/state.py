@@ -1,8 +1,7 @@
 """A loader's position as plain values, and the check that it is resumed on the same data."""
 
-import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
@@ -12,10 +11,12 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from ...core.config import to_plain
-from ...core.errors import ConfigError
+from ...core.errors import ConfigError, DataError
+from ...core.iteration import keyed_strings
 from ...core.stats import Stats
 from ..base import BaseDataset
 from ..caching.fingerprint import named_files
+from ..encoding import attributes_of, instance_of
 from ..entry import Entry
 from ..members import members_of
 from .fetching import is_built_in_reader, is_concatenation, is_subset
@@ -68,17 +69,12 @@ def describe_dataset(dataset: Any, name: str = "the dataset") -> dict[str, Any]:
         }
         for member, spec in specs.items():
             files = named_files(
-                [v for k, v in _flattened(spec.params) if "file" in k or "vocab" in k],
+                [v for k, v in keyed_strings(spec.params) if "file" in k or "vocab" in k],
                 getattr(dataset, "data_dir", None),
             )
             if contents := sorted(set(map(_content_digest, files))):
                 traits[f"a file of {member!r} in {name}"] = digest(contents)
     return traits
-
-
-def _flattened(params: Any) -> Iterator[tuple[str, Any]]:
-    for key, value in params.items() if isinstance(params, dict) else ():
-        yield from _flattened(value) if isinstance(value, dict) else [(str(key), value)]
 
 
 def _content_digest(file: Path) -> str:
@@ -117,7 +113,7 @@ def save(progress: Progress, rank: int, traits: Mapping[str, Any]) -> dict[str, 
                 member: {
                     "module": type(own).__module__,
                     "class": type(own).__qualname__,
-                    "fields": deepcopy(_fields_of(own)),
+                    "fields": deepcopy(attributes_of(own)),
                 }
                 for member, own in stats.custom.items()
             },
@@ -153,34 +149,17 @@ def read(state: Any, rank: int) -> tuple[Progress, dict[str, Any]]:
 
 
 def _statistic(saved: Mapping[str, Any]) -> Any:
-    """Of a class that is loaded already. A state imports nothing and calls no constructor."""
-    cls: Any = sys.modules.get(saved["module"].replace("__mp_main__", "__main__"))
-    for name in saved["class"].split("."):
-        cls = getattr(cls, name, None)
-    if not (isinstance(cls, type) and hasattr(cls, "merge")):
-        raise ConfigError(
-            f"the loader's state has statistics of {saved['module']}.{saved['class']}. Import that first."
-        )
-    fields = deepcopy(saved["fields"])
-    if issubclass(cls, tuple):
-        return tuple.__new__(cls, fields.values())
-    statistic: Any = object.__new__(cls)
-    for name, value in fields.items():
-        object.__setattr__(statistic, name, value)
-    return statistic
+    try:
+        return instance_of(saved["module"], saved["class"], deepcopy(saved["fields"]))
+    except DataError as error:
+        raise ConfigError(f"the loader's state has statistics that cannot be read: {error}") from None
 
 
-def _fields_of(statistic: Any) -> dict[str, Any]:
-    if hasattr(statistic, "_asdict"):
-        return dict(statistic._asdict())
-    state: Any = object.__getstate__(statistic)  # None, a dict, or that and a dict of the slots
-    return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else dict(state or {})
-
-
-def require_same(saved: Mapping[str, Any], current: Mapping[str, Any]) -> None:
+def first_difference(saved: Mapping[str, Any], current: Mapping[str, Any]) -> str | None:
+    """Between two sets of traits, in words."""
     for name in (*current, *saved):
         before, now = saved.get(name), current.get(name)
         if before != now:
             is_digest = any(isinstance(value, str) and len(value) == 16 for value in (before, now))
-            detail = "has changed" if is_digest else f"was {before!r} and is now {now!r}"
-            raise ConfigError(f"the loader cannot resume from this state: {name} {detail}")
+            return f"{name} has changed" if is_digest else f"{name} was {before!r} and is now {now!r}"
+    return None

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ...core.errors import DataError
+from ...core.iteration import groups_of
 from ...core.randomness import Draws, borrowed_globals, seed_globals
 from ..sources.records import Stream, Streamed
 from .lengths import Ruler
@@ -44,7 +45,7 @@ class StreamSchedule:
         if self._ruler is not None:
             yield from (Task(batch, draws) for batch in self._bucketed(items, self._ruler, grouping, rng))
             return
-        while batch := list(islice(items, grouping.batch_size)):
+        for batch in groups_of(items, grouping.batch_size or 1):
             if len(batch) == grouping.batch_size or not grouping.drop_last:
                 yield Task(batch, draws)
 
@@ -56,22 +57,8 @@ class StreamSchedule:
             shards = generator_for(draws, "shards").permutation(shards)
         by_shard = len(shards) % ranks.world_size == 0
         own = shards[ranks.rank :: ranks.world_size] if by_shard else shards
-        items = (item for shard in own.tolist() for item in self._scan(shard, draws))
+        items = (item for shard in own.tolist() for item in seeded_scan(self._stream, shard, draws))
         return items if by_shard else islice(items, ranks.rank, None, ranks.world_size)
-
-    def _scan(self, shard: int, draws: Draws) -> Iterator[Streamed]:
-        """A user's iterator is seeded alike on all ranks, so that one which shuffles itself still splits cleanly."""
-        items = self._stream.scan(shard)
-        for block in count():
-            with borrowed_globals() if self._stream.runs_user_code else nullcontext():
-                if self._stream.runs_user_code:
-                    seed_globals(draws.for_group("stream", [block]))
-                read = list(islice(items, _READ_AT_ONCE))
-            if not read and not block and self._stream.runs_user_code:
-                raise DataError("the stream gave no samples. If it is an iterator, it can be read only once.")
-            if not read:
-                return
-            yield from read
 
     def _bucketed(
         self, items: Iterator[Streamed], ruler: Ruler, grouping: Grouping, rng: np.random.Generator
@@ -95,9 +82,24 @@ class StreamSchedule:
             waiting, lengths = [pool[position] for position in np.flatnonzero(unused)], lengths[unused]
 
 
+def seeded_scan(stream: Stream, shard: int, draws: Draws) -> Iterator[Streamed]:
+    """A user's iterator is seeded alike on all ranks, so that one which shuffles itself still splits cleanly."""
+    items = stream.scan(shard)
+    for block in count():
+        with borrowed_globals() if stream.runs_user_code else nullcontext():
+            if stream.runs_user_code:
+                seed_globals(draws.for_group("stream", [block]))
+            read = list(islice(items, _READ_AT_ONCE))
+        if not read and not block and stream.runs_user_code:
+            raise DataError("the stream gave no samples. If it is an iterator, it can be read only once.")
+        if not read:
+            return
+        yield from read
+
+
 def _shuffled(items: Iterator[Streamed], size: int, rng: np.random.Generator) -> Iterator[Streamed]:
     buffer = list(islice(items, size))
-    while fresh := list(islice(items, _READ_AT_ONCE)):
+    for fresh in groups_of(items, _READ_AT_ONCE):
         for item, place in zip(fresh, rng.integers(size, size=len(fresh)).tolist(), strict=True):
             yield buffer[place]
             buffer[place] = item

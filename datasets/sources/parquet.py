@@ -1,5 +1,6 @@
 """Parquet files. A row cannot be read alone from one, so they are unpacked once into Arrow's flat form."""
 
+import hashlib
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -82,11 +83,8 @@ def _longest_text(value: Any) -> int:
 
 
 def _hash_of(path: Path) -> str:
-    digest = xxh3_64()
     with path.open("rb") as stream:
-        while block := stream.read(_BLOCK_BYTES):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(stream, xxh3_64).hexdigest()
 
 
 def batches_of(path: Path) -> Iterator[Any]:

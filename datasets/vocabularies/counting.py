@@ -3,7 +3,7 @@
 import gc
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,8 @@ from typing import Any
 from ...core.chunk import Chunk, Deferred, has_deferred
 from ...core.config import escaped, merge, to_plain
 from ...core.errors import config_path
+from ...core.iteration import strings_in
 from ...core.pipeline import Pipeline
-from ...core.randomness import Draws
 from ...core.registry import is_built_in, registry
 from ...core.stage import Stage
 from ...core.stats import Stats
@@ -20,12 +20,11 @@ from ..base import BaseDataset
 from ..build import build_dataset
 from ..loading.batching import Loaded
 from ..loading.fetching import fetch, is_built_in_reader, stream_of, thread_hazard
-from ..loading.sampling import Grouping
-from ..loading.schedule import IndexSchedule, Ranks, Task
-from ..loading.streaming import StreamSchedule
+from ..loading.schedule import Task
+from ..loading.shares import tasks_in_order
 from ..loading.workers import choose_workers
 from ..members import members_of
-from ..reading import report_faults
+from ..reading import most_faults, report_faults
 from .files import Member
 from .lookups import Notes, stand_in_lines, taking_notes, watch, without_results
 
@@ -79,27 +78,20 @@ def _cut_pipeline(dataset: Any, counted: set[str]) -> None:
 
 
 def _count(dataset: Any, workers: int, progress: Progress) -> tuple[Counts, Stats]:
-    job, stream, ranks = _Counter(dataset), stream_of(dataset), Ranks(0, 1)
-    grouping = Grouping(job.task_size)
-    total = -(-len(dataset) // job.task_size) if stream is None else None
-    schedule = (
-        IndexSchedule(dataset, grouping, ranks)
-        if stream is None
-        else StreamSchedule(dataset, stream, grouping, ranks, 1)
-    )
+    job = _Counter(dataset)
+    total = -(-len(dataset) // job.task_size) if stream_of(dataset) is None else None
     # Text holds the GIL, so it takes processes. They do not pay where this one has to read all the records.
     is_worth_it = (total or 0) > 8 or (total is None and is_built_in_reader(dataset) and thread_hazard(dataset))
     running = choose_workers(None, workers if is_worth_it else 0, "processes").start(job)
-    most_errors = dataset.entry.max_errors if isinstance(dataset, BaseDataset) else 0
     counts, stats = Counts(Counter), Stats()
     gc.freeze()  # The pass makes millions of short-lived lists, and each full collection would walk all of torch.
     try:
         with taking_notes() as notes:  # A user's stream calls its members while the tasks are made.
-            for part in progress(running.run(schedule.tasks(Draws(getattr(dataset, "seed", 0)))), total):
+            for part in progress(running.run(tasks_in_order(dataset, job.task_size)), total):
                 for member, counter in (*part.batch.items(), *_tally(notes).items()):
                     counts[member].update(counter)
                 stats += part.stats
-                report_faults(part.stats.faults, len(stats.faults), most_errors)
+                report_faults(part.stats.faults, len(stats.faults), most_faults([dataset]))
     finally:
         running.close()
         gc.unfreeze()
@@ -173,12 +165,4 @@ def _runs_user_code(stage: Stage) -> bool:
     if not is_built_in(type(stage.processor)):
         return True
     users = {name for name, cls in registry.processors().items() if not is_built_in(cls)}
-    return not users.isdisjoint(_strings_in(to_plain(stage.processor.config)))
-
-
-def _strings_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings_in(item)
+    return not users.isdisjoint(strings_in(to_plain(stage.processor.config)))

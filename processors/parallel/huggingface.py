@@ -48,6 +48,20 @@ class HuggingFaceTokenizeProcessor(SubwordTokenizer):
         if params.max_length is not None and params.max_length <= added:
             raise ConfigError(f"leaves no room beside the {added} special tokens", "max_length")
 
+    @cached_property
+    def _uncut(self) -> Loaded[Any]:
+        return Loaded(_read, self._file, None)
+
+    def mark_tokens(self, item: Mapping[str, Any]) -> list[MarkedTokens]:
+        tokenizer, limit = self._uncut.value, self.params.max_length
+        added, marked = tokenizer.num_special_tokens_to_add(False), []
+        for side in (side for side in SIDES if item.get(side) is not None):
+            encoding = tokenizer.encode(text_of(item[side]), add_special_tokens=False)
+            unknown = [place for place, id_ in enumerate(encoding.ids) if tokenizer.id_to_token(id_) in _UNKNOWN]
+            cut_off = range(limit - added, len(encoding)) if limit else ()
+            marked.append(MarkedTokens(encoding.tokens, unknown, cut_off, limit, added, side))
+        return marked
+
     def _edit(self, value: Side, side: str, seed: int, counts: Counter[str]) -> Edit:
         # One text at a time starts no threads, which a later fork would lose.
         encoding = self._tokenizer.value.encode(text_of(value))

@@ -3,7 +3,6 @@
 import json
 import mmap
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice, takewhile
 from pathlib import Path
@@ -14,6 +13,7 @@ from xxhash import xxh3_128_hexdigest
 from ...core.downloads import ALIASES
 from ...core.errors import DataError
 from ...core.files import PathLike, asset_places, cache_folder, first_existing, signature, written_whole
+from ...core.iteration import groups_of
 from ...core.needs import NeededFile, needs
 from .fasttext_file import MAGIC
 
@@ -92,7 +92,7 @@ def _parse(path: Path) -> Vectors:
 
         words: list[str] = []
         remaining = chain(head, lines)
-        blocks = [_parse_block(block, width, words, path) for block in _blocks(remaining)]
+        blocks = [_parse_block(block, width, words, path) for block in groups_of(remaining, _LINES_AT_ONCE)]
     return _assembled(path, promised, words, blocks)
 
 
@@ -116,11 +116,6 @@ def _parse_binary(path: Path, promised: int, width: int) -> Vectors:
             at = space + 1 + 4 * width
             values += data[space + 1 : at]
     return _assembled(path, promised, words, [np.frombuffer(values, "<f4").reshape(len(words), width)])
-
-
-def _blocks(lines: Iterator[Line]) -> Iterator[list[Line]]:
-    while block := list(islice(lines, _LINES_AT_ONCE)):
-        yield block
 
 
 def _parse_block(block: list[Line], width: int, words: list[str], path: Path) -> np.ndarray:

@@ -27,11 +27,6 @@ _COMMON_NAMES = (
 )
 
 
-def load_tokenizer(name: PathLike, data_dir: PathLike | None = None, *keys: object) -> "Tokenizer":
-    """The tokenizer of a Hub name, a folder or a tokenizer.json. Errors are about the config key `keys`."""
-    return read_tokenizer(find_tokenizer(name, data_dir, *keys), *keys)
-
-
 def find_model(name: PathLike, data_dir: PathLike | None, files: Sequence[str], *keys: object) -> Path:
     """The file or folder `name`, or else a folder with those `files` that the Hub's model of that name has."""
     places = asset_places(name, data_dir)

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 from mmproc import ConfigError, DataError, build_loader
 from mmproc.processors.text import memory
 from mmproc.processors.transformer import BertTokenizer, UNITERTextTokenizer
-from mmproc.processors.transformer.loading import find_tokenizer, load_tokenizer
+from mmproc.processors.transformer.loading import find_tokenizer, read_tokenizer
 from mmproc.processors.transformer.pieces import Splitter, packed
 from support import assert_same, dataset_of, make, numbered_records, public, spec
 from support.tiny_models import PIECES, tiny_bert
@@ -46,13 +46,13 @@ def assert_splits_as_the_library(tokenizer):
     ids=str,
 )
 def test_remembering_words_changes_no_id(name, added):
-    tokenizer = load_tokenizer(name)
+    tokenizer = read_tokenizer(find_tokenizer(name))
     tokenizer.add_tokens([added] if added else [])
     assert_splits_as_the_library(tokenizer)
 
 
 def test_a_prefix_space_changes_no_id():
-    tokenizer = load_tokenizer(ROBERTA)
+    tokenizer = read_tokenizer(find_tokenizer(ROBERTA))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
     assert_splits_as_the_library(tokenizer)
 
@@ -111,7 +111,10 @@ def test_a_spaced_mask_in_robertas_text_is_unknown_with_a_warning():
     processor = built(ROBERTA)
     with pytest.warns(UserWarning, match="no space beside it"):
         assert processor({"text": "a", "text_b": "b <mask>"})["input_ids"].tolist()[4:7] == [428, 3, 2]
-    assert processor({"text": "a<mask>"})["input_ids"].tolist()[:4] == load_tokenizer(ROBERTA).encode("a <mask>").ids
+    assert (
+        processor({"text": "a<mask>"})["input_ids"].tolist()[:4]
+        == read_tokenizer(find_tokenizer(ROBERTA)).encode("a <mask>").ids
+    )
 
 
 def test_the_mask_comes_from_lengths_even_if_padding_is_the_end_token(tmp_path):
@@ -122,7 +125,7 @@ def test_the_mask_comes_from_lengths_even_if_padding_is_the_end_token(tmp_path):
 
 def test_folders_and_files_work_and_say_whether_to_lower_case(tmp_path):
     folder = tmp_path / tiny_bert(tmp_path)
-    load_tokenizer(folder.name, tmp_path).save(str(tmp_path / "tokenizer.json"))
+    read_tokenizer(find_tokenizer(folder.name, tmp_path)).save(str(tmp_path / "tokenizer.json"))
     for name in (folder, tmp_path, tmp_path / "tokenizer.json"):
         assert built(str(name)).tokenize("Bus") == ["bus"]
     (folder / "tokenizer_config.json").write_text(json.dumps({"do_lower_case": False}))
