@@ -91,7 +91,7 @@ def evaluation_split(block: Mapping[str, Any]) -> str:
     """The first split that is not for training, if one can be built."""
     listed = [name for key in _PER_SPLIT if _by_split(block.get(key)) for name in block[key]]
     names = [*listed, *(block.get("splits") or ())]
-    usable = [name for name in names if has_own_data(block, name)] if listed else [*names, "val"]
+    usable = [name for name in names if has_own_data(block, name)] if listed else names
     return str(min(usable, key=is_training, default="train"))
 
 

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from io import IOBase
 from pathlib import Path
 from string import Formatter
 from typing import Any
@@ -54,7 +53,7 @@ class Fields:
         self.names: list[str] | None = list(self._columns or available) or None
         """The keys of a sample before any processor has run. None if the source cannot tell."""
         self.dtypes = {key: dtype for key, dtype in self.dtypes.items() if key in (self.names or ["image"])}
-        for key in self.names or source.image_columns:
+        for key in self._columns or source.image_columns:
             if self._column(key) in source.image_columns:
                 self.dtypes.setdefault(key, "image")
         self.image_keys = [key for key, dtype in self.dtypes.items() if dtype == "image"]
@@ -159,7 +158,7 @@ class Fields:
             value = value["bytes"] or value.get("path")
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
-        if isinstance(value, IOBase):  # such as an upload
+        if hasattr(value, "read"):  # an open file, such as an upload
             value = value.read()
         if isinstance(value, str) and value:
             return ImageFile(_under(self._image_root, value), self._decoding, self.pixel_cache)

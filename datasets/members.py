@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..core.build import ProcessorSpec, build_processors, parse_specs
+from ..core.config import to_plain
 from ..core.errors import ConfigError, config_path, suggest
 from ..core.files import PathLike
+from ..core.iteration import strings_in
+from ..core.registry import is_built_in, registry
 from ..core.stage import Stage
 
 _RESERVED = {"config", "dataset_name", "dataset_type", "data_dir", "training", "seed", "entry"}
@@ -51,6 +54,14 @@ class Members:
 
 def members_of(dataset: Any) -> Members | None:
     return getattr(dataset, "_mmproc_members", None)
+
+
+def runs_user_code(stage: Stage) -> bool:
+    """Its own class, or a step or preprocessor in its params."""
+    if not is_built_in(type(stage.processor)):
+        return True
+    users = {name for name, cls in registry.processors().items() if not is_built_in(cls)}
+    return not users.isdisjoint(strings_in(to_plain(stage.processor.config)))
 
 
 def _stage(dataset: Any, name: str, spec: ProcessorSpec) -> Stage:

@@ -14,6 +14,7 @@ from ..core.errors import DataError, raise_with_context
 from ..core.randomness import Draws, borrowed_globals, seed_globals
 from ..core.sample import Sample
 from ..core.stats import Stats
+from ..processors.image.decoding import DEFAULT_DECODING, ImageFile
 from .entry import Entry
 from .fields import Fields
 from .sources.objects import IterableStream, SequenceRecords, as_record
@@ -97,6 +98,18 @@ def own_copy(value: Any) -> Any:
     if type(value) in (dict, Sample):
         return type(value)({key: own_copy(item) for key, item in value.items()})
     return value
+
+
+def with_files_kept(chunk: Chunk) -> Chunk:
+    """As `resolved`, for storing: an image that no stage has replaced stays its file, at a tenth of the size."""
+    files = {
+        key: dict(zip(chunk.indices, column, strict=True))
+        for key, column in chunk.columns.items()
+        if isinstance(column, list) and set(map(type, column)) == {ImageFile} and column[0].params == DEFAULT_DECODING
+    }
+    chunk = chunk.resolved()  # A damaged file shows now, as it would in a loader.
+    chunk.columns |= {key: [by_index[i].uncached() for i in chunk.indices] for key, by_index in files.items()}
+    return chunk
 
 
 def nothing_left(stats: Stats) -> DataError:

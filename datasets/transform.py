@@ -1,6 +1,6 @@
 """A dataset's pipeline for records that another library brings, a batch of columns at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -16,7 +16,7 @@ from .base import BaseDataset
 from .build import entry_in
 from .caching.fingerprint import digest, environment, processor_fingerprint
 from .entry import with_split_overrides
-from .reading import report_faults
+from .reading import report_faults, with_files_kept
 from .sources.objects import GivenRecords
 from .sources.records import Streamed
 
@@ -50,10 +50,13 @@ class BatchTransform:
 
     def __call__(self, columns: Mapping[str, Any], indices: Sequence[int] | None = None) -> dict[str, Column]:
         """With `indices`, each sample draws as it does in a dataset. Without, from torch's generator."""
-        chunk = self.run(columns, indices)
+        return self.columns_of(self.run(columns, indices), columns)
+
+    def columns_of(self, chunk: Chunk, given: Iterable[str]) -> dict[str, Column]:
+        """After logging its faults. With no sample left, it has the `given` columns, so that they are emptied."""
         self._faults.update(chunk.stats.faults)
         report_faults(chunk.stats.faults, len(self._faults), self.dataset.entry.max_errors)
-        return chunk.whole_columns() if chunk.indices else {key: [] for key in columns}
+        return chunk.whole_columns() if chunk.indices else {key: [] for key in given}
 
     @cached_property
     def fingerprint(self) -> str:
@@ -74,7 +77,7 @@ class BatchTransform:
         entry = self.dataset.entry
         return bool(self._image_columns or entry.images or "image" in (entry.fields or columns))
 
-    def run(self, columns: Mapping[str, Any], indices: Sequence[int] | None) -> Chunk:
+    def run(self, columns: Mapping[str, Any], indices: Sequence[int] | None, keep_files: bool = False) -> Chunk:
         if not all(hasattr(values, "__len__") and not isinstance(values, str | bytes) for values in columns.values()):
             raise DataError("a BatchTransform takes a list of values for each column. With `map`, pass batched=True.")
         table = {name: list(values) for name, values in columns.items()}
@@ -89,7 +92,8 @@ class BatchTransform:
             raise DataError(f"each of the {size} records needs an index of its own, got {indices!r:.80}")
         if "pipeline" not in vars(self.dataset):
             self._learn_columns(_records(table))
-        chunk = self.dataset.pipeline.run(self._read(table, numbers, draws)).resolved()
+        chunk = self.dataset.pipeline.run(self._read(table, numbers, draws))
+        chunk = with_files_kept(chunk) if keep_files else chunk.resolved()
         chunk.stats.read, chunk.stats.kept = size, len(chunk)
         return chunk
 

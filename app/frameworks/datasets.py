@@ -1,5 +1,6 @@
 """Processors on a dataset of Hugging Face's `datasets` package."""
 
+import os
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from mmproc.core.extras import import_extra
 from mmproc.datasets import BatchTransform
 from mmproc.datasets.caching.fingerprint import digest
 from mmproc.datasets.sources.hugging_face import image_columns_of, undecoded
+from mmproc.processors.image.decoding import ImageFile
 
 library = import_extra("datasets", "datasets", "Using processors on a Hugging Face dataset")
 
@@ -22,16 +24,17 @@ def map_processors(
     raw, transform = _prepared(dataset, config, name, split, epoch)
     columns = _columns_of(raw)
     options = {"batch_size": 64 if transform.reads_images(columns) else 1000, "remove_columns": columns} | options
-    if isinstance(raw, library.Dataset):
-        # The library's own hash of the transform would differ from one run to the next.
-        changing = {
-            key: value
-            for key, value in options.items()
-            if key in ("batch_size", "features", "remove_columns", "drop_last_batch")
-        }
-        options.setdefault("new_fingerprint", digest((raw._fingerprint, transform.fingerprint, changing)))
-    function = partial(_for_storing, transform) if isinstance(raw, library.Dataset) else transform
-    return raw.map(function, batched=True, with_indices=True, **options)
+    options |= {"batched": True, "with_indices": True}
+    if isinstance(raw, library.IterableDataset):
+        return raw.map(transform, **options)
+    # The library's own hash of the transform would differ from one run to the next.
+    changing = [options.get(key) for key in ("batch_size", "features", "remove_columns", "drop_last_batch")]
+    options.setdefault("new_fingerprint", digest((raw._fingerprint, transform.fingerprint, changing)))
+    mapped = raw.map(partial(_for_storing, transform), **options)
+    for name, feature in list(mapped.features.items()):
+        if isinstance(feature, library.Image) or (isinstance(feature, dict) and feature.keys() == {"bytes", "path"}):
+            mapped = mapped.cast_column(name, library.Image())
+    return mapped
 
 
 def with_processors(dataset: Any, config: Any, name: str | None = None, split: str = "train") -> Any:
@@ -57,9 +60,20 @@ def _columns_of(dataset: Any) -> list[str]:
 
 
 def _for_storing(transform: BatchTransform, columns: Mapping[str, Any], indices: list[int]) -> dict[str, Any]:
-    """The library would take a stacked tensor apart row by row."""
-    results = transform(columns, indices)
-    return {key: values.numpy() if isinstance(values, torch.Tensor) else values for key, values in results.items()}
+    results = transform.columns_of(transform.run(columns, indices, keep_files=True), columns)
+    return {key: _storable(column) for key, column in results.items()}
+
+
+def _storable(column: Any) -> Any:
+    if isinstance(column, torch.Tensor):
+        return column.numpy()  # The library would take a tensor apart row by row.
+    if not (column and isinstance(column[0], ImageFile)):
+        return column
+    # Neither part is null, since the first batch decides the column's type.
+    return [
+        {"bytes": file.read(), "path": os.path.basename(file.source) if isinstance(file.source, str) else ""}
+        for file in column
+    ]
 
 
 def _keeping_rows(transform: BatchTransform, columns: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """A loaded bundle: raw inputs to the tensors that evaluation gave."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import fields as dataclass_fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -77,7 +77,7 @@ class Bundle:
                 f"{' and '.join(map(repr, chunk.stats.dropped))} dropped the inputs "
                 f"{sorted(set(indices) - set(chunk.indices))}, so the batch's rows would not match its inputs"
             )
-        return (self._finisher if batch_processors else self._finisher.only_collating())(chunk)
+        return self._finisher.narrowed(chunk.columns, batch_processors)(chunk)
 
     def _run(self, items: Sequence[Mapping[str, Any]], indices: list[int]) -> Chunk:
         if self._description.own_getitem:
@@ -91,8 +91,8 @@ class Bundle:
         if patchy:
             raise DataError(f"only some of the inputs have {min(patchy)!r}")
         chunk = Chunk(indices, self._fields.typed(columns, patchy), patchy, self._draws)
-        for stage in self._stages:
-            if self._has_work(stage, chunk):
+        for position, stage in enumerate(self._stages):
+            if self._has_to_run(stage, chunk.columns.keys(), self._stages[position + 1 :]):
                 chunk = Pipeline([stage]).run(chunk)
         return chunk.resolved()
 
@@ -105,10 +105,18 @@ class Bundle:
             if names and key not in names:
                 raise DataError(f"the bundle has no field {key!r}.{suggest(key, names)}")
 
-    def _has_work(self, stage: Stage, chunk: Chunk) -> bool:
-        """A stage none of whose inputs were given, such as the one for the labels, is left out."""
-        used = self._description.keys_used.get(stage.name)
-        return bool(chunk.columns.keys() & used if used else stage.sources(chunk.columns))
+    def _has_to_run(self, stage: Stage, given: Set[str], later: Sequence[Stage]) -> bool:
+        """A stage that lacks an input, such as the one for the labels, is left out if that changes no other result.
+
+        Otherwise it runs, and its error names what is missing.
+        """
+        if not stage.sources(given):
+            return False
+        keys = self._description.stage_keys.get(stage.name, {})
+        if given >= set(keys.get("needs", ())):
+            return True
+        feeds_others = any(each.sources(keys["changes"]) for each in later if each.inputs or each.reads)
+        return not given.isdisjoint(keys["changes"]) or (feeds_others and not given.isdisjoint(keys["needs"]))
 
     def __repr__(self) -> str:
         return f"Bundle({str(self._folder)!r}: {self.dataset_name!r}, split={self.dataset_type!r})"

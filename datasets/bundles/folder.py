@@ -29,8 +29,8 @@ class Description:
     """For each registered name that is used: where its class comes from, or None for a built-in."""
     full_paths: list[str]
     """Params that users' code opens as they are, and that become absolute paths when the bundle is loaded."""
-    keys_used: dict[str, list[str]]
-    """What the stages that declare no inputs were seen to read."""
+    stage_keys: dict[str, dict[str, list[str]]]
+    """For each stage, as far as a few samples showed it: the keys that it `needs`, and those that it `changes`."""
     own_getitem: str | None
     """The dataset's class, if that calls the members itself."""
 

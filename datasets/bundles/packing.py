@@ -4,20 +4,14 @@ import os
 import re
 import shutil
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import is_dataclass
-from fnmatch import fnmatch
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
 from ...core.errors import ConfigError
-from ...core.files import PathLike, places_of, under
-from ...core.iteration import keyed_strings
-from ...core.needs import NeededFile, Needs
-from ...core.registry import is_built_in
+from ...core.needs import NeededFile
+from ..needed_files import files_of
 
-_NAMES_A_PATH = re.compile("file|path|dir|folder|model|vocab|checkpoint|weights")
 _PICKLE_START = re.compile(rb"\x80[\x02-\x05]|\x93NUMPY.*'\|O'", re.DOTALL)
 
 
@@ -40,13 +34,14 @@ class Packer:
             if name != Path(needed.name):
                 self.renamed[given] = name.as_posix()
         target = self._folder / self.renamed.get(given, name)
-        if needed.path.is_dir():
-            for file in _matching(needed.path, "**/*", needed.companions or ["*"]):
-                self._copy(file, target / file.relative_to(needed.path))
-        else:
-            self._copy(needed.path, target, needed.content)
-            for file in _matching(needed.path.parent, "*", needed.companions) if needed.companions else ():
-                self._copy(file, target.with_name(file.name))
+        for file in files_of(needed):
+            if file == needed.path:
+                self._copy(file, target, needed.content)
+            else:
+                self._copy(
+                    file,
+                    target / file.relative_to(needed.path) if needed.path.is_dir() else target.with_name(file.name),
+                )
 
     def _copy(self, source: Path, target: Path, content: bytes | None = None) -> None:
         if earlier := self._sources.get(target):
@@ -66,13 +61,6 @@ class Packer:
             target.write_bytes(content)
 
 
-def _matching(folder: Path, where: str, patterns: Sequence[str]) -> list[Path]:
-    """By the Hub's rule, in which a star also matches a slash. Hidden files are left out."""
-    names = [file.relative_to(folder) for file in folder.glob(where) if file.is_file()]
-    visible = [name for name in names if not any(part.startswith(".") for part in name.parts)]
-    return [folder / name for name in sorted(visible) if any(fnmatch(name.as_posix(), each) for each in patterns)]
-
-
 def _is_pickle(file: Path) -> bool:
     if file.suffix == ".safetensors":  # It starts with a length, which may look like anything.
         return False
@@ -85,23 +73,6 @@ def _is_pickle(file: Path) -> bool:
 def _starts_as_pickle(stream: IO[bytes]) -> bool:
     with stream:
         return bool(_PICKLE_START.match(stream.read(128)))
-
-
-def users_files(needs: Needs, data_dir: PathLike | None) -> Iterator[tuple[NeededFile, bool]]:
-    """The files that the params of users' classes name, and whether their code may open the name as it is."""
-    noted = {file.given_as or file.name for file in needs.files}
-    for needed in needs.processors:
-        params = getattr(needed.processor, "params", None)
-        defaults = vars(params) if is_dataclass(params) else {}
-        for key, name in () if is_built_in(type(needed.processor)) else keyed_strings(defaults | dict(needed.params)):
-            is_meant = bool(_NAMES_A_PATH.search(key.lower()))
-            if not name.strip("./") or name in noted or key == "type":
-                continue
-            with suppress(RuntimeError, OSError, ValueError):  # Most strings are no paths at all.
-                for place in places_of(name, data_dir):
-                    if (place.is_file() and (is_meant or place.suffix)) or (place.is_dir() and is_meant):
-                        yield NeededFile(name, place), place == under(None, name)
-                        break
 
 
 def with_paths(value: Any, new_names: Mapping[str, str], in_params: bool = False) -> Any:

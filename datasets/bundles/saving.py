@@ -1,39 +1,33 @@
 """Saving a bundle, and trying it against its dataset before it counts as saved."""
 
 import shutil
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable
+from contextlib import ExitStack, chdir, suppress
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
 
 import yaml
 
-from ...core.chunk import Chunk
 from ...core.config import to_plain
 from ...core.errors import ConfigError, MissingFileError, config_path
 from ...core.files import PathLike, find_data, require_new_folder, under
-from ...core.item import Item
-from ...core.needs import NeededFile, Needs, noting_needs
-from ...core.pipeline import Pipeline
-from ...core.randomness import Draws, borrowed_globals
-from ...core.sample import Sample
-from ...core.stage import Stage
-from ...core.stats import Stats
+from ...core.needs import NeededFile, noting_needs
+from ...core.randomness import borrowed_globals
 from ..base import BaseDataset
-from ..build import attach_block
-from ..encoding import NotStorable, encode
 from ..loading.shares import trial_samples
 from ..members import Members
+from ..needed_files import users_files
 from .bundle import Bundle
 from .folder import CONFIG, FILES, MANIFEST, Description, listing, origin_of
-from .packing import Packer, users_files, with_paths
+from .packing import Packer, with_paths
+from .trials import compare, keys_of_stages, refuse_augmentation, result_of
 
 _KEPT_KEYS = ("processors", "pipeline", "batch_processors", "collate", "decode", "seed")
 _TRIAL_SAMPLES = 8
-_TRIAL_EPOCHS = 4
 
 
 def save_bundle(dataset: BaseDataset, folder: PathLike, *, files: Iterable[PathLike] = ()) -> Path:
@@ -64,75 +58,52 @@ def save_bundle(dataset: BaseDataset, folder: PathLike, *, files: Iterable[PathL
 def _fill(folder: Path, dataset: BaseDataset, more_files: Iterable[PathLike]) -> Description:
     config = to_plain(dataset.config)
     block = {key: config[key] for key in _KEPT_KEYS if config.get(key) is not None}
-    samples = [] if dataset.has_own_getitem else trial_samples(dataset, _TRIAL_SAMPLES)
+    members, samples = Members(block), trial_samples(dataset, _TRIAL_SAMPLES)
     if dataset.training:
-        _refuse_augmentation(dataset, samples)
-    needs, keys_used = _rehearse(dataset, block, samples)
+        refuse_augmentation(dataset, members, samples)
+    # The processors are built and run once more, to see what they look up.
+    with noting_needs() as needs:
+        with config_path("dataset_config", dataset.dataset_name):
+            members.attach(anew := SimpleNamespace(), dataset.data_dir, dataset.training)
+        stage_keys = {} if dataset.has_own_getitem else keys_of_stages(dataset, members.stages(anew), samples)
+        for look_up in needs.later:
+            with suppress(MissingFileError):  # The dataset works without it too.
+                look_up()
 
-    packer = Packer(folder / FILES)
-    users = list(users_files(needs, dataset.data_dir))
+    packer, users = Packer(folder / FILES), list(users_files(needs, dataset))
     more = [NeededFile(str(name), find_data(name, dataset.data_dir, "files", folders_too=True)) for name in more_files]
-    for needed in (*needs.files, *(file for file, _ in users), *more):
+    for needed in (*needs.files, *users, *more):
         packer.add(needed)
     _write_config(folder / CONFIG, dataset, with_paths(block, packer.renamed))
+    opened_as_named = [file.name for file in users if file.path == under(None, file.name)]
     description = Description(
         split=dataset.dataset_type,
         files=listing(folder),
         classes={needed.name: origin_of(type(needed.processor)) for needed in needs.processors},
-        full_paths=sorted({packer.renamed.get(file.name, file.name) for file, as_it_is in users if as_it_is}),
-        keys_used=keys_used,
+        full_paths=sorted({packer.renamed.get(name, name) for name in opened_as_named}),
+        stage_keys=stage_keys,
         own_getitem=type(dataset).__name__ if dataset.has_own_getitem else None,
     )
-    try:
-        _compare(Bundle(folder, description), dataset, samples)
-    except FileNotFoundError as error:
-        raise MissingFileError(
-            f"the processors need a file that no param names: {error}. "
-            "List it, relative to `data_dir`, in `files` (in the command, with --file)."
-        ) from error
+    _try_elsewhere(folder, description, dataset, members, samples)
     return description
 
 
-def _result(dataset: BaseDataset, sample: Any, epoch: int = 0) -> Mapping[str, Any] | None:
-    return next(iter(dataset.run([sample], Draws(dataset.seed, epoch), Stats()).rows()), None)
-
-
-def _refuse_augmentation(dataset: BaseDataset, samples: list[Any]) -> None:
-    for sample in samples:
-        first = _result(dataset, sample)
-        for epoch in range(1, _TRIAL_EPOCHS):
-            if difference := _difference(first, _result(dataset, sample, epoch)):
-                raise ConfigError(
-                    f"in the split {dataset.dataset_type!r}, {difference} changes at random, so a model would get "
-                    "augmented inputs. Save an evaluation split, such as `val`."
-                )
-
-
-def _rehearse(dataset: BaseDataset, block: dict[str, Any], samples: list[Any]) -> tuple[Needs, dict[str, list[str]]]:
-    """Builds and runs the processors once more, to see what they look up and which keys they read."""
-    keys_used: dict[str, list[str]] = {}
-    with noting_needs() as needs:
-        with config_path("dataset_config", dataset.dataset_name):
-            attach_block(holder := SimpleNamespace(), block, dataset.dataset_type, dataset.data_dir)
-        chunk = dataset.reader.read(samples, Draws(dataset.seed), Stats()) if samples else Chunk([], {})
-        for stage in Members(block).stages(holder):
-            if used := _keys_read(stage, chunk):
-                keys_used[stage.name] = used
-            chunk = Pipeline([stage]).run(chunk)
-        for look_up in needs.later:
-            with suppress(MissingFileError):  # The dataset works without it too.
-                look_up()
-    return needs, keys_used
-
-
-def _keys_read(stage: Stage, chunk: Chunk) -> list[str]:
-    if stage.batched or stage.inputs or stage.reads is not None or getattr(stage.processor, "wants_bare_value", False):
-        return []
-    items = [Item(row) for row in chunk.rows()]
-    for item in items:
-        with suppress(Exception):  # The stage's own run reports it.
-            stage.processor(item)
-    return sorted({key for item in items for key in item.read})
+def _try_elsewhere(
+    folder: Path, description: Description, dataset: BaseDataset, members: Members, samples: list[Any]
+) -> None:
+    expected = [(sample, result_of(dataset, sample)) for sample in samples]
+    try:
+        with TemporaryDirectory() as empty, ExitStack() as away:
+            away.enter_context(chdir(empty))
+            bundle = Bundle(folder, description)
+            if dataset.has_own_getitem or dataset.records.runs_user_code:
+                away.close()  # The dataset's own code may read from the working directory.
+            compare(bundle, dataset, members, expected)
+    except FileNotFoundError as error:
+        raise MissingFileError(
+            f"the processors need a file that is not in the bundle: {error}. Name it in a param. Or open it under "
+            "`self.data_dir`, and list it in `files` (in the command, with --file)."
+        ) from error
 
 
 def _write_config(file: Path, dataset: BaseDataset, block: dict[str, Any]) -> None:
@@ -147,29 +118,3 @@ def _write_config(file: Path, dataset: BaseDataset, block: dict[str, Any]) -> No
             "Register it as a processor, and name that."
         ) from None
     file.write_bytes(text.encode())
-
-
-def _compare(bundle: Bundle, dataset: BaseDataset, samples: list[Any]) -> None:
-    for sample in samples:
-        raw = dataset.reader.read([sample], Draws(dataset.seed), Stats())
-        if (expected := _result(dataset, sample)) is None:
-            continue
-        if difference := _difference(expected, bundle(raw.rows()[0], index=raw.indices[0])):
-            raise ConfigError(
-                f"for {raw.describe(raw.indices[0])}, the bundle and the dataset differ in {difference}. A bundle is "
-                "built from the config, so it lacks any change that was made to a processor afterwards."
-            )
-
-
-def _difference(left: Mapping[str, Any] | None, right: Mapping[str, Any] | None) -> str | None:
-    if left is None or right is None:
-        return None if left is right else "whether a sample is kept"
-    for key in (*left, *right):
-        with suppress(NotStorable):
-            if key not in left or key not in right or _as_bytes(left[key]) != _as_bytes(right[key]):
-                return repr(key)
-    return None
-
-
-def _as_bytes(value: Any) -> bytes:
-    return encode(Sample(value=value))  # As in a sample, where any mapping becomes a Sample.

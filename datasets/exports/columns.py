@@ -16,7 +16,7 @@ import pyarrow as pa
 import torch
 
 from ...core.buffers import bytes_of
-from ...core.chunk import ABSENT
+from ...core.chunk import ABSENT, resolved
 from ...core.errors import DataError
 from ...core.sample import Sample
 from ...processors.image.decoding import ImageFile
@@ -53,7 +53,9 @@ def to_arrow(values: Any) -> tuple[pa.Array, Form]:
     elif (plain := _plain_type(values, types)) is not None:
         with suppress(OverflowError, UnicodeError):  # a whole number past 64 bits, or half a character
             return pa.array(values, plain), {"kind": "plain"}
-    return pa.array([None if value is ABSENT else encode(value) for value in values], pa.binary()), {"kind": "packed"}
+    return pa.array([None if value is ABSENT else encode(resolved(value)) for value in values], pa.binary()), {
+        "kind": "packed"
+    }
 
 
 def _image_files(files: Sequence[ImageFile]) -> pa.Array:

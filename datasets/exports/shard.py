@@ -1,7 +1,9 @@
 """One Parquet file of an export. It holds its own counts, so it is the unit of work that is done or not."""
 
 import json
+from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -76,6 +78,30 @@ def footer_of(path: Path) -> pq.FileMetaData:
         return pq.read_metadata(path)
     except (pa.ArrowException, OSError) as error:
         raise DataError(f"{path} is cut short, damaged or no Parquet file: {error}") from None
+
+
+def schema_of(path: Path) -> pa.Schema:
+    return footer_of(path).schema.to_arrow_schema()
+
+
+def align_types(paths: Sequence[Path]) -> None:
+    """A column that is empty throughout one shard has no type there, and other tools want one type in all."""
+    types: defaultdict[str, dict[pa.DataType, None]] = defaultdict(dict)
+    for field in (field for path in paths for field in schema_of(path)):
+        types[field.name][field.type] = None
+    common = {}
+    for name, found in types.items():
+        if len(found) > 1:
+            with suppress(pa.ArrowException):  # The values really are of several kinds.
+                common[name] = pa.unify_schemas([pa.schema([(name, each)]) for each in found]).types[0]
+    for path in paths if common else ():
+        schema = schema_of(path)
+        aligned = pa.schema([field.with_type(common.get(field.name, field.type)) for field in schema])
+        if aligned.types != schema.types:
+            footer = footer_of(path)
+            write_shard(
+                path, pq.ParquetFile(path).read().cast(aligned), counts_of(footer), str(recipe_of(footer, path))
+            )
 
 
 def recipe_of(footer: pq.FileMetaData, path: Path) -> str | None:

@@ -1,40 +1,31 @@
 """Writing an export, and going on with one that was cut short."""
 
-import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
-from ...core.chunk import Chunk
 from ...core.errors import ConfigError, DataError
 from ...core.files import PathLike, require_new_folder, under
 from ...core.iteration import groups_of
 from ...core.randomness import Draws
 from ...core.stats import Stats
-from ...processors.image.decoding import DEFAULT_DECODING, ImageFile
-from ..caching.fingerprint import code_fingerprint, digest
+from ..caching.fingerprint import digest
 from ..loading.batching import Loaded
-from ..loading.fetching import draws_of, fetch_records, innermost, is_built_in_reader, stream_of
+from ..loading.fetching import draws_of, innermost, is_built_in_reader, stream_of
 from ..loading.sampling import require_count
 from ..loading.schedule import Task
-from ..loading.shares import parts_in, shares_of, trial_samples
-from ..loading.state import describe_dataset, first_difference
+from ..loading.shares import parts_in, shares_of
+from ..loading.state import first_difference
 from ..loading.workers import Workers, choose_workers
 from ..reading import most_faults, nothing_left, report_faults
 from .folder import MANIFEST, is_left_over, is_shard, shard_name
-from .shard import counts_of, footer_of, recipe_of, table_of, write_shard
+from .planning import fitting_shard_size, processed, traits_of, trial_table
+from .shard import align_types, counts_of, footer_of, recipe_of, table_of, write_shard
 
 StartWorkers = Callable[[Any, int], Workers]
 """Takes the job and the number of workers."""
-
-_SHARD_BYTES = 1 << 27
-_FEWEST_SHARDS = 16
-_SHARD_SAMPLES = 256, 16_384
-"""Within these bounds, unless the samples are so large that fewer fill a shard."""
 
 
 def start_processes(job: Any, count: int) -> Workers:
@@ -68,13 +59,14 @@ class Export:
         self.stats = Stats()
         """The counts of the whole export so far, earlier runs included."""
         self.shards: dict[str, int] = {}
-        """The size of each file that holds samples."""
+        """The files that hold samples and, at the end, their sizes."""
         self.reused = 0
         """The shards that an earlier run had written."""
 
         earlier = self._earlier(overwrite)
-        shard_size = shard_size or earlier.get("the shard size") or _fitting_shard_size(dataset, self._draws)
-        self._traits = describe_dataset(dataset) | _more_traits(dataset, self._draws)
+        trial = trial_table(dataset, self._draws)  # A mistake shows now, before anything is deleted.
+        shard_size = shard_size or earlier.get("the shard size") or fitting_shard_size(dataset, trial)
+        self._traits = traits_of(dataset, trial)
         self._traits |= {"the batch size": batch_size, "the shard size": shard_size, "the epoch": epoch}
         if earlier and (difference := first_difference(earlier, self._traits)):
             raise ConfigError(
@@ -135,65 +127,22 @@ class Export:
                 raise DataError(f"a worker wrote {name}, but it is not in {self.folder}. Is that folder shared?")
             if footer_of(self.folder / name).num_rows:
                 self.reused += was_there
-                self.shards[name] = (self.folder / name).stat().st_size
+                self.shards[name] = 0
         report_faults(loaded.stats.faults, self.stats.skipped.total(), most_faults(innermost(self._dataset)))
 
     def _finish(self) -> None:
         if not self.stats.kept:
             raise nothing_left(self.stats)
-        self.shards = dict(sorted(self.shards.items(), key=lambda shard: list(map(int, re.findall(r"\d+", shard[0])))))
+        paths = [
+            self.folder / name for name in sorted(self.shards, key=lambda n: list(map(int, re.findall(r"\d+", n))))
+        ]
+        align_types(paths)
+        self.shards = {path.name: path.stat().st_size for path in paths}
         self._write_manifest(self.shards)
         for path in self.folder.iterdir():
             # A shard with no sample has kept its counts until now. Other tools would take its columns for everyone's.
             if is_left_over(path) or (is_shard(path) and path.name not in self.shards):
                 path.unlink(missing_ok=True)
-
-
-def _more_traits(dataset: Any, draws: Draws) -> dict[str, Any]:
-    """A loader may resume after these have changed. Here, old and new samples would lie side by side."""
-    parts = list(innermost(dataset))
-    readers = list(filter(is_built_in_reader, parts))
-    traits = {
-        "the version of mmproc": version("mmproc"),
-        "the code of your processors or dataset": digest(list(map(code_fingerprint, parts)))[:16],
-        "the folder of the images": [part.entry.images and Path(part.entry.images).name for part in readers],
-    }
-    if len(readers) < len(parts) or any(part.records.fingerprint() is None for part in readers):
-        # Python objects have no file to know them by. Of an iterator, not even samples can be tried.
-        trial = _trial(dataset, draws)
-        known_by = digest(trial.to_pydict()) if trial_samples(dataset) else uuid4().hex
-        traits["the content of the samples, as far as it can be told,"] = known_by[:16]
-    return traits
-
-
-def _trial(dataset: Any, draws: Draws) -> Any:
-    samples = trial_samples(dataset)
-    return table_of([_processed(dataset, samples, draws, Stats())] if samples else [])
-
-
-def _fitting_shard_size(dataset: Any, draws: Draws) -> int:
-    """A power of two that fills about 128 MiB, and leaves enough shards to share out and to resume from."""
-    least, most = _SHARD_SAMPLES
-    if stream_of(dataset) is None:
-        most = min(max(len(dataset) // _FEWEST_SHARDS, least), most)
-    table = _trial(dataset, draws)
-    fitting = _SHARD_BYTES * len(table) // table.nbytes if len(table) else least
-    return 1 << int(math.log2(max(min(fitting, most), 1)))
-
-
-def _processed(dataset: Any, samples: list[Any], draws: Draws, stats: Stats) -> Chunk:
-    """An image that no stage has replaced stays its file, which is a tenth of the size."""
-    if not is_built_in_reader(dataset) or dataset.entry.decode != DEFAULT_DECODING:
-        return fetch_records(dataset, samples, draws, stats)
-    chunk = dataset.pipeline.run(dataset.reader.read(samples, draws, stats))
-    files = {
-        key: dict(zip(chunk.indices, column, strict=True))
-        for key, column in chunk.columns.items()
-        if isinstance(column, list) and set(map(type, column)) == {ImageFile}
-    }
-    chunk = chunk.resolved()  # A damaged file shows now, as it would in a loader.
-    chunk.columns |= {key: [by_index[i].uncached() for i in chunk.indices] for key, by_index in files.items()}
-    return chunk
 
 
 @dataclass
@@ -220,15 +169,18 @@ class _ShardWriter:
         return Loaded(shards, total)
 
     def holds(self, name: str) -> bool:
+        """Without `on_error: skip`, a shard that skipped samples is done again, since they may have been mended."""
         path = self.folder / name
         try:
-            return path.is_file() and recipe_of(footer_of(path), path) == self.recipe
+            if not (path.is_file() and recipe_of(footer := footer_of(path), path) == self.recipe):
+                return False
         except DataError:
             return False
+        return bool(most_faults(innermost(self.dataset))) or not counts_of(footer).faults
 
     def _write(self, name: str, samples: list[Any], draws: Draws) -> Stats:
         stats = Stats(read=len(samples))
-        chunks = [_processed(self.dataset, batch, draws, stats) for batch in groups_of(samples, self.batch_size)]
+        chunks = [processed(self.dataset, batch, draws, stats) for batch in groups_of(samples, self.batch_size)]
         stats.kept = sum(map(len, chunks))
         write_shard(self.folder / name, table_of(chunks), stats, self.recipe)
         return stats

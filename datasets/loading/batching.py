@@ -1,6 +1,6 @@
 """A worker's job: one task to one finished batch."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from copy import copy
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -77,10 +77,14 @@ class Finisher:
             batch = run_on_batch(stage, batch, chunk)
         return batch if valid is None or isinstance(batch, SampleList) else self._marked(batch, valid)
 
-    def only_collating(self) -> "Finisher":
-        plain = copy(self)
-        plain.stages = []
-        return plain
+    def narrowed(self, fields: Collection[str], with_stages: bool) -> "Finisher":
+        """For samples that have only these fields."""
+        narrow = copy(self)
+        narrow.stages = self.stages if with_stages else []
+        narrow._rules = {
+            path: rule for path, rule in self._rules.items() if path.partition(".")[0] in fields or path in fields
+        }
+        return narrow
 
     def _collate(self, chunk: Chunk, draws: Draws | None) -> Any:
         collation = Collation(

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from ...core.errors import DataError
 from ...core.files import signature
-from ..exports.shard import Rows, footer_of, image_columns, recipe_of
+from ..exports.shard import Rows, footer_of, image_columns, recipe_of, schema_of
 from .parquet import batches_of, unpack
 from .records import NUMBERS_PER_FILE, FileStream, Record, Records, Streamed, reopen
 from .unpacking import mapped_copy
@@ -21,11 +21,14 @@ _MOST_FOOTERS = 256
 
 
 def are_shards(paths: Sequence[Path]) -> bool:
-    return all(recipe_of(footer_of(path), path) for path in paths)
+    ours = [path for path in paths if path.suffix.lower() == ".parquet" and recipe_of(footer_of(path), path)]
+    if ours and len(ours) < len(paths):
+        raise DataError(f"{ours[0]} holds processed samples, so it cannot be read together with files of raw records")
+    return bool(ours)
 
 
 def _image_columns(paths: Sequence[Path]) -> list[str]:
-    return image_columns(footer_of(paths[0]).schema.to_arrow_schema())
+    return sorted({name for path in paths for name in image_columns(schema_of(path))})
 
 
 class ExportedRecords(Records):

@@ -117,7 +117,7 @@ def _open_annotations(entry: Entry) -> Source:
         return TarShards(paths, entry.encoding)
     formats = list(map(_format_of, paths))
     _check_options(entry, [option for kind in formats for option in kind.options], paths[0])
-    if all(path.suffix.lower() == ".parquet" for path in paths):
+    if any(path.suffix.lower() == ".parquet" for path in paths):
         from . import exported  # It imports Arrow, which takes a while.
 
         if exported.are_shards(paths):

@@ -9,11 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ...core.chunk import Chunk, Deferred, has_deferred
-from ...core.config import escaped, merge, to_plain
+from ...core.config import escaped, merge
 from ...core.errors import config_path
-from ...core.iteration import strings_in
 from ...core.pipeline import Pipeline
-from ...core.registry import is_built_in, registry
 from ...core.stage import Stage
 from ...core.stats import Stats
 from ..base import BaseDataset
@@ -23,7 +21,7 @@ from ..loading.fetching import fetch, is_built_in_reader, stream_of, thread_haza
 from ..loading.schedule import Task
 from ..loading.shares import tasks_in_order
 from ..loading.workers import choose_workers
-from ..members import members_of
+from ..members import members_of, runs_user_code
 from ..reading import most_faults, report_faults
 from .files import Member
 from .lookups import Notes, stand_in_lines, taking_notes, watch, without_results
@@ -153,16 +151,8 @@ class _Counter:
 
 def _only_transforms(stage: Stage) -> bool:
     """It is known to drop no sample that has files, and to write no other keys than it says."""
-    return bool(stage.reads and stage.writes) and not _runs_user_code(stage)
+    return bool(stage.reads and stage.writes) and not runs_user_code(stage)
 
 
 def _may_decode(stage: Stage) -> bool:
-    return stage.writes is None or _runs_user_code(stage)
-
-
-def _runs_user_code(stage: Stage) -> bool:
-    """Its own class, or a step or preprocessor in its params."""
-    if not is_built_in(type(stage.processor)):
-        return True
-    users = {name for name, cls in registry.processors().items() if not is_built_in(cls)}
-    return not users.isdisjoint(strings_in(to_plain(stage.processor.config)))
+    return stage.writes is None or runs_user_code(stage)

@@ -1,8 +1,11 @@
 import json
+from typing import NamedTuple
 
 import pytest
 import yaml
 
+from mmproc import registry
+from mmproc.processors import VocabProcessor
 from support import chain, spec, vocab_spec, write_jsonl
 
 
@@ -64,6 +67,24 @@ def test_a_transformer_tokenizers_shares(mmproc, config):
     )
     counts = report_of(mmproc("check", config, "--json", "--batch-size", 1)[1])["tokens"]["t"]
     assert (counts["total"], counts["unknown"], counts["cut_off"]) == (6, 1, 2)
+
+
+def test_a_tokenizers_own_statistics_stay_apart_from_its_token_counts(mmproc, config):
+    @registry.register_processor("vocab", replace=True)
+    class Reporting(VocabProcessor):
+        def __call__(self, item):
+            self.report(Calls(1))
+            return super().__call__(item)
+
+    status, output = mmproc("check", config, "--workers", 0)
+    assert status == 0 and "words: Calls(count=10)" in output and "% unknown" in output
+
+
+class Calls(NamedTuple):
+    count: int
+
+    def merge(self, other):
+        return Calls(self.count + other.count)
 
 
 def test_a_batch_that_cannot_be_collated_is_a_fault_by_itself(mmproc, tmp_path):

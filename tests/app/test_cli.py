@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import signal
@@ -8,7 +9,7 @@ import pytest
 
 from mmproc import registry
 from mmproc.commands.describe import reference_page
-from support import ROOT, TINY_MODEL, public
+from support import ROOT, TINY_MODEL, public, vocab_spec, write_jsonl
 
 SLOW = """
 from mmproc import registry
@@ -31,6 +32,15 @@ dataset_config:
 def config(photos):
     (photos / "c.yaml").write_text(CONFIG)
     return photos / "c.yaml"
+
+
+@pytest.mark.parametrize("command", ["preview", "vocab", "bundle", "run"])
+def test_an_output_below_a_file_is_refused_before_the_work(mmproc, tmp_path, command):
+    write_jsonl(tmp_path / "train.jsonl", [{"text": "a"}])
+    entry = {"annotations": "train.jsonl", "processors": {"words": vocab_spec()}}
+    (tmp_path / "c.yaml").write_text(json.dumps({"dataset_config": {"d": entry}}))
+    status, output = mmproc(command, tmp_path / "c.yaml", "--out", tmp_path / "c.yaml" / "a" / "b")
+    assert status == 1 and "c.yaml is a file, so nothing can be written below it" in output
 
 
 def test_help_does_not_import_torch(tmp_path):

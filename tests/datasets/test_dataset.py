@@ -72,6 +72,15 @@ def test_the_dataset_must_be_named_among_several():
         build_dataset(config, "meme")
 
 
+def test_a_dataset_class_may_be_a_list():
+    @registry.register_dataset("made")
+    class Listed(list):
+        def __init__(self, config):
+            self.extend(self.p({"text": text}) for text in ("A", "B"))
+
+    assert dataset_of(None, processors={"p": "simple_word"}) == [{"text": "a"}, {"text": "b"}]
+
+
 def test_indexing(photos):
     dataset = dataset_in(photos, fields={"id": "id"})
     assert (len(dataset), dataset[-1], dataset[torch.tensor(2)].id) == (12, {"id": 11}, 2)

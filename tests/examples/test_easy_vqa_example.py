@@ -28,16 +28,19 @@ def best_blind_accuracy():
     return sum(max(counts.values()) for counts in votes.values()) / len(answers)
 
 
-def test_a_short_run_beats_any_model_that_ignores_the_picture(tmp_path):
-    result = train("--work", "my work", "training.epochs=2", cwd=tmp_path)
+def test_a_short_run_beats_any_model_that_ignores_the_picture(tmp_path, mmproc):
+    result = train("--work", "my work", "training.epochs=3", "training.seed=1", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     accuracy, waiting = (
         float(re.search(rf"{label}: ([\d.]+)%", result.stdout)[1]) / 100
         for label in ("Test accuracy", "Waiting for data")
     )
-    assert accuracy > best_blind_accuracy() + 0.15 and 0 < waiting < 1
+    assert accuracy > max(best_blind_accuracy() + 0.15, 0.9) and 0 < waiting < 1
 
     (work,) = tmp_path.iterdir()
+    assert (
+        mmproc("profile", EXAMPLES / "easy_vqa_model/config.yaml", f"dataset_config.easy_vqa.data_dir={work}")[0] == 0
+    )
     assert sorted((work / "answers.txt").read_text().split()) == sorted(easy_vqa.get_answers())
     pictures = [
         {json.loads(line)["image"] for line in (work / f"{split}.jsonl").read_text().splitlines()}

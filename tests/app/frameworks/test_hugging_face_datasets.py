@@ -49,6 +49,12 @@ def test_a_transform_and_a_bare_processor_work_in_map_itself(photos, hub_style):
         texts.map(transform)
 
 
+def test_map_leaves_an_untouched_image_its_file(photos, hub_style):
+    mapped = map_processors(hub_style, {"words": PROCESSORS["words"]}, batched=True, batch_size=5)
+    assert mapped.data["image"][7]["bytes"].as_py() == (photos / "img/7.jpg").read_bytes()
+    assert mapped[7]["image"].size == hub_style[7]["image"].size
+
+
 MAPPING = """
 import datasets, mmproc.frameworks.datasets as ours
 config = {"p": {"type": "vocab", "params": {"vocab": {"type": "random", "vocab_file": "v.txt"}, "max_length": 1}}}

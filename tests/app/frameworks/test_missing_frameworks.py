@@ -8,7 +8,7 @@ from mmproc import ConfigError
 
 @pytest.mark.parametrize(
     ("extra", "library"),
-    [(name, name) for name in ("lightning", "accelerate", "fastai", "hydra")]
+    [(name, name) for name in ("lightning", "accelerate", "fastai", "hydra", "ray", "datasets")]
     + [("trainer", "transformers"), ("trainer", "accelerate")],
 )
 def test_an_adapter_without_its_framework_names_the_install_command(monkeypatch, extra, library):

@@ -201,7 +201,7 @@ def test_a_file_that_no_param_names_is_asked_for(data, tmp_path):
             self.words = Path(self.data_dir, "words.txt").read_text().split()
 
     dataset = dataset_in(data, "val", processors={"a": "fixed_name"})
-    with pytest.raises(ConfigError, match=r"no param names.*words.txt.*--file"):
+    with pytest.raises(ConfigError, match=r"not in the bundle.*words.txt.*--file"):
         save_bundle(dataset, tmp_path / "b")
     assert not (tmp_path / "b").exists()
     assert load_bundle(save_bundle(dataset, tmp_path / "b", files=["words.txt"]))({"text": WORDS[1]}).known == 1
@@ -224,8 +224,8 @@ def test_a_pickle_is_refused(data, tmp_path, write):
 
 
 def test_what_a_bundle_could_not_repeat_is_refused_when_it_is_saved(data, tmp_path):
-    with pytest.raises(ConfigError, match="'image' changes at random"):
-        save_bundle(dataset_in(data, processors={"p": chain("RandomHorizontalFlip", "ToTensor")}), tmp_path / "b")
+    with pytest.raises(ConfigError, match="'p' may change at random"):
+        save_bundle(dataset_in(data, processors={"p": chain(spec("RandomGrayscale", p=0.001))}), tmp_path / "b")
     with pytest.raises(ConfigError, match="holds the Python object"):
         save_bundle(dataset_in(data, "val", processors={"p": chain(transforms.ToTensor())}), tmp_path / "b")
     dataset = full_dataset(data)
@@ -248,6 +248,63 @@ def test_a_class_with_its_own_getitem_ships_its_members(data, tmp_path):
     assert_same(bundle.words({"text": "a dog"}), dataset.words({"text": "a dog"}))
     with pytest.raises(DataError, match=r"Own calls its processors in its own __getitem__.*words"):
         bundle({"text": "a dog"})
+
+
+def test_a_class_with_its_own_getitem_is_checked_too(data, tmp_path):
+    @registry.register_dataset("own")
+    class Own(BaseDataset):
+        def __getitem__(self, index):
+            return self.picture(self.raw_sample(index).image), self.words(self.records[index])["text"]
+
+    processors = {"words": vocab_spec(), "picture": chain(spec("RandomCrop", size=8))}
+    with pytest.raises(ConfigError, match="'x' may change at random"):
+        save_bundle(dataset_in(data, type="own", processors=processors), tmp_path / "b")
+    dataset = dataset_in(data, "val", type="own", processors=processors)
+    dataset.words.max_length = 3
+    with pytest.raises(ConfigError, match="differ in 'y'"):
+        save_bundle(dataset, tmp_path / "b")
+
+
+def test_only_stages_that_nothing_else_depends_on_are_left_out(tmp_path):
+    @registry.register_processor("batched_label")
+    class BatchedLabel(BaseProcessor):
+        def process_batch(self, columns):
+            return {
+                "targets": [[label] * len(text) for label, text in zip(columns["label"], columns["text"], strict=True)]
+            }
+
+    @registry.register_processor("language")
+    class Language(BaseProcessor):
+        def __call__(self, item):
+            return {**item, "is_english": item.get("lang", "en") == "en"}
+
+    @registry.register_processor("prompt")
+    class Prompt(BaseProcessor):
+        def __call__(self, item):
+            return {self.config.to: [item["topic"], item["text"]]}
+
+    records = [{"text": "a", "label": 1, "lang": "de", "topic": "dogs"}]
+    dataset = dataset_of(records, "val", processors={"a": "batched_label", "b": "language"}, collate={"targets": "pad"})
+    assert load_bundle(save_bundle(dataset, tmp_path / "b")).batch([{"text": "x"}]).keys() == {"text", "is_english"}
+    for key in ("text", "tokens"):
+        dataset = dataset_of(records, "val", processors={"a": spec("prompt", to=key), "words": vocab_spec()})
+        with pytest.raises(KeyError, match="topic"):
+            load_bundle(save_bundle(dataset, tmp_path / key))({"text": "x"})
+
+
+def test_neither_the_working_directory_nor_the_data_is_part_of_a_bundle(data, tmp_path, monkeypatch):
+    @registry.register_processor("fixed_path")
+    class FixedPath(Lexicon):
+        def __init__(self, config, *args, **kwargs):
+            self.words = Path("words.txt").read_text().split()
+
+    monkeypatch.chdir(data)
+    with pytest.raises(ConfigError, match="not in the bundle"):
+        save_bundle(dataset_in(data, "val", processors={"a": "fixed_path"}), tmp_path / "b")
+    registry.register_processor("label")(Label)
+    naming_data = spec("label", image_dir="img", root_dir=str(data))
+    folder = save_bundle(dataset_in(data, "val", images="img", processors={"a": naming_data}), tmp_path / "b")
+    assert not list((folder / "files").iterdir())
 
 
 def edit(file, old, new):

@@ -228,13 +228,16 @@ def test_a_killed_run_resumes_to_the_same_files(mmproc, tmp_path, monkeypatch, s
     assert files_in(tmp_path / "out") == files_in(tmp_path / "whole")
 
 
-def test_a_run_that_failed_on_a_bad_file_goes_on_with_skip(photos):
+def test_a_run_that_failed_on_a_bad_file_goes_on_with_skip(photos, monkeypatch):
     (photos / "img/9.jpg").write_bytes(b"")
+    monkeypatch.setattr("mmproc.datasets.exports.planning.trial_samples", lambda _: [0])  # as in a large dataset
     with pytest.raises(DataError, match=r"9.jpg"):
         export_dataset(dataset_in(photos), photos / "out", shard_size=4, num_workers=1)
     with pytest.raises(DataError, match="more than `max_errors`"):
         export_dataset(dataset_in(photos, on_error="skip", max_errors=0), photos / "out")
     assert export_dataset(dataset_in(photos, on_error="skip"), photos / "out").kept == 11
+    shutil.copy(photos / "img/8.jpg", photos / "img/9.jpg")
+    assert export_dataset(dataset_in(photos), photos / "out").kept == len(read_back(photos / "out")) == 12
 
 
 def test_nothing_is_overwritten_or_mixed_unasked(photos):
@@ -263,6 +266,51 @@ def test_other_objects_of_the_same_number_do_not_continue_an_export(tmp_path):
         export_dataset(made(1), tmp_path / "out")
         with pytest.raises(ConfigError, match="the content of the samples"):
             export_dataset(made(2), tmp_path / "out")
+
+
+def test_other_files_behind_the_same_names_do_not_continue_an_export(photos):
+    @registry.register_processor("looking_up")
+    class LookingUp(BaseProcessor):
+        def __call__(self, item):
+            return {"y": Path(self.config.table).read_text()}
+
+    def export(**entry):
+        processors = {"p": spec("looking_up", table=str(photos / "y.txt"))}
+        export_dataset(dataset_in(photos, processors=processors, stream=True, **entry), photos / "out")
+
+    (photos / "y.txt").write_text("1")
+    export(images="img")
+    shutil.copytree(photos / "img", photos / "v2" / "img")
+    with pytest.raises(ConfigError, match="the folder of the images or arrays has changed"):
+        export(images="v2/img")
+    os.utime(photos / "train.jsonl", (0, 0))
+    with pytest.raises(ConfigError, match="a streamed file has changed"):
+        export(images="img")
+    (photos / "y.txt").write_text("2")
+    with pytest.raises(ConfigError, match="a file that the processors read has changed"):
+        export(images="img")
+
+
+def test_a_mistake_shows_before_an_export_is_overwritten(photos):
+    export_dataset(dataset_in(photos), photos / "out")
+    before, ids_as_text = files_in(photos / "out"), {"type": "simple_word", "inputs": {"text": "id"}}
+    with pytest.raises(DataError, match="must be a string"):
+        export_dataset(dataset_in(photos, processors={"p": ids_as_text}), photos / "out", overwrite=True, shard_size=4)
+    assert files_in(photos / "out") == before
+
+
+def test_shards_whose_columns_differ_are_read_as_one(photos):
+    records = [{"image": "img/0.jpg", "note": None, "words": []} for _ in range(104)]
+    records[-1] |= {"note": "last", "words": ["a"]}
+    write_jsonl(photos / "train.jsonl", records)
+    export_dataset(dataset_in(photos), photos / "out", shard_size=102)
+    assert pq.read_table(photos / "out", columns=["note", "words"]).to_pylist()[-1] == {"note": "last", "words": ["a"]}
+    del records[0]["image"]
+    write_jsonl(photos / "train.jsonl", records)
+    export_dataset(dataset := dataset_in(photos), photos / "out", shard_size=102, overwrite=True)
+    assert_same(read_back(photos / "out")[:], dataset[:])
+    with pytest.raises(DataError, match="cannot be read together"):
+        read_back(photos / "out", annotations=["out", "train.jsonl"])
 
 
 def test_changed_code_does_not_continue_an_export(tmp_path):
