@@ -58,7 +58,8 @@ def first_existing(places: list[Path], *keys: object, folders_too: bool = False)
             raise MissingFileError(f"{place} is a folder, where a file is needed.", *keys)
         if place.parent.is_dir() and (match := nearest(place.name, os.listdir(place.parent), cutoff=0.75)):
             raise MissingFileError(f"{message} Did you mean {match!r}?", *keys)
-    raise MissingFileError(message, *keys)
+    advice = " `mmproc vocab CONFIG` builds a vocabulary from the data." * (keys[-1:] == ("vocab_file",))
+    raise MissingFileError(message + advice, *keys)
 
 
 def find_file(name: PathLike, places: list[Path], *keys: object, folders_too: bool = False) -> Path:

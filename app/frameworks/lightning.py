@@ -1,5 +1,6 @@
 """PyTorch Lightning: a DataModule from a config, whose checkpoints resume in the middle of an epoch."""
 
+import math
 import os
 import warnings
 from collections.abc import Iterator
@@ -71,6 +72,9 @@ class DataModule(LightningDataModule):
         self._own = {stage: checked_options(own, stage, also=("split",)) for stage, own in given.items()}
         self.splits = {stage: own.pop("split", None) or _usual_split(entry, stage) for stage, own in self._own.items()}
         self._datasets: dict[str, Any] = {}
+        if "batch_size" in self._own["train"]:  # The batch size finder changes the attribute.
+            self._own = {stage: {"batch_size": batch_size} | own for stage, own in self._own.items()}
+            self.batch_size = self._own["train"].pop("batch_size")
 
     def dataset(self, stage: str = "train") -> Any:
         """The dataset for `train`, `val`, `test` or `predict`, or of any other split. It is built once."""
@@ -104,7 +108,10 @@ class DataModule(LightningDataModule):
         if self.trainer and (ranks := self.trainer.distributed_sampler_kwargs):
             options = {"rank": ranks["rank"], "world_size": ranks["num_replicas"]} | options
         options["training"] = stage == "train"
-        return build_loader(self.dataset(stage), **options | self._own[stage])
+        options |= self._own[stage]
+        if self.trainer and self.trainer.overfit_batches:
+            options |= EACH_ONCE
+        return build_loader(self.dataset(stage), **options)
 
     def train_dataloader(self) -> Any:
         loader = self._loader("train")
@@ -132,6 +139,12 @@ def _usual_split(entry: Any, stage: str) -> str | None:
 
 class BatchFacts(Callback):
     """Tells `self.log` how many samples of a batch count, where Lightning would guess from the first tensor."""
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        # `estimated_stepping_batches` sets the loader up before the checkpoint is read, and Lightning would then
+        # never give it its state.
+        if trainer.ckpt_path:
+            trainer.fit_loop._combined_loader = None
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         _tell(trainer, batch, trainer.train_dataloader)
@@ -165,6 +178,17 @@ class _TrainingLoader:
         self._progress = trainer.fit_loop.epoch_loop.batch_progress
         self._states: dict[int, Any] = {}
         """By the number of batches in this epoch. Lightning fetches ahead if the loader has no length."""
+        if not trainer.fit_loop.restarting and (saved := trainer.fit_loop._combined_loader_states_to_load):
+            self._reopen_if_stopped_early(saved[0].get("ranks", saved)[0])
+
+    def _reopen_if_stopped_early(self, state: dict[str, Any]) -> None:
+        """Lightning counts an epoch that `max_steps` or `should_stop` cut short as done."""
+        limit = self._trainer.limit_train_batches
+        if isinstance(limit, float):
+            limit = int(limit * len(self.loader)) if self.loader.has_length else math.inf
+        if not state["finished"] and 0 < self._progress.current.processed < limit:
+            self._reopen_epoch(state["epoch"])
+            self._trainer.fit_loop.restarting = True
 
     @property
     def stats(self) -> Any:

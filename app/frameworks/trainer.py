@@ -1,5 +1,6 @@
 """The Hugging Face Trainer, reading our datasets through our loader."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,13 @@ import transformers  # noqa: E402
 from mmproc.frameworks.accelerate import PreparedLoader  # noqa: E402
 
 _FROM_ARGUMENTS = {"batch_size": "per_device_train_batch_size", "rank": "the launcher", "world_size": "the launcher"}
+_THEIR_NAMES = {
+    "input_mask": "attention_mask",
+    "segment_ids": "token_type_ids",
+    "label": "labels",
+    "label_ids": "labels",
+}
+"""For the results of MMF's tokenizers, and as the Trainer's own collator renames labels."""
 
 
 class Trainer(transformers.Trainer):
@@ -132,6 +140,11 @@ class _ModelInputs(PreparedLoader):
         super().__init__(loader, trainer.accelerator, device_placement=True)
         trainer._set_signature_columns_if_needed()
         self._named, self._keeps_all = set(trainer._signature_columns), not trainer.args.remove_unused_columns
+        model = trainer.accelerator.unwrap_model(trainer.model)
+        own = inspect.signature(getattr(model, "get_base_model", lambda: model)().forward).parameters
+        self._renamed = {ours: theirs for ours, theirs in _THEIR_NAMES.items() if theirs in own and ours not in own}
+        if getattr(getattr(model, "config", None), "type_vocab_size", 2) < 2:  # RoBERTa has no second segment.
+            self._renamed.pop("segment_ids", None)
 
     def set_epoch(self, epoch: int) -> None:
         if self.loader.has_length:  # Of a stream, a resumed Trainer counts the epochs from 0 again.
@@ -141,7 +154,9 @@ class _ModelInputs(PreparedLoader):
         for batch in super().__iter__():
             if not isinstance(batch, Mapping):
                 raise DataError(f"the Trainer needs batches with named fields, got a {type(batch).__name__}")
-            inputs = {k: v for k, v in batch.items() if k in self._named or (self._keeps_all and k != "valid")}
+            names = {ours: theirs for ours, theirs in self._renamed.items() if theirs not in batch}
+            fields = {names.get(key, key): value for key, value in batch.items()}
+            inputs = {k: v for k, v in fields.items() if k in self._named or (self._keeps_all and k != "valid")}
             if not inputs:
                 raise DataError(
                     f"the model takes none of the fields {list(batch)}. Name them {sorted(self._named)} with `fields` "

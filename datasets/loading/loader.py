@@ -7,11 +7,11 @@ from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed
+from torch.utils.data import SequentialSampler
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from ...core.errors import ConfigError
@@ -27,6 +27,15 @@ from .streaming import StreamSchedule
 from .workers import WorkerChoice, Workers
 
 _WARN_IF_KEPT_UNDER = 0.1
+
+
+@dataclass
+class _EpochSetter:
+    set_epoch: Callable[[int], None]
+
+
+class _SequentialEpochSetter(_EpochSetter, SequentialSampler):
+    """By this type, Lightning tells that a loader does not shuffle."""
 
 
 @dataclass(eq=False, repr=False)
@@ -98,9 +107,9 @@ class Loader:
         return self.steps_per_epoch is not None or isinstance(self._schedule, IndexSchedule)
 
     @property
-    def sampler(self) -> SimpleNamespace:
+    def sampler(self) -> "_EpochSetter":
         """Lightning, and loops that were written for torch's DataLoader, call `loader.sampler.set_epoch`."""
-        return SimpleNamespace(set_epoch=self._announce_epoch)
+        return (_EpochSetter if self._settings["shuffle"] else _SequentialEpochSetter)(self._announce_epoch)
 
     def _announce_epoch(self, epoch: int) -> None:
         """Of a loader with no length, Lightning holds a batch in advance, and fetches the first before this call."""

@@ -10,7 +10,7 @@ from mmproc import ConfigError, DataError, SampleList, build_dataset, build_load
 from mmproc.datasets import BatchSampler, Collator
 from mmproc.frameworks.accelerate import Accelerator
 from mmproc.frameworks.trainer import Trainer
-from support import ids, spec
+from support import dataset_of, ids, spec
 from support.training import Regression, on_two_processes, record_of, task_config, trained_by_hand
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory")
@@ -255,3 +255,17 @@ def test_two_processes_count_each_sample_once_and_resume(tmp_path):
     first, second = on_two_processes(run_a_rank, tmp_path)
     for name in first:
         assert sorted(i for batch in first[name] + second[name] for i in batch) == list(range(22)), name
+
+
+def test_a_real_bert_gets_its_mask_its_segments_and_its_labels(tmp_path):
+    records = [{"text": "a dog " * (1 + i % 3), "text_b": "runs", "label": i % 2} for i in range(6)]
+    tokenizer = spec("bert_tokenizer", tokenizer_config={"type": "bert-base-uncased"}, max_seq_length=16)
+    dataset = dataset_of(records, "val", processors={"t": tokenizer})
+    size = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(**size, initializer_range=1.0)).eval()
+    pairs = [[record[key] for record in records] for key in ("text", "text_b")]
+    encoded = transformers.AutoTokenizer.from_pretrained("bert-base-uncased")(*pairs, padding=True, return_tensors="pt")
+    expected = model(**encoded, labels=torch.arange(6) % 2)
+    result = Trainer(model, transformers.TrainingArguments(tmp_path, report_to="none", use_cpu=True)).predict(dataset)
+    np.testing.assert_allclose(result.predictions, expected.logits.detach(), atol=1e-4)
+    assert result.metrics["test_loss"] == pytest.approx(expected.loss.item(), abs=1e-4)

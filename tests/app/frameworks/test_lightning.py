@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch.cli import LightningCLI
 
 from mmproc import ConfigError, SampleList, build_dataset, build_loader
-from mmproc.frameworks.lightning import DataModule
+from mmproc.frameworks.lightning import BatchFacts, DataModule
 from support import ids, write_jsonl
 from support.training import Regression, on_two_processes, record_of, task_config, trained_by_hand
 
@@ -127,6 +127,36 @@ def test_a_run_that_max_steps_ended_goes_on_where_it_stopped(tmp_path):
     whole, _ = fit(data, max_steps=10)
     fit(data, max_steps=6)[1].save_checkpoint(tmp_path / "stopped.ckpt")
     assert fit(data, tmp_path / "stopped.ckpt", max_steps=10)[0].seen == whole.seen[6:]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_run_that_was_stopped_goes_on_without_max_steps_too(tmp_path, stream):
+    data = DataModule(task_config(tmp_path, stream=stream), batch_size=6)
+    whole, _ = fit(data)
+    fit(data, max_steps=6)[1].save_checkpoint(tmp_path / "stopped.ckpt")
+    resumed, _ = fit(data, tmp_path / "stopped.ckpt")
+    assert resumed.seen == whole.seen[6:] and torch.equal(resumed.net.weight, whole.net.weight)
+
+
+@pytest.mark.parametrize("bare", [False, True])
+def test_it_resumes_though_the_model_asks_for_the_number_of_steps(tmp_path, monkeypatch, bare):
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches == 12
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    def data():
+        config = task_config(tmp_path)
+        return build_loader(build_dataset(config), 6, shuffle=True) if bare else DataModule(config, batch_size=6)
+
+    monkeypatch.setattr(Model, "configure_optimizers", configure_optimizers)
+    whole, _ = fit(data(), callbacks=[saver := SaveEverywhere(tmp_path)])
+    for checkpoint, done in saver.saved[:-4]:
+        assert fit(data(), checkpoint, callbacks=[BatchFacts()] * bare)[0].seen == whole.seen[done:], checkpoint.name
+
+
+def test_overfitting_repeats_the_same_samples(tmp_path):
+    model, _ = fit(DataModule(task_config(tmp_path), batch_size=2, train={"batch_size": 6}), overfit_batches=1)
+    assert [list(step[2]) for step in model.seen] == [list(range(6))] * 3 and model.validated[-1] == [0, 1]
 
 
 def test_lightnings_own_checkpoints_resume_after_a_look_at_a_batch(tmp_path):
