@@ -17,7 +17,7 @@ def as_text(value: Any) -> str:
     return value.decode() if isinstance(value, bytes) else str(value)
 
 
-def as_tensor(value: Any, dtype: str) -> torch.Tensor:
+def as_dtype(value: Any, dtype: str) -> torch.Tensor:
     whole = not dtype.startswith("float")
     exact = np.array(_numbers(value, whole))
     if exact.dtype.kind not in "biuf":

@@ -17,7 +17,7 @@ from ..core.chunk import ABSENT, Column, columns_of
 from ..core.errors import BadSample, ConfigError, DataError, MissingFileError, config_path, located, suggest
 from ..core.files import under
 from ..processors.image.decoding import ImageFile, PixelCache, upright_rgb
-from .dtypes import TENSOR_TYPES, as_tensor, as_text
+from .dtypes import TENSOR_TYPES, as_dtype, as_text
 from .entry import Entry, FieldSpec
 from .sources.arrays import ArrayFile
 from .sources.limits import check_content
@@ -143,10 +143,10 @@ class Fields:
     def _typed(self, key: str, values: list[Any], dtype: str, patchy: bool) -> Column:
         converters: dict[str, Callable[[Any], Any]]
         converters = {"image": self._image, "npy": self._array, "str": as_text, "json": _from_json}
-        convert = converters.get(dtype) or partial(as_tensor, dtype=dtype)
+        convert = converters.get(dtype) or partial(as_dtype, dtype=dtype)
         try:
             if dtype in TENSOR_TYPES and not patchy and set(map(type, values)) <= {int, float, str, bool}:
-                return as_tensor(values, dtype)
+                return as_dtype(values, dtype)
             return [value if value is ABSENT else convert(value) for value in values]
         except (ValueError, TypeError, OverflowError) as error:
             raise DataError(f"field {key!r} cannot be read as {dtype}: {values[0]!r:.60} ({error})") from None

@@ -17,7 +17,7 @@ from ..arrays import as_boxes, as_tensor, normalized
 from ..image.canvas import PillowCanvas, PlainCanvas
 from ..image.channels import grey_or_rgb
 from ..image.decoding import ImageFile
-from ..image.dice import SampleDice
+from ..image.dice import Dice
 from ..image.fused import Table, Unwritten, finished, open_file
 from ..image.geometry import AnyCanvas
 from ..image.own_steps import PILLOW_BILINEAR, by_short_side
@@ -29,7 +29,7 @@ _PER_BOX = {"labels": torch.int64, "area": torch.float32, "iscrowd": torch.int64
 
 class Scene:
     def __init__(self, image: Any, target: Any, seed: int | None = None) -> None:
-        self.dice = SampleDice()
+        self.dice = Dice()
         if seed is not None:
             self.dice.seed(seed)
         self._boxes_are_relative = False

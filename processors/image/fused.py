@@ -13,7 +13,8 @@ from ...core import buffers
 from ...core.chunk import Column
 from .canvas import Canvas, JpegCanvas, PillowCanvas, PlainCanvas
 from .decoding import ImageFile
-from .geometry import Dice, Geometry, Resize
+from .dice import Dice
+from .geometry import Geometry, Resize
 from .own_steps import NormalizeBGR255
 from .plain import PlainStep
 from .values import array_to_image, suits_kernels

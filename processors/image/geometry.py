@@ -15,29 +15,12 @@ from torchvision.transforms import v2
 
 from ...core.errors import BadSample
 from .canvas import Canvas, PlainCanvas, Resampling
+from .dice import Dice
 from .filters import BICUBIC, BILINEAR, NEAREST
 
 AnyCanvas = Canvas | PlainCanvas
 _METHODS = {"nearest": NEAREST, "nearest-exact": NEAREST, "bilinear": BILINEAR, "bicubic": BICUBIC}
 _UnfitSize = partial(BadSample, cause="unfit image size")
-
-
-class Dice:
-    """Single draws from a torch generator; from the global one if there is none."""
-
-    def __init__(self, generator: torch.Generator | None = None) -> None:
-        self.generator = generator
-        self._real = torch.empty((), device="cpu")
-        self._whole = torch.empty((), dtype=torch.int64, device="cpu")
-
-    def uniform(self, low: float = 0.0, high: float = 1.0) -> float:
-        return self._real.uniform_(low, high, generator=self.generator).item()
-
-    def log_uniform(self, low: float, high: float) -> float:
-        return self._real.uniform_(low, high, generator=self.generator).exp_().item()
-
-    def up_to(self, most: int) -> int:
-        return int(self._whole.random_(0, most + 1, generator=self.generator).item())
 
 
 class Geometry:

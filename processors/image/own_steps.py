@@ -13,7 +13,7 @@ from ...core.errors import BadSample, DataError
 from ..arrays import normalized
 from .canvas import PlainCanvas, Resampling
 from .channels import grey_or_rgb
-from .dice import SampleDice
+from .dice import Dice
 from .filters import BILINEAR
 from .geometry import AnyCanvas, Geometry
 from .values import array_to_image
@@ -60,7 +60,7 @@ class ResizeShortest(OwnStep, Geometry):
 
     def __call__(self, image: Any) -> Any:
         canvas = PlainCanvas(array_to_image(image) if isinstance(image, np.ndarray) else image)
-        self.apply(canvas, SampleDice())
+        self.apply(canvas, Dice())
         return canvas.value
 
 

@@ -11,9 +11,9 @@ from ...core.processor import KEEP
 from ...core.randomness import seed_globals
 from .adapters import ProcessorTransform, SampleDropped, unwrapped
 from .channels import GrayScaleTo3Channels
-from .dice import SampleDice
+from .dice import Dice
 from .fused import FusedRun, ImageColumn, finished
-from .geometry import Dice, Flip, Geometry, restate
+from .geometry import Flip, Geometry, restate
 from .own_steps import NormalizeBGR255, OwnStep
 from .plain import PlainStep, may_change_input
 from .steps import native_name
@@ -50,12 +50,12 @@ class Plan:
 
     def run_one(self, item: dict[str, Any]) -> dict[str, Any] | None:
         """Draws from the caller's generators."""
-        result = self._run(item, None if self.deterministic else SampleDice())
+        result = self._run(item, None if self.deterministic else Dice())
         return None if result is None else result | {self.key: finished(result[self.key])}
 
     def run_batch(self, columns: dict[str, Column], seeds: list[int] | None) -> dict[str, Any]:
         size = len(columns[self.key])
-        dice = None if self.deterministic else SampleDice()
+        dice = None if self.deterministic else Dice()
         images = ImageColumn(size)
         results: dict[str, Any] = {key: [] for key in columns} | {self.key: images}
         keep = []

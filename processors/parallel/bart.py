@@ -14,7 +14,7 @@ from ...core.registry import registry
 from ...core.stage import Stage
 from .alignment import places_from
 from .assets import substitutes
-from .draws import Dice
+from .draws import HashDice
 from .noise import Noise, check_mask_token, mask_token_param
 from .sides import Edit, Side, in_form_of, tokens_of
 
@@ -56,7 +56,7 @@ class BartNoiseProcessor(Noise):
         self._span_odds = list(accumulate(math.exp(k * math.log(mean) - mean - math.lgamma(k + 1)) for k in range(256)))
 
     def _edit(self, value: Side, side: str, seed: int, counts: Counter[str]) -> Edit | None:
-        params, tokens, dice = self.params, tokens_of(value), Dice(seed)
+        params, tokens, dice = self.params, tokens_of(value), HashDice(seed)
         counts["tokens"] += (length := len(tokens))
         if not tokens:
             return None
@@ -79,7 +79,7 @@ class BartNoiseProcessor(Noise):
             counts["rotated"] += 1
         return Edit(in_form_of(value, tokens), partial(places_from, origins, length))
 
-    def _sentence_order(self, tokens: list[str], dice: Dice) -> list[int] | None:
+    def _sentence_order(self, tokens: list[str], dice: HashDice) -> list[int] | None:
         """The tokens' positions in their new order, or None for a single sentence."""
         if _STOPS.isdisjoint(tokens[:-1]):
             return None
@@ -91,7 +91,7 @@ class BartNoiseProcessor(Noise):
         return order if starts else None
 
     def _masked(
-        self, tokens: list[str], origins: Origins, dice: Dice, counts: Counter[str]
+        self, tokens: list[str], origins: Origins, dice: HashDice, counts: Counter[str]
     ) -> tuple[list[str], Origins]:
         bounds = range(len(tokens) + 1) if self.params.mask_length == "subword" else _word_bounds(tokens)
         new_tokens: list[str] = []
@@ -111,7 +111,7 @@ class BartNoiseProcessor(Noise):
         counts["masked"] += masked
         return new_tokens + tokens[done:], new_origins + origins[done:]
 
-    def _spans(self, words: int, dice: Dice) -> list[tuple[int, int]]:
+    def _spans(self, words: int, dice: HashDice) -> list[tuple[int, int]]:
         """In order. They never overlap, so exactly the share is masked. An empty one inserts a mask."""
         budget = _share(words, self.params.mask_ratio)
         lengths = [1] * budget
@@ -125,7 +125,7 @@ class BartNoiseProcessor(Noise):
             shift += length - 1
         return spans
 
-    def _span_lengths(self, budget: int, dice: Dice) -> list[int]:
+    def _span_lengths(self, budget: int, dice: HashDice) -> list[int]:
         lengths, left, empty = [], budget, self._most_empty_spans(budget)
         while left:
             length = min(bisect(self._span_odds, dice.random()), left)
@@ -150,7 +150,7 @@ class BartNoiseProcessor(Noise):
     def while_measuring(self, stage: Stage, after_noise: bool) -> Stage:
         return Stage(stage.name, _LongestNoise(self), stage.inputs, stage.outputs) if self.training else stage
 
-    def _mask(self, dice: Dice) -> str:
+    def _mask(self, dice: HashDice) -> str:
         is_random = self.params.random_ratio and dice.random() < self.params.random_ratio
         return dice.choice(self._vocab.value) if is_random else self.params.mask_token
 

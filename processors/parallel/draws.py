@@ -14,7 +14,7 @@ def sample_seeds(columns: Columns) -> list[int]:
     return columns.seeds or torch.randint(1 << 62, (columns.size,), device="cpu").tolist()
 
 
-class Dice(random.Random):
+class HashDice(random.Random):
     """Each draw is a hash of the one before. Seeding Python's own generator would cost more than a sample's work."""
 
     def __init__(self, seed: int, purpose: str = "") -> None:

@@ -13,7 +13,7 @@ from ...core.params import param
 from ...core.registry import registry
 from .alignment import Moves, Places
 from .assets import substitutes
-from .draws import Dice
+from .draws import HashDice
 from .sides import SIDES, Edit, Side, SideProcessor, in_form_of, tokens_of
 
 # Only on capitals: in scripts without case, such marks are vowels and the like.
@@ -46,7 +46,7 @@ class UpperCaseProcessor(Noise):
     moves_tokens = False
 
     def _edit(self, value: Side, side: str, seed: int, counts: Counter[str]) -> Edit | None:
-        if Dice(seed).random() >= self.params.upper_corpus_ratio:  # The same draw on both sides.
+        if HashDice(seed).random() >= self.params.upper_corpus_ratio:  # The same draw on both sides.
             return None
         counts["samples"] += side == "src"
         return Edit(_capitals(value) if isinstance(value, str) else list(map(_capitals, tokens_of(value))))
@@ -62,7 +62,7 @@ class TokenNoise(Noise):
     counter: ClassVar[str]
 
     def _edit(self, value: Side, side: str, seed: int, counts: Counter[str]) -> Edit | None:
-        tokens, dice = tokens_of(value), Dice(seed, side)
+        tokens, dice = tokens_of(value), HashDice(seed, side)
         amount = _how_many(len(tokens), self._temperature(), dice.random())
         counts["tokens"] += len(tokens)
         if not amount:
@@ -74,7 +74,7 @@ class TokenNoise(Noise):
     def _temperature(self) -> float:
         raise NotImplementedError
 
-    def _change(self, tokens: list[str], chosen: set[int], side: str, dice: Dice) -> Change:
+    def _change(self, tokens: list[str], chosen: set[int], side: str, dice: HashDice) -> Change:
         raise NotImplementedError
 
 
@@ -111,7 +111,7 @@ class TokenDropProcessor(TokenNoise):
     def _temperature(self) -> float:
         return self.params.tokendrop_temperature
 
-    def _change(self, tokens: list[str], chosen: set[int], side: str, dice: Dice) -> Change:
+    def _change(self, tokens: list[str], chosen: set[int], side: str, dice: HashDice) -> Change:
         kept, gone = tokens.copy(), sorted(chosen)
         for position in reversed(gone):
             del kept[position]
@@ -145,7 +145,7 @@ class TokenMaskProcessor(TokenNoise):
     def _temperature(self) -> float:
         return self.params.tokenmask_temperature
 
-    def _change(self, tokens: list[str], chosen: set[int], side: str, dice: Dice) -> Change:
+    def _change(self, tokens: list[str], chosen: set[int], side: str, dice: HashDice) -> Change:
         changed = tokens.copy()
         for position in chosen:
             changed[position] = self.params.mask_token
@@ -174,7 +174,7 @@ class SwitchOutProcessor(TokenNoise):
     def _temperature(self) -> float:
         return self.params.switchout_temperature
 
-    def _change(self, tokens: list[str], chosen: set[int], side: str, dice: Dice) -> Change:
+    def _change(self, tokens: list[str], chosen: set[int], side: str, dice: HashDice) -> Change:
         changed = tokens.copy()
         for position in sorted(chosen):
             while changed[position] == tokens[position]:

@@ -10,7 +10,7 @@ from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
 
-from .draws import Dice
+from .draws import HashDice
 from .subwords import Span
 
 _SPACE = "▁"
@@ -33,7 +33,7 @@ class PieceSampler:
         self._lattice = lru_cache(_REMEMBERED)(self._find_lattice)
         self._next_merge = lru_cache(_REMEMBERED)(self._find_next_merge)
 
-    def sample(self, text: str, best: list[str], dice: Dice) -> list[str]:
+    def sample(self, text: str, best: list[str], dice: HashDice) -> list[str]:
         """Another split of the same characters as `best`, which is the model's split of `text`."""
         if self._nbest > 1 and not self._is_bpe:
             return self._one_of_the_best(text, dice) if best else best
@@ -58,7 +58,7 @@ class PieceSampler:
         if word:
             yield word, True
 
-    def _one_of_the_best(self, text: str, dice: Dice) -> list[str]:
+    def _one_of_the_best(self, text: str, dice: HashDice) -> list[str]:
         splits = self._model.nbest_encode(text, nbest_size=self._nbest, out_type=str)
         scores = [self._alpha * sum(self._scores.get(piece, 0) for piece in split) for split in splits]
         return splits[bisect(_odds(scores)[0], dice.random())]

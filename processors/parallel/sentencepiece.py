@@ -17,7 +17,7 @@ from ...core.processor import Columns
 from ...core.registry import registry
 from ...core.stats import MarkedTokens
 from .assets import Loaded, listed_tokens
-from .draws import Dice
+from .draws import HashDice
 from .piece_sampling import PieceSampler, resplit_spans
 from .sides import SIDES, Edit, Edits, sides_in, text_of
 from .subwords import Span, SubwordTokenizer, check_ids, count_split, piece_places
@@ -109,7 +109,7 @@ class SentencePieceProcessor(SubwordTokenizer):
         splits: list[Split] = [(each["pieces"], each["offsets"]) if with_spans else (each, []) for each in results]
         if sampler and self.training and seeds:
             for row, (best, spans) in enumerate(splits):
-                pieces = sampler.sample(texts[row], best, Dice(seeds[row], side))
+                pieces = sampler.sample(texts[row], best, HashDice(seeds[row], side))
                 splits[row] = pieces, resplit_spans(best, spans, pieces) if with_spans else []
         for row in [row for row, text in enumerate(texts) if _END in text]:
             splits[row] = self._split_at_ends(texts[row], seeds[row] if seeds else None, side, with_spans)
@@ -117,7 +117,7 @@ class SentencePieceProcessor(SubwordTokenizer):
 
     def _split_at_ends(self, text: str, seed: int | None, side: str, with_spans: bool) -> Split:
         """The library would cut an end token into pieces."""
-        parts, dice = text.split(_END), Dice(seed or 0)
+        parts, dice = text.split(_END), HashDice(seed or 0)
         seeds = None if seed is None else [dice.getrandbits(64) for _ in parts]
         all_pieces: list[str] = []
         all_spans: list[Span] = []

@@ -33,7 +33,7 @@ def texts_in(column: Column) -> list[str]:
     return strings([" ".join(strings(text)) if isinstance(text, list | tuple) else text for text in column])
 
 
-def text_of(item: Mapping[str, Any]) -> str:
+def _input_text(item: Mapping[str, Any]) -> str:
     if not isinstance(item, dict | Mapping):
         raise DataError(f'the input must be a dict such as {{"text": ...}}, not {item!r:.80}')
     if "text" not in item:
@@ -88,7 +88,7 @@ class TextToText(BaseProcessor):
     reads = writes = ("text",)
 
     def __call__(self, item: Any, *args: Any, **kwargs: Any) -> Any:
-        return {"text": self._convert(text_of(item), *args, **kwargs)}
+        return {"text": self._convert(_input_text(item), *args, **kwargs)}
 
     def process_batch(self, columns: Columns) -> Mapping[str, Any]:
         return {"text": list(map(self._convert, strings(columns["text"])))}

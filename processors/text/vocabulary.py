@@ -18,7 +18,7 @@ from .vector_files import find_embedding, load_vectors, special_rows
 
 SPECIALS = ("<pad>", "<s>", "</s>", "<unk>")
 
-_NEEDS = {
+_REQUIRED_KEYS = {
     "random": ("vocab_file",),
     "custom": ("vocab_file", "embedding_file"),
     "intersected": ("vocab_file", "embedding_name"),
@@ -83,7 +83,7 @@ class Vocab:
         # The seed of torch.manual_seed, without using up any of the caller's draws.
         self._seed = torch.initial_seed()
         self._listed: list[str] = []
-        if "vocab_file" in _NEEDS[self.type]:
+        if "vocab_file" in _REQUIRED_KEYS[self.type]:
             self._listed = read_lines(find_data(str(params.vocab_file), data_dir, "vocab_file"))
             if not any(self._listed):
                 raise ConfigError(f"{params.vocab_file} has no words", "vocab_file")
@@ -98,12 +98,12 @@ class Vocab:
             self.model = open_model(find_asset(str(params.model_file), data_dir, "model_file"))
 
     def _check_params(self) -> None:
-        needs = _NEEDS[self.type]
-        for key in needs:
+        required = _REQUIRED_KEYS[self.type]
+        for key in required:
             if getattr(self.params, key) is None:
                 hint = " For a word list alone, use `type: random`." if self.params.vocab_file else ""
                 raise ConfigError(f"is required for a vocabulary of type {self.type!r}.{hint}", key)
-        if self.params.vocab_file and "vocab_file" not in needs:
+        if self.params.vocab_file and "vocab_file" not in required:
             warnings.warn(located(f"is ignored by a vocabulary of type {self.type!r}", "vocab_file"), stacklevel=2)
 
     def load_vectors(self) -> None:
