@@ -34,14 +34,12 @@ class ValueProcessor(BaseProcessor):
         raise NotImplementedError
 
 
-def value_of(item: Any, *keys: str) -> Any:
-    """The value under the first of `keys` that the dict has."""
+def value_of(item: Any, key: str) -> Any:
     if not isinstance(item, Mapping):
-        raise DataError(f"the input must be a dict with {keys[0]!r}, not {type(item).__name__}")
-    for key in keys:
-        if key in item:
-            return item[key]
-    raise missing_key(keys, item)
+        raise DataError(f"the input must be a dict with {key!r}, not {type(item).__name__}")
+    if key not in item:
+        raise missing_key([key], item)
+    return item[key]
 
 
 def as_tensor(value: Any, what: str) -> torch.Tensor:

@@ -12,6 +12,7 @@ from numpy.lib import format as npy
 
 from ...core.chunk import Deferred
 from ...core.errors import BadSample, DataError
+from ...core.structured.tensors import from_array
 
 _PICKLE_START = b"\x80"
 
@@ -39,7 +40,7 @@ class ArrayFile(Deferred):
             raise
         except (ValueError, SyntaxError, TypeError, TokenError) as error:  # NumPy parses the header as Python.
             raise BadSample(f"{self} is damaged or no .npy file of numbers: {error}", "damaged array") from None
-        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "C"))
+        return from_array(array)
 
     def _read(self, stream: BinaryIO) -> np.ndarray:
         if stream.read(1) == _PICKLE_START:

@@ -16,7 +16,7 @@ from ...core.errors import DataError
 from ..entry import Entry
 from .limits import MOST_CHARACTERS, MOST_RECORD_BYTES, check_content, check_size
 from .parsing import Slices, is_plain, parse_records
-from .records import Record, Records
+from .records import Record, Records, file_changed
 from .unpacking import START_BYTES, check_start, decode, is_gzip, is_utf8, mapped_copy, utf8_blocks, utf8_lines
 
 _SCAN_BYTES = 1 << 22
@@ -71,7 +71,7 @@ class Lines:
 
     def require_unchanged(self, stamp: tuple[int, int]) -> None:
         if self._current_stamp() != stamp:
-            raise RuntimeError(f"{self.path} has changed since the dataset was built. Build it again.")
+            raise file_changed(self.path)
 
     def read(self, indices: Sequence[int]) -> list[bytes]:
         return self._unchanged().read(indices)

@@ -63,11 +63,15 @@ class Records(Source):
         return _readable((self.where(index), partial(self.__getitem__, index)) for index in range(count))
 
 
+def file_changed(path: Path) -> RuntimeError:
+    return RuntimeError(f"{path} has changed since the dataset was built. Build it again.")
+
+
 def reopen(kind: Callable[..., Records], args: Sequence[Any], path: Path, fingerprint: Any) -> Records:
     """Unpickles records by reading their file again."""
     records = kind(*args)
     if records.fingerprint() != fingerprint:
-        raise RuntimeError(f"{path} has changed since the dataset was built. Build it again.")
+        raise file_changed(path)
     return records
 
 

@@ -11,6 +11,7 @@ from ...core.build import BatchProcessor
 from ...core.errors import ConfigError, DataError
 from ...core.params import param
 from ...core.registry import registry
+from ...core.structured.tensors import mask_of
 from .fields import find_tensor, result_like, valid_rows
 
 
@@ -77,8 +78,7 @@ class MaskTensorProcessor(BatchProcessor):
                     f"tensor of shape {list(values.shape)}"
                 )
             lengths = lengths.cpu()
-            steps = torch.arange(values.shape[1], device="cpu")
-            real = real[:, None] & (lengths.bool() if lengths.ndim == 2 else steps < lengths[:, None])
+            real = real[:, None] & (lengths.bool() if lengths.ndim == 2 else mask_of(lengths, values.shape[1]))
         return real.reshape(*real.shape, *[1] * (values.ndim - real.ndim))
 
     def _blocks(self, shape: torch.Size, sizes: list[int], real: torch.Tensor) -> torch.Tensor:

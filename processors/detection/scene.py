@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 from torchvision.transforms.functional import to_tensor
@@ -18,7 +17,7 @@ from ..image.canvas import PillowCanvas, PlainCanvas
 from ..image.channels import grey_or_rgb
 from ..image.decoding import ImageFile
 from ..image.dice import Dice
-from ..image.fused import Table, Unwritten, finished, open_file
+from ..image.fused import Table, Unwritten, open_file
 from ..image.geometry import AnyCanvas
 from ..image.own_steps import PILLOW_BILINEAR, by_short_side
 from ..image.values import accepted, array_to_image, suits_kernels
@@ -36,8 +35,7 @@ class Scene:
         self.replace(image, target)
 
     def replace(self, image: Any, target: Any) -> None:
-        image = accepted(image, protect=False)
-        image = array_to_image(image) if isinstance(image, np.ndarray) else image
+        image = array_to_image(accepted(image, protect=False))
         if isinstance(image, torch.Tensor) and image.ndim != 3:
             raise DataError(f"an image tensor must have shape [channels, height, width], not {list(image.shape)}")
         self._canvas: AnyCanvas = open_file(image) if isinstance(image, ImageFile) else PlainCanvas(image)
@@ -54,7 +52,7 @@ class Scene:
             return canvas.value
         if not self._pointwise:
             return canvas.to_image()
-        return finished(Unwritten(canvas, Table.of(self._pointwise, canvas.settle().shape[2])))
+        return Unwritten(canvas, Table.of(self._pointwise, canvas.settle().shape[2])).tensor()
 
     def mirror(self) -> None:
         self._movable().mirror()

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 
@@ -15,7 +14,7 @@ from .values import array_to_image
 
 def grey_or_rgb(image: Any) -> Image.Image:
     """Other colour models become RGB, as they do when a file is decoded."""
-    image = array_to_image(image) if isinstance(image, np.ndarray) else image
+    image = array_to_image(image)
     if not isinstance(image, Image.Image):
         raise DataError(f"the image must be a PIL image, an array or a file, not {type(image).__name__}")
     return image if image.mode in ("L", "RGB") else upright_rgb(image, DecodeParams(orientation=False))

@@ -10,7 +10,7 @@ from PIL import Image
 from torchvision import tv_tensors
 
 from ...core import buffers
-from ...core.chunk import Column
+from ...core.chunk import Column, resolved
 from .canvas import Canvas, JpegCanvas, PillowCanvas, PlainCanvas
 from .decoding import ImageFile
 from .dice import Dice
@@ -80,9 +80,7 @@ def open_file(file: ImageFile, reduced_decode: bool = False) -> Canvas:
 
 
 def finished(value: Any) -> Any:
-    return (
-        value.tensor() if isinstance(value, Unwritten) else value.resolve() if isinstance(value, ImageFile) else value
-    )
+    return value.tensor() if isinstance(value, Unwritten) else resolved(value)
 
 
 class ImageColumn:
@@ -166,7 +164,7 @@ class FusedRun:
             if geometry is None or not geometry.random:
                 value = step.run(value, dice)
             else:
-                canvas = PlainCanvas(array_to_image(value) if isinstance(value, np.ndarray) else value)
+                canvas = PlainCanvas(array_to_image(value))
                 geometry.apply(canvas, dice)
                 value = canvas.value
         return value

@@ -10,13 +10,13 @@ from functools import partial
 from typing import Any, ClassVar
 
 import torch
-from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from ...core.errors import BadSample
 from .canvas import Canvas, PlainCanvas, Resampling
 from .dice import Dice
 from .filters import BICUBIC, BILINEAR, NEAREST
+from .steps import native_name
 
 AnyCanvas = Canvas | PlainCanvas
 _METHODS = {"nearest": NEAREST, "nearest-exact": NEAREST, "bilinear": BILINEAR, "bicubic": BICUBIC}
@@ -136,10 +136,7 @@ def restate(step: Any, on_tensor: bool) -> Geometry | None:
 
     Subclasses are other steps. `on_tensor` says that an earlier step has made a tensor of the image.
     """
-    kind, name = type(step), type(step).__name__
-    is_v2 = kind is getattr(v2, name, None)
-    if not is_v2 and kind is not getattr(v1, name, None):
-        return None
+    name, is_v2 = native_name(step), isinstance(step, v2.Transform)
     if name in ("RandomHorizontalFlip", "RandomVerticalFlip"):
         return Flip(torch.tensor(float(step.p)).item(), name == "RandomHorizontalFlip")
     if name == "CenterCrop":

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 from torchvision.transforms import InterpolationMode
@@ -59,7 +58,7 @@ class ResizeShortest(OwnStep, Geometry):
         canvas.resize(by_short_side(canvas.height, canvas.width, size, self.max_size, int), PILLOW_BILINEAR)
 
     def __call__(self, image: Any) -> Any:
-        canvas = PlainCanvas(array_to_image(image) if isinstance(image, np.ndarray) else image)
+        canvas = PlainCanvas(array_to_image(image))
         self.apply(canvas, Dice())
         return canvas.value
 

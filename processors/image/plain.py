@@ -15,17 +15,10 @@ from .steps import native_name
 from .values import array_to_image
 
 _DETERMINISTIC = {
-    *(
-        "CenterCrop",
-        "ConvertImageDtype",
-        "FiveCrop",
-        "Grayscale",
-        "Identity",
-        "LinearTransformation",
-        "Normalize",
-    ),
-    *("Pad", "PILToTensor", "Resize", "RGB", "TenCrop", "ToDtype", "ToImage", "ToPILImage", "ToPureTensor"),
-    *("ToTensor", "ClampBoundingBoxes", "ConvertBoundingBoxFormat", "SanitizeBoundingBoxes"),
+    *("CenterCrop", "FiveCrop", "TenCrop", "Pad", "Resize"),
+    *("Grayscale", "Identity", "LinearTransformation", "Normalize", "RGB"),
+    *("ConvertImageDtype", "PILToTensor", "ToDtype", "ToImage", "ToPILImage", "ToPureTensor", "ToTensor"),
+    *("ClampBoundingBoxes", "ConvertBoundingBoxFormat", "SanitizeBoundingBoxes"),
 }
 _TAKE_ARRAYS = {"ToImage", "ToPILImage", "ToTensor"}
 _NEED_TENSORS = {"ConvertImageDtype", "Normalize", "ToDtype"}

@@ -23,7 +23,7 @@ from .adapters import OnImage, ProcessorTransform, as_transform
 from .bridge import Chain
 from .presets import Preset
 
-_TEXT_PARAMS = {"format", "labels_getter", "clamping_mode", "padding_mode", "value"}
+_TEXT_PARAMS = {"format", "labels_getter", "clamping_mode", "mode", "value"}
 _ENUMS: dict[str, type[enum.Enum]] = {"interpolation": v1.InterpolationMode, "policy": v1.AutoAugmentPolicy}
 _PILLOW_CODES = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
 _SIZED = {"Resize", "CenterCrop", "RandomCrop", "RandomResizedCrop", "FiveCrop", "TenCrop"}
@@ -146,7 +146,7 @@ class StepBuilder:
             return _choose(value, {mode: mode for mode in ("constant", "edge", "reflect", "symmetric")})
         if name == "p" and isinstance(value, int | float) and not 0 <= value <= 1:
             raise ConfigError(f"is a probability, so it must be from 0 to 1, got {value}")
-        if name in _TEXT_PARAMS or name == "mode":
+        if name in _TEXT_PARAMS:
             return value
         for item in value if isinstance(value, list) else [value]:
             if isinstance(item, str):

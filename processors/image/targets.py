@@ -21,7 +21,7 @@ class Targets:
     box_format: str
 
     def wrap(self, image: Any, item: Mapping[str, Any]) -> dict[str, Any]:
-        image = array_to_image(image) if isinstance(image, np.ndarray) else resolved(image)
+        image = array_to_image(resolved(image))
         size = tuple(get_size(image))
         # The image goes first: of plain tensors, v2 transforms only the first.
         sample = {"image": image} | {role: _copy(item[key]) for role, key in self.keys.items()}

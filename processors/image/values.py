@@ -28,14 +28,16 @@ def is_picture(array: np.ndarray) -> bool:
     return array.dtype == np.uint8 and (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4)))
 
 
-def array_to_image(array: np.ndarray) -> Image.Image:
-    """torchvision's v2 steps would pass an array through untouched."""
-    if not is_picture(array):
+def array_to_image(value: Any) -> Any:
+    """Anything but an array stays as it is. torchvision's v2 steps would pass an array through untouched."""
+    if not isinstance(value, np.ndarray):
+        return value
+    if not is_picture(value):
         raise DataError(
-            f"an image array must be uint8 of shape [height, width] or [height, width, 1, 3 or 4], not {array.dtype} "
-            f"{list(array.shape)}. Start the chain with ToTensor or ToImage to take other arrays."
+            f"an image array must be uint8 of shape [height, width] or [height, width, 1, 3 or 4], not {value.dtype} "
+            f"{list(value.shape)}. Start the chain with ToTensor or ToImage to take other arrays."
         )
-    return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+    return Image.fromarray(value[..., 0] if value.shape[2:] == (1,) else value)
 
 
 def suits_kernels(value: Image.Image | np.ndarray) -> bool:

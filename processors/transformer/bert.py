@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from ...core.params import param
 from ...core.processor import BaseProcessor, Columns
 from ...core.registry import registry
 from ...core.stats import MarkedTokens, TokenCounts
+from ...core.structured.sequences import grouped
 from .base import TENSORS, TokenizerParams, TokenizerProcessor, is_correct, probability_param, reads_of
 from .engine import Encoded
 
@@ -100,7 +100,7 @@ class MultiSentenceBertTokenizer(BaseProcessor):
         sentences = [sentence for group in groups for sentence in group]
         each = self.tokenizer.process_batch(Columns({"text": sentences}, len(sentences), seeds))
         each["segment_ids"].numpy()[:] = np.array([[position] for count in counts for position in range(count)])
-        tokens = [each["tokens"][start:end] for start, end in pairwise(accumulate(counts, initial=0))]
+        tokens = grouped(each["tokens"], counts)
         return {key: self._fused(each[key], counts) for key in TENSORS} | {"tokens": tokens, "text": list(tokens)}
 
     def _fused(self, rows: torch.Tensor, counts: list[int]) -> Any:

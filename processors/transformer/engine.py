@@ -3,7 +3,6 @@
 import warnings
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,6 +11,7 @@ import numpy as np
 from ...core.errors import ConfigError, config_path, located
 from ...core.files import PathLike
 from ...core.params import param
+from ...core.structured.sequences import grouped
 from .loading import find_tokenizer, read_tokenizer
 from .masking import Masker
 from .pieces import ID_BYTES, Splitter, packed
@@ -124,7 +124,7 @@ class Engine:
 
     def tokens(self, encoded: Encoded) -> list[list[str]]:
         flat = self._strings[encoded.ids[encoded.real]].tolist()
-        rows = [flat[start:end] for start, end in pairwise(accumulate(encoded.real.sum(1).tolist(), initial=0))]
+        rows = grouped(flat, encoded.real.sum(1).tolist())
         for row, place, spelling in encoded.spellings:
             rows[row][place] = spelling
         return rows

@@ -70,33 +70,33 @@ def tokenizer_in(place: Path, *keys: object) -> Path:
     raise MissingFileError(f"{place} has no tokenizer.json or vocab.txt. {_how_to_convert(place)}", *keys)
 
 
-def read_settings(file: Path, *keys: object) -> Any:
+def read_settings(file: Path) -> Any:
     """One of a model's optional JSON files. Empty if it is not there."""
     try:
         return json.loads(file.read_bytes()) if file.is_file() else {}
     except ValueError as error:
-        raise ConfigError(f"{file} is not JSON: {error}", *keys) from None
+        raise ConfigError(f"{file} is not JSON: {error}") from None
 
 
-def read_tokenizer(file: Path, *keys: object) -> "Tokenizer":
+def read_tokenizer(file: Path) -> "Tokenizer":
     """The tokenizer in `file`, without the cutting and padding that some files turn on."""
     from tokenizers import BertWordPieceTokenizer, Tokenizer
     from tokenizers.normalizers import BertNormalizer
 
-    settings = read_settings(file.with_name("tokenizer_config.json"), *keys)
+    settings = read_settings(file.with_name("tokenizer_config.json"))
     is_word_list = file.suffix == ".txt"
     if is_word_list and (
         not (settings.get("tokenizer_class") or "BertTokenizer").removesuffix("Fast").endswith("BertTokenizer")
-        or read_settings(file.with_name("added_tokens.json"), *keys)
+        or read_settings(file.with_name("added_tokens.json"))
     ):
-        raise ConfigError(f"{file} is only a part of this tokenizer. {_how_to_convert(file.parent)}", *keys)
+        raise ConfigError(f"{file} is only a part of this tokenizer. {_how_to_convert(file.parent)}")
     try:
         if is_word_list:
             tokenizer = Tokenizer.from_str(BertWordPieceTokenizer(str(file)).to_str())
         else:
             tokenizer = Tokenizer.from_file(str(file))
     except Exception as error:  # The library raises no narrower class.
-        raise ConfigError(f"{file} is no tokenizer.json and no BERT vocab.txt: {error}", *keys) from None
+        raise ConfigError(f"{file} is no tokenizer.json and no BERT vocab.txt: {error}") from None
     tokenizer.no_truncation()
     tokenizer.no_padding()
     if isinstance(normalizer := tokenizer.normalizer, BertNormalizer):
