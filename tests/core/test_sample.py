@@ -87,6 +87,7 @@ def test_batch_methods():
     batch.add_field("y", torch.zeros(2))
     with pytest.raises(DataError, match="3 rows"):
         batch.add_field("z", torch.zeros(3))
+    assert batch.get_field("y") is batch["y"]
     assert batch.get_fields(["y"]).fields() == ["y"]
     assert batch.get_item_list("y").y.shape == (1, 2)
     assert batch.get_item_list("nested").x.shape == (1, 2, 3)

@@ -50,6 +50,14 @@ def test_members_and_numbering(tmp_path):
         processor.idx2word(-1)
 
 
+def test_the_accessors_of_mmf(tmp_path):
+    processor = make("soft_copy_answer", vocab_file=written(tmp_path, "yes", "<unk>", "no"), max_length=4)
+    vocab = processor.answer_vocab
+    assert (processor.get_true_vocab_size(), processor.get_vocab_size()) == (3, 7)
+    assert (vocab.get_size(), vocab.num_vocab, vocab.get_unk_index(), vocab.get_unk_token()) == (3, 3, 1, "<unk>")
+    assert (vocab.word2idx_dict, vocab.itos) == ({"yes": 0, "<unk>": 1, "no": 2}, ["yes", "<unk>", "no"])
+
+
 def test_soft_copy_works_without_tokens_or_answers():
     item = {"answers": ["yes"], "tokens": ["yes"]}
     assert_same(make("soft_copy_answer", max_length=0, **VQA)(item), make("vqa_answer", **VQA)(item))

@@ -38,7 +38,7 @@ PUBLIC_MODELS = [
 def assert_matches_the_library(path, texts):
     ours, theirs = FastTextModel(path), fasttext.load_model(str(path))
     expected = [theirs.get_sentence_vector(text) for text in texts]
-    assert np.abs(expected).max() > 0
+    assert np.abs(expected).max() > 0 and ours.get_dimension() == theirs.get_dimension()
     np.testing.assert_allclose(ours.sentence_vectors(texts), expected, atol=1e-5, rtol=0)
     words = ["", "</s>", *(word for text in texts[::7] for word in text.split(" ") if "__label__" not in word)]
     np.testing.assert_allclose(ours.word_vectors(words), [theirs.get_word_vector(w) for w in words], atol=1e-5, rtol=0)

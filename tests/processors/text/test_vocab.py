@@ -23,6 +23,17 @@ def test_every_line_counts_and_look_ups_change_nothing(tmp_path, saved):
     assert (vocab.get_size(), vocab.itos[4], "new" in vocab.stoi) == (9, "a", False)
 
 
+def test_the_accessors_of_mmf(tmp_path):
+    (tmp_path / "words").write_text("bus\n")
+    processor = build_processor(spec("vocab", vocab={"type": "random", "vocab_file": "words"}), data_dir=tmp_path)
+    vocab, words = processor.vocab, ["<pad>", "<s>", "</s>", "<unk>", "bus"]
+    assert [vocab.get_pad_token(), vocab.get_start_token(), vocab.get_end_token(), vocab.get_unk_token()] == words[:4]
+    indices = [vocab.get_pad_index(), vocab.get_start_index(), vocab.get_end_index(), vocab.get_unk_index()]
+    assert indices == [0, 1, 2, 3] and processor.get_pad_index() == 0
+    assert vocab.get_itos() == dict(enumerate(words))
+    assert vocab.get_stoi() == {word: index for index, word in enumerate(words)}
+
+
 def test_random_vectors_follow_the_seed_and_survive_pickling():
     def vocab(seed):
         torch.manual_seed(seed)
