@@ -10,10 +10,11 @@ from PIL import Image
 from torchvision import tv_tensors
 
 from ...core import buffers
-from ...core.chunk import Column
+from ...core.chunk import Column, resolved
 from .canvas import Canvas, JpegCanvas, PillowCanvas, PlainCanvas
 from .decoding import ImageFile
-from .geometry import Dice, Geometry, Resize
+from .dice import Dice
+from .geometry import Geometry, Resize
 from .own_steps import NormalizeBGR255
 from .plain import PlainStep
 from .values import array_to_image, suits_kernels
@@ -79,9 +80,7 @@ def open_file(file: ImageFile, reduced_decode: bool = False) -> Canvas:
 
 
 def finished(value: Any) -> Any:
-    return (
-        value.tensor() if isinstance(value, Unwritten) else value.resolve() if isinstance(value, ImageFile) else value
-    )
+    return value.tensor() if isinstance(value, Unwritten) else resolved(value)
 
 
 class ImageColumn:
@@ -165,7 +164,7 @@ class FusedRun:
             if geometry is None or not geometry.random:
                 value = step.run(value, dice)
             else:
-                canvas = PlainCanvas(array_to_image(value) if isinstance(value, np.ndarray) else value)
+                canvas = PlainCanvas(array_to_image(value))
                 geometry.apply(canvas, dice)
                 value = canvas.value
         return value

@@ -10,34 +10,17 @@ from functools import partial
 from typing import Any, ClassVar
 
 import torch
-from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from ...core.errors import BadSample
 from .canvas import Canvas, PlainCanvas, Resampling
+from .dice import Dice
 from .filters import BICUBIC, BILINEAR, NEAREST
+from .steps import native_name
 
 AnyCanvas = Canvas | PlainCanvas
 _METHODS = {"nearest": NEAREST, "nearest-exact": NEAREST, "bilinear": BILINEAR, "bicubic": BICUBIC}
 _UnfitSize = partial(BadSample, cause="unfit image size")
-
-
-class Dice:
-    """Single draws from a torch generator; from the global one if there is none."""
-
-    def __init__(self, generator: torch.Generator | None = None) -> None:
-        self.generator = generator
-        self._real = torch.empty((), device="cpu")
-        self._whole = torch.empty((), dtype=torch.int64, device="cpu")
-
-    def uniform(self, low: float = 0.0, high: float = 1.0) -> float:
-        return self._real.uniform_(low, high, generator=self.generator).item()
-
-    def log_uniform(self, low: float, high: float) -> float:
-        return self._real.uniform_(low, high, generator=self.generator).exp_().item()
-
-    def up_to(self, most: int) -> int:
-        return int(self._whole.random_(0, most + 1, generator=self.generator).item())
 
 
 class Geometry:
@@ -153,10 +136,7 @@ def restate(step: Any, on_tensor: bool) -> Geometry | None:
 
     Subclasses are other steps. `on_tensor` says that an earlier step has made a tensor of the image.
     """
-    kind, name = type(step), type(step).__name__
-    is_v2 = kind is getattr(v2, name, None)
-    if not is_v2 and kind is not getattr(v1, name, None):
-        return None
+    name, is_v2 = native_name(step), isinstance(step, v2.Transform)
     if name in ("RandomHorizontalFlip", "RandomVerticalFlip"):
         return Flip(torch.tensor(float(step.p)).item(), name == "RandomHorizontalFlip")
     if name == "CenterCrop":

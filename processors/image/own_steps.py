@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 from torchvision.transforms import InterpolationMode
@@ -13,7 +12,7 @@ from ...core.errors import BadSample, DataError
 from ..arrays import normalized
 from .canvas import PlainCanvas, Resampling
 from .channels import grey_or_rgb
-from .dice import SampleDice
+from .dice import Dice
 from .filters import BILINEAR
 from .geometry import AnyCanvas, Geometry
 from .values import array_to_image
@@ -59,8 +58,8 @@ class ResizeShortest(OwnStep, Geometry):
         canvas.resize(by_short_side(canvas.height, canvas.width, size, self.max_size, int), PILLOW_BILINEAR)
 
     def __call__(self, image: Any) -> Any:
-        canvas = PlainCanvas(array_to_image(image) if isinstance(image, np.ndarray) else image)
-        self.apply(canvas, SampleDice())
+        canvas = PlainCanvas(array_to_image(image))
+        self.apply(canvas, Dice())
         return canvas.value
 
 
