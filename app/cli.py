@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import mmproc
 from mmproc.core.errors import MMProcError
 
 if TYPE_CHECKING:
@@ -24,15 +25,23 @@ Overrides = Annotated[list[str] | None, typer.Argument(help="Changes to it, as k
 Dataset = Annotated[str | None, typer.Option(help="The dataset, if the config has several.", show_default=False)]
 Split = Annotated[str, typer.Option(help="The split.")]
 BatchSize = Annotated[int, typer.Option(min=1, help="Samples per batch.")]
-Workers = Annotated[int, typer.Option("--workers", "--num-workers", min=0, help="Threads or processes.")]
+Workers = Annotated[int, typer.Option("--workers", "--num-workers", min=0, help="How many threads or processes work.")]
+UserDir = Annotated[str | None, typer.Option(help="Load processors of your own from here.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")]
 
 _options = {"traceback": False}
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"mmproc {mmproc.__version__}")
+        raise typer.Exit
+
+
 @app.callback()
 def _common(
     show_traceback: Annotated[bool, typer.Option("--traceback", help="Show where an error came from.")] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     _options["traceback"] = show_traceback
 
@@ -106,11 +115,12 @@ def bundle(
     dataset: Dataset = None,
     split: Annotated[str | None, typer.Option(help="Default: the first that is not for training.")] = None,
     file: Annotated[list[str] | None, typer.Option(help="One more file under data_dir that your code opens.")] = None,
+    allow_random: Annotated[bool, typer.Option("--allow-random", help="Save random augmentation too.")] = False,
 ) -> None:
     """Save the evaluation processors with their files, to ship with a model."""
     from mmproc.commands.bundle import write_bundle
 
-    write_bundle(config, overrides, dataset, split, out, file or [])
+    write_bundle(config, overrides, dataset, split, out, file or [], allow_random)
 
 
 @app.command()
@@ -197,17 +207,17 @@ def fetch(
 
 
 @app.command("list")
-def list_processors() -> None:
+def list_processors(user_dir: UserDir = None) -> None:
     """List the processors, those of installed plugins included."""
     from mmproc.commands.describe import print_list
 
-    print_list()
+    print_list(user_dir)
 
 
 @app.command()
 def describe(
     name: Annotated[str, typer.Argument(help="A processor's name.", show_default=False)],
-    user_dir: Annotated[str | None, typer.Option(help="Load processors of your own from here.")] = None,
+    user_dir: UserDir = None,
 ) -> None:
     """Say what a processor does, and which params it takes."""
     from mmproc.commands.describe import print_description

@@ -117,7 +117,7 @@ class Dali:
 def peers(paths, train):
     found = {PILLOW: data_loader(paths, pillow_chain(train)), "torchvision v2": data_loader(paths, v2_chain(train))}
     if not (find_spec("albumentations") and find_spec("spdl")):
-        raise SystemExit('The peers are missing. Install them with: pip install ".[bench]"')
+        raise SystemExit('The peers are missing. Install them with: pip install -e ".[bench]"')
     function = albumentations_chain(train)
     found["albumentations"] = data_loader(paths, lambda path: torch.from_numpy(function(path)).permute(2, 0, 1))
     found["SPDL + albumentations"] = Spdl(paths, train)

@@ -23,7 +23,8 @@ Rule = Callable[[Any], Field] | None
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 _UNLIKE_SHAPES = (
-    "To pad or flatten them or keep a list, declare `collate: {%s: pad}` (or `flatten`, or `list`) in the dataset's "
+    "Give pictures one size, by a crop or `size: [h, w]`. "
+    "To pad or flatten values or keep a list, declare `collate: {%s: pad}` (or `flatten`, or `list`) in the dataset's "
     "config and use `build_loader` or `Collator`, or wrap them in `Padded` or `Flat`."
 )
 _UNLIKE_LISTS = (

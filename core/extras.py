@@ -11,6 +11,8 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        if error.name != module.partition(".")[0]:
+        if not f"{module}.".startswith(f"{error.name}."):
             raise
-        raise ConfigError(f'{purpose} needs {error.name}. In the mmproc clone, run: pip install ".[{extra}]"') from None
+        raise ConfigError(
+            f'{purpose} needs {error.name}. In the mmproc clone, run: pip install -e ".[{extra}]"'
+        ) from None

@@ -1,5 +1,11 @@
 """Datasets, and loaders over them."""
 
+if __name__ == "datasets":
+    raise ImportError(
+        "`import datasets` found the folder of that name in mmproc's clone, and not Hugging Face's package. "
+        "Start Python in another folder, or as `python -P`."
+    )
+
 from .base import BaseDataset
 from .build import attach_processors, build_dataset
 from .bundles.bundle import Bundle, load_bundle

@@ -41,7 +41,9 @@ class Fields:
         self.dtypes = dict.fromkeys([*source.image_fields, *filter(None, taken_as_images)], "image")
         self._patterns: dict[str, str] = {}
         available = list(dict.fromkeys(column for _, record in head for column in record))
-        declared = entry.fields or source.default_fields
+        declared: Mapping[str, Any] | None = entry.fields or source.default_fields
+        if entry.fields and all(spec is None for spec in entry.fields.values()):
+            declared = {**(source.default_fields or {column: column for column in available}), **entry.fields}
         if declared:
             self._columns = {}
             for key, spec in declared.items():
@@ -96,7 +98,11 @@ class Fields:
             if not names or any(os.path.exists(os.path.join(candidate, name)) for _, name in names):
                 return candidate
         where, name = names[0]
-        raise MissingFileError(f"none of the first images was found, such as {root / name} ({where})", "images")
+        raise MissingFileError(
+            f"none of the first images was found, such as {root / name} ({where}). Name their folder here, or go "
+            f"without them: `fields: {{{self.image_keys[0]}: null}}`.",
+            "images",
+        )
 
     def _check_arrays(self, key: str, head: Head) -> None:
         """A wrong folder and pickled files show when the dataset is built."""

@@ -1,6 +1,7 @@
 """`mmproc check`: every fault in a dataset, before a long run finds one."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from mmproc import Stats, load_config
@@ -8,6 +9,8 @@ from mmproc.core.stats import TokenCounts
 from mmproc.datasets.checking import TOKENS, build_for_checking, check_batches
 
 from .terminal import with_progress
+
+_SHORT_ADVICE = 120
 
 
 def check_dataset(
@@ -37,7 +40,16 @@ def _batch_count(dataset: Any, batch_size: int) -> int | None:
 def _as_text(stats: Stats, tokens: dict[str, TokenCounts]) -> str:
     verdict = f"{len(stats.faults):,} fault{'s' * (len(stats.faults) > 1)}." if stats.faults else "No faults."
     counts = [f"{member}: {counts}" for member, counts in tokens.items()]
-    return "\n".join([*stats.faults, *([""] if stats.faults else []), str(stats), *counts, verdict])
+    return "\n".join([*_said_once(stats.faults), *([""] if stats.faults else []), str(stats), *counts, verdict])
+
+
+def _said_once(faults: list[str]) -> Iterator[str]:
+    """Each fault, without the advice that an earlier one has ended with."""
+    said = set()
+    for fault in faults:
+        cause, _, advice = fault.partition(". ")
+        yield f"{cause}." if advice in said and len(advice) > _SHORT_ADVICE else fault
+        said.add(advice)
 
 
 def _as_json(stats: Stats, tokens: dict[str, TokenCounts]) -> dict[str, Any]:

@@ -18,7 +18,9 @@ from .terminal import print_table
 _HEADER = ("Param", "Type", "Default", "Meaning")
 
 
-def print_list() -> None:
+def print_list(user_dir: str | None) -> None:
+    if user_dir:
+        load_user_dir(user_dir)
     rows = [(name, _family(cls), _doc(cls).partition("\n\n")[0].replace("\n", " ")) for name, cls in _sorted()]
     print_table(("Name", "Family", "What it does"), rows)
 

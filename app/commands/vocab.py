@@ -114,6 +114,8 @@ def _summary(vocabulary: Vocabulary, path: Path, counts: Counter[str], choice: C
         f"{vocabulary}: wrote {len(choice.entries):,} entries to {path}",
         f"They cover {share:.2%} of {total:,} tokens, which have {len(counts):,} distinct values.",
     ]
+    if path.resolve() != vocabulary.path:
+        lines.append(f"To use it, set `vocab_file: {path.resolve()}`.")
     if choice.unfit:
         shown = ", ".join(f"{word!r:.40} ({counts[word]:,}×)" for word in choice.unfit[:3])
         lines.append(

@@ -30,10 +30,13 @@ _KEPT_KEYS = ("processors", "pipeline", "batch_processors", "collate", "decode",
 _TRIAL_SAMPLES = 8
 
 
-def save_bundle(dataset: BaseDataset, folder: PathLike, *, files: Iterable[PathLike] = ()) -> Path:
+def save_bundle(
+    dataset: BaseDataset, folder: PathLike, *, files: Iterable[PathLike] = (), allow_random: bool = False
+) -> Path:
     """Save the processors of a dataset's evaluation split, with their files, into a new folder.
 
     `files` names more files or folders under `data_dir`, which your own processors open and no param names.
+    Augmentation is refused, unless `allow_random` is set.
     """
     if not isinstance(dataset, BaseDataset):
         raise ConfigError(f"a bundle is saved from a dataset that `build_dataset` made, not from {dataset!r:.80}")
@@ -43,7 +46,7 @@ def save_bundle(dataset: BaseDataset, folder: PathLike, *, files: Iterable[PathL
     (folder / FILES).mkdir(parents=True)
     try:
         with borrowed_globals():
-            description = _fill(folder, dataset, [files] if isinstance(files, str | Path) else files)
+            description = _fill(folder, dataset, [files] if isinstance(files, str | Path) else files, allow_random)
         # Last, so that a folder which was left half written is no bundle.
         MANIFEST.write(folder, {"mmproc": version("mmproc")} | asdict(description))
     except BaseException:
@@ -55,11 +58,11 @@ def save_bundle(dataset: BaseDataset, folder: PathLike, *, files: Iterable[PathL
     return folder
 
 
-def _fill(folder: Path, dataset: BaseDataset, more_files: Iterable[PathLike]) -> Description:
+def _fill(folder: Path, dataset: BaseDataset, more_files: Iterable[PathLike], allow_random: bool) -> Description:
     config = to_plain(dataset.config)
     block = {key: config[key] for key in _KEPT_KEYS if config.get(key) is not None}
     members, samples = Members(block), trial_samples(dataset, _TRIAL_SAMPLES)
-    if dataset.training:
+    if not allow_random:
         refuse_augmentation(dataset, members, samples)
     # The processors are built and run once more, to see what they look up.
     with noting_needs() as needs:

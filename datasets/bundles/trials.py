@@ -5,7 +5,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
+from itertools import pairwise, starmap
 from typing import Any
+
+from PIL import Image
 
 from ...core.chunk import Chunk, resolved
 from ...core.errors import ConfigError
@@ -37,17 +40,23 @@ def _raw(dataset: BaseDataset, sample: Any) -> Chunk:
 
 
 def refuse_augmentation(dataset: BaseDataset, members: Members, samples: list[Any]) -> None:
-    """Of users' code, only trying can tell that it draws."""
-    stages = [] if dataset.has_own_getitem else members.stages(dataset)
+    """Evaluation may mask tokens or sample answers, but a picture that changes there is a forgotten override."""
+    stages = members.stages(dataset) if dataset.training and not dataset.has_own_getitem else []
+    # Of users' code, only trying can tell that it draws.
     drawing = [repr(stage.name) for stage in stages if not stage.deterministic and not runs_user_code(stage)]
     for sample in () if drawing else samples:
-        first = result_of(dataset, sample)
-        drawing += filter(None, (_difference(first, result_of(dataset, sample, e)) for e in range(1, _EPOCHS)))
+        rows = [result_of(dataset, sample, epoch) for epoch in range(_EPOCHS)]
+        rows = rows if dataset.training else [_pictures(row) for row in rows if row]
+        drawing += filter(None, starmap(_difference, pairwise(rows)))
     if drawing:
         raise ConfigError(
-            f"in the split {dataset.dataset_type!r}, {drawing[0]} may change at random, so a model would get "
-            "augmented inputs. Save an evaluation split, such as `val`."
+            f"in the split {dataset.dataset_type!r}, {drawing[0]} may change at random, so a model would get augmented "
+            "inputs. Save an evaluation split that has fixed steps under `splits`, or pass --allow-random."
         )
+
+
+def _pictures(row: Mapping[str, Any]) -> Row:
+    return {key: value for key, value in row.items() if isinstance(value, Image.Image) or getattr(value, "ndim", 0) > 2}
 
 
 def keys_of_stages(

@@ -14,7 +14,7 @@ from ...core.errors import DataError
 from ...core.files import signature
 from ..exports.shard import Rows, footer_of, image_columns, recipe_of, schema_of
 from .parquet import batches_of, unpack
-from .records import NUMBERS_PER_FILE, FileStream, Record, Records, Streamed, reopen
+from .records import NUMBERS_PER_FILE, FileStream, Record, Records, Streamed, file_changed, reopen
 from .unpacking import mapped_copy
 
 _MOST_FOOTERS = 256
@@ -94,7 +94,7 @@ class _InPlace:
 
     def __getitem__(self, row: int) -> Record:
         if signature(self._path)[:2] != self._signature:
-            raise RuntimeError(f"{self._path} has changed since the dataset was built. Build it again.")
+            raise file_changed(self._path)
         footer = _remembered_footer(self._path, self._signature)
         try:
             with pq.ParquetFile(self._path, metadata=footer, pre_buffer=False, page_checksum_verification=True) as file:

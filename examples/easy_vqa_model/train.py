@@ -106,7 +106,7 @@ def run(work, overrides):
         train, settings.batch_size, shuffle=True, drop_last=True, seed=settings.seed, num_workers=settings.workers
     )
     torch.manual_seed(settings.seed)
-    model = Model(train.text_processor.get_vocab_size(), len(easy_vqa.get_answers()))
+    model = Model(train.text_processor.get_vocab_size(), train.answer_processor.get_vocab_size())
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, settings.learning_rate, settings.epochs * len(loader))
 

@@ -35,6 +35,10 @@ class MultiClassFromFile(BaseProcessor):
         self.label_vocab = AnswerVocab(labels)
         self._classes = {label: index for index, label in enumerate(labels)}
 
+    def get_vocab_size(self) -> int:
+        """The number of classes."""
+        return len(self.label_vocab) - 1
+
     def __call__(self, item: Any, *args: Any, **kwargs: Any) -> Any:
         return super().__call__({"label": item} if isinstance(item, str) else item)
 

@@ -54,6 +54,12 @@ def test_every_fault_is_listed(mmproc, config, workers):
     assert status == 1 and "4 faults." in output and all(sign in output for sign in signs)
 
 
+def test_long_advice_is_given_once(mmproc, config):
+    unlike = "dataset_config.d.processors.resize.params.transforms=[ToTensor]"
+    status, output = mmproc("check", config, unlike, "--batch-size", 4)
+    assert status == 1 and output.count("field 'image'") == 3 and output.count("Give pictures one size") == 1
+
+
 def test_keeping_nothing_is_a_fault(mmproc, config):
     status, output = mmproc("check", config, "dataset_config.d.processors.filter.params.every=1")
     assert status == 1 and "no sample was kept" in output and "dropped by filter: 12" in output

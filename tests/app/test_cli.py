@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -41,6 +42,15 @@ def test_an_output_below_a_file_is_refused_before_the_work(mmproc, tmp_path, com
     (tmp_path / "c.yaml").write_text(json.dumps({"dataset_config": {"d": entry}}))
     status, output = mmproc(command, tmp_path / "c.yaml", "--out", tmp_path / "c.yaml" / "a" / "b")
     assert status == 1 and "c.yaml is a file, so nothing can be written below it" in output
+
+
+def test_the_version(mmproc):
+    assert mmproc("--version") == (0, f"mmproc {version('mmproc')}\n")
+
+
+def test_in_the_clone_an_import_of_datasets_says_what_it_found():
+    result = subprocess.run([sys.executable, "-c", "import datasets"], cwd=ROOT, capture_output=True, text=True)
+    assert "not Hugging Face's package" in result.stderr and "python -P" in result.stderr
 
 
 def test_help_does_not_import_torch(tmp_path):

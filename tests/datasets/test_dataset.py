@@ -81,6 +81,10 @@ def test_a_dataset_class_may_be_a_list():
     assert dataset_of(None, processors={"p": "simple_word"}) == [{"text": "a"}, {"text": "b"}]
 
 
+def test_nulls_alone_leave_fields_out_of_the_default_ones(photos):
+    assert list(dataset_in(photos, fields={"image": None})[0]) == ["id", "text"]
+
+
 def test_indexing(photos):
     dataset = dataset_in(photos, fields={"id": "id"})
     assert (len(dataset), dataset[-1], dataset[torch.tensor(2)].id) == (12, {"id": 11}, 2)

@@ -14,5 +14,5 @@ from mmproc import ConfigError
 def test_an_adapter_without_its_framework_names_the_install_command(monkeypatch, extra, library):
     monkeypatch.setitem(sys.modules, library, None)
     monkeypatch.delitem(sys.modules, f"mmproc.frameworks.{extra}", raising=False)
-    with pytest.raises(ConfigError, match=rf'needs {library}.*pip install "\.\[{extra}\]"'):
+    with pytest.raises(ConfigError, match=rf'needs {library}.*pip install -e "\.\[{extra}\]"'):
         importlib.import_module(f"mmproc.frameworks.{extra}")

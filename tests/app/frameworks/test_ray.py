@@ -147,7 +147,7 @@ def test_work_that_every_worker_dies_on_is_given_up():
 
 
 def test_what_cannot_be_shared_out_is_refused(config):
-    with pytest.raises(ConfigError, ProcessorError, match="a stream has no indices"):
+    with pytest.raises(ConfigError, match="a stream has no indices"):
         RayStage(dataset_in(config.parent, stream=True))
-    with pytest.raises(ConfigError, ProcessorError, match="no records of its own"):
+    with pytest.raises(ConfigError, match="no records of its own"):
         RayStage(BatchTransform({"p": "simple_word"}))()

@@ -104,7 +104,7 @@ def test_every_built_in_takes_its_files_along(case, tmp_path, monkeypatch):
     inputs = case.inputs if runs else [{"id": 0}]
     dataset = dataset_of(inputs, "val", data_dir=str(source), **block)
     expected = [dataset[index] for index in range(len(inputs))]
-    folder = save_bundle(dataset, tmp_path / "bundle")
+    folder = save_bundle(dataset, tmp_path / "bundle", allow_random=True)
     shutil.rmtree(source)
     monkeypatch.setattr("huggingface_hub.snapshot_download", None)
     assert str(tmp_path) not in (text := (folder / "config.yaml").read_text()) and str(GOLDEN) not in text
@@ -226,6 +226,8 @@ def test_a_pickle_is_refused(data, tmp_path, write):
 def test_what_a_bundle_could_not_repeat_is_refused_when_it_is_saved(data, tmp_path):
     with pytest.raises(ConfigError, match="'p' may change at random"):
         save_bundle(dataset_in(data, processors={"p": chain(spec("RandomGrayscale", p=0.001))}), tmp_path / "b")
+    with pytest.raises(ConfigError, match="in the split 'val', 'image' may change at random"):
+        save_bundle(dataset_in(data, "val", processors={"p": chain("RandomHorizontalFlip")}), tmp_path / "b")
     with pytest.raises(ConfigError, match="holds the Python object"):
         save_bundle(dataset_in(data, "val", processors={"p": chain(transforms.ToTensor())}), tmp_path / "b")
     dataset = full_dataset(data)
@@ -262,7 +264,7 @@ def test_a_class_with_its_own_getitem_is_checked_too(data, tmp_path):
     dataset = dataset_in(data, "val", type="own", processors=processors)
     dataset.words.max_length = 3
     with pytest.raises(ConfigError, match="differ in 'y'"):
-        save_bundle(dataset, tmp_path / "b")
+        save_bundle(dataset, tmp_path / "b", allow_random=True)
 
 
 def test_only_stages_that_nothing_else_depends_on_are_left_out(tmp_path):
