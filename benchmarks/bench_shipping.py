@@ -2,6 +2,9 @@
 
 import json
 import shutil
+import subprocess
+import sys
+from functools import partial
 from itertools import cycle, islice
 
 import pyarrow as pa
@@ -118,7 +121,22 @@ def text_rows(setting):
     yield ratio_row("Captions to word indices in `map`", speeds["mmproc"], peer, speeds[peer], None)
 
 
+def command_row(setting):
+    """Whole commands, with their start-up, over the photos of `picture_rows`."""
+    config = setting.scratch / "photos.yaml"
+    entry = {"annotations": "photos.jsonl", "processors": PICTURES}
+    config.write_text(json.dumps({"dataset_config": {"bench": entry}}))
+    command = [sys.executable, "-P", "-m", "mmproc", "run", config, "--out", setting.scratch / "shards", "--overwrite"]
+    on_ray, local = (
+        seconds(partial(subprocess.run, [*command, *flags], capture_output=True, check=True))
+        for flags in (["--ray"], [])
+    )
+    work = f"`mmproc run --out --ray` over {PHOTOS:,} JPEGs, on one machine"
+    return Row(work, f"{on_ray:.1f} s", f"without `--ray`: {local:.1f} s", local / on_ray)
+
+
 def rows(setting):
     torch.set_num_threads(1)
     yield from picture_rows(setting)
+    yield command_row(setting)
     yield from text_rows(setting)

@@ -149,7 +149,7 @@ def _find_config(name: PathLike, folder: Path, *keys: object) -> Path:
         raise
 
 
-def _check_extent(text: BinaryIO | str) -> None:
+def check_extent(text: BinaryIO | str) -> None:
     """Before any parser that recurses, or that expands aliases, sees it."""
     values, anchored = 0, dict[str | None, int]()
     open_blocks: list[tuple[str | None, int]] = []
@@ -173,7 +173,7 @@ def _read_yaml(file: Path) -> dict[str, Any]:
         raise ConfigError(f"{file} is larger than the limit for a config, {MOST_BYTES >> 20} MB")
     try:
         with file.open("rb") as stream:
-            _check_extent(stream)
+            check_extent(stream)
             stream.seek(0)
             content = OmegaConf.to_container(OmegaConf.load(stream))
     except RecursionError:  # through aliases
@@ -255,7 +255,7 @@ def _apply_overrides(config: DictConfig, overrides: list[str]) -> set[str]:
         try:
             # YAML would make the number 7 of a folder named 007.
             is_path = key.endswith(("_dir", ".dir", "_file")) and text not in ("", "null") and text[0] not in "'\""
-            _check_extent("" if is_path else text)
+            check_extent("" if is_path else text)
             _override(config, key, text if is_path else _raw(OmegaConf.from_dotlist([f"value={text}"]), ("value",)))
         except (yaml.YAMLError, OmegaConfBaseException, TypeError, ValueError) as error:
             raise ConfigError(f"cannot be set to {text!r}: {str(error).splitlines()[0]}", key) from None

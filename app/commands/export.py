@@ -50,7 +50,7 @@ def write_export(dataset: Any, out: Path, on_ray: bool, workers: int | None, **o
     )
     print(f"Samples: {export.stats}")
     print(f"Shards:  {len(export.shards):,} in {out}{earlier} ({megabytes:,.1f} MB, {perf_counter() - began:.2f} s)")
-    print(f"To read them, set `annotations: {out}` in a dataset's config.")
+    print(f"To read them, set `annotations: {export.folder}` in a dataset's config.")
 
 
 def run_on_ray(dataset: Any, workers: int | None, batch_size: int, epoch: int) -> None:

@@ -1,6 +1,8 @@
 """`mmproc vocab`: the word and answer vocabularies of a dataset's members."""
 
-from collections import Counter
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
 from mmproc import ConfigError, DataError, Stats, load_config
@@ -127,6 +129,16 @@ def _summary(vocabulary: Vocabulary, path: Path, counts: Counter[str], choice: C
     for member in vocabulary.members:
         if issubclass(member.cls, MultiClassFromFile) and choice.covered < total:
             lines.append(f"{member.name} takes a label that was left out for a bad sample. See `on_error: skip`.")
+        if issubclass(member.cls, MultiClassFromFile) and (alike := _spelt_alike(choice.entries)):
+            lines.append(f"{member.name} makes a class of each spelling, such as {' and '.join(map(ascii, alike))}.")
         if member.file_params.get("type") == "custom":
             lines.append(f"The `embedding_file` of {member.name} needs a row for each line, in this order.")
     return "\n  ".join(lines)
+
+
+def _spelt_alike(labels: Iterable[str]) -> list[str]:
+    """The first labels that differ only in case, Unicode form or a full stop."""
+    groups = defaultdict(list)
+    for label in labels:
+        groups[unicodedata.normalize("NFKC", label).casefold().rstrip(".")].append(label)
+    return next((group for group in groups.values() if len(group) > 1), [])

@@ -155,7 +155,7 @@ class _ModelInputs(PreparedLoader):
             if not isinstance(batch, Mapping):
                 raise DataError(f"the Trainer needs batches with named fields, got a {type(batch).__name__}")
             names = {ours: theirs for ours, theirs in self._renamed.items() if theirs not in batch}
-            fields = {names.get(key, key): value for key, value in batch.items()}
+            fields: dict[Any, Any] = {names.get(key, key): value for key, value in batch.items()}
             inputs = {k: v for k, v in fields.items() if k in self._named or (self._keeps_all and k != "valid")}
             if not inputs:
                 raise DataError(

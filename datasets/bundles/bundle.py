@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from ...core.chunk import Chunk, columns_of
+from ...core.config import check_extent
 from ...core.errors import DataError, MissingFileError, config_path, suggest
 from ...core.files import PathLike, SealedFolder, under
 from ...core.params import parse_params
@@ -37,12 +38,22 @@ def load_bundle(folder: PathLike) -> "Bundle":
     return Bundle(folder, description)
 
 
+def _read_config(file: Path) -> Any:
+    """Not through OmegaConf, so that nothing in it is resolved."""
+    text = file.read_text(encoding="utf-8")
+    try:
+        check_extent(text)
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise DataError(f"{file} is not a valid config: {error}") from None
+
+
 class Bundle:
     """Call it on a dict of raw fields. Each processor is a member, as in the dataset that it was saved from."""
 
     def __init__(self, folder: Path, description: Description) -> None:
         self._folder, self._description = folder, description
-        ((name, block),) = yaml.safe_load((folder / CONFIG).read_bytes())["dataset_config"].items()
+        ((name, block),) = _read_config(folder / CONFIG)["dataset_config"].items()
         self.dataset_name, self.dataset_type = name, description.split
         block = with_paths(block, {path: str(folder / FILES / path) for path in description.full_paths})
         with config_path("dataset_config", name):

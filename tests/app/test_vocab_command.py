@@ -333,3 +333,12 @@ def test_a_random_preprocessor_is_counted_with_the_draws_of_the_first_epoch(proj
 
     project.write({"answers": answers(preprocessor={"type": "roll"})}).vocab()
     assert project.lines("answers.txt") == ranked(given for sample in project.samples() for given in sample.answers[:3])
+
+
+def test_labels_that_are_spelt_alike_are_pointed_out(mmproc, tmp_path):
+    write_jsonl(tmp_path / "train.jsonl", [{"label": label} for label in ("dog", "dog", "cat", "Dog.")])
+    entry = {"annotations": "train.jsonl", "processors": {"p": spec("multi_class_from_file", vocab_file="labels.txt")}}
+    (tmp_path / "c.yaml").write_text(yaml.safe_dump({"dataset_config": {"d": entry}}))
+    assert "mmproc vocab" in mmproc("run", tmp_path / "c.yaml")[1]
+    assert "a class of each spelling, such as 'dog' and 'Dog.'" in mmproc("vocab", tmp_path / "c.yaml")[1]
+    assert build_dataset(load_config(tmp_path / "c.yaml")).p.get_vocab_size() == 3
