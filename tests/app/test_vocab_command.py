@@ -8,6 +8,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import yaml
 import torch
 
 from mmproc import build_dataset, load_config, registry
