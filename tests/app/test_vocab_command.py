@@ -8,8 +8,8 @@ from collections import Counter
 
 import numpy as np
 import pytest
-import yaml
 import torch
+import yaml
 
 from mmproc import build_dataset, load_config, registry
 from mmproc.datasets import BaseDataset
