@@ -132,7 +132,12 @@ def test_ctrl_c_ends_a_run_and_leaves_no_process(config, processor):
     command = [sys.executable, "-m", "mmproc", "run", "c.yaml", *overrides]
     environment = os.environ | {"FORCE_COLOR": "1", "TERM": "xterm"}  # so that the progress bar shows
     with subprocess.Popen(
-        command, cwd=config.parent, env=environment, stderr=subprocess.PIPE, start_new_session=True
+        command,
+        cwd=config.parent,
+        env=environment,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell's background jobs ignore it.
     ) as run:
         while not re.search(rb"[1-9]\d*/9375", run.stderr.read1()):
             assert run.poll() is None
