@@ -19,6 +19,11 @@ class Draws(NamedTuple):
     seed: int = 0
     epoch: int = 0
 
+    @classmethod
+    def from_torch(cls) -> "Draws":
+        """For a caller that has no seed or epoch to give. It uses up one draw of torch's generator."""
+        return cls(int(torch.randint(1 << 62, (), device="cpu")))
+
     def for_samples(self, stage: str, indices: Iterable[int]) -> list[int]:
         """A 64-bit seed per sample. It goes by the stage's name, so adding a stage changes no other's draws."""
         key = f"{self.seed}/{self.epoch}/{stage}".encode()

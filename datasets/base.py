@@ -221,10 +221,13 @@ class BaseDataset(Dataset[Any]):
 
     def _kept(self, samples: list[Any], epoch: int | None) -> dict[int, Sample]:
         chunk = self.run(samples, *self._context(samples, epoch))
-        if chunk.stats.faults and not _outer.get():  # A loader does this for itself.
-            self._faults.update(chunk.stats.faults)
-            report_faults(chunk.stats.faults, len(self._faults), self.entry.max_errors)
+        if not _outer.get():  # A loader does this for itself.
+            self._report(chunk.stats.faults)
         return dict(zip(chunk.indices, _samples(chunk), strict=True))
+
+    def _report(self, faults: list[str]) -> None:
+        self._faults.update(faults)
+        report_faults(faults, len(self._faults), self.entry.max_errors)
 
     def _own_sample(self, getitem: Callable[..., Any], index: int, counts_as_visit: bool) -> Any:
         with fetching_for(*self._context([index], self._epochs([index], counts_as_visit)[0])) as fetching:

@@ -26,13 +26,18 @@ def users_files(needs: Needs, dataset: Any) -> Iterator[NeededFile]:
         for key, name in () if is_built_in(type(needed.processor)) else keyed_strings(defaults | dict(needed.params)):
             if not name.strip("./") or name in noted or key == "type":
                 continue
-            is_meant = bool(_NAMES_A_PATH.search(key.lower()))
             with suppress(RuntimeError, OSError, ValueError):  # Most strings are no paths at all.
                 place = next(filter(Path.exists, places_of(name, data_dir)), None)
-                if place and (
-                    is_meant or place.suffix if place.is_file() else is_meant and not _holds_data(place, dataset)
-                ):
+                if place and _is_meant(key, place, dataset):
                     yield NeededFile(name, place)
+
+
+def _is_meant(key: str, place: Path, dataset: Any) -> bool:
+    """A value such as `train` may equal the name of a file or folder by chance."""
+    names_a_path = bool(_NAMES_A_PATH.search(key.lower()))
+    if place.is_file():
+        return names_a_path or bool(place.suffix)
+    return names_a_path and not _holds_data(place, dataset)
 
 
 def _holds_data(folder: Path, dataset: Any) -> bool:

@@ -1,11 +1,9 @@
 """A dataset's pipeline for records that another library brings, a batch of columns at a time."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
-
-import torch
 
 from ..core.chunk import Chunk, Column
 from ..core.config import require, to_plain
@@ -16,7 +14,7 @@ from .base import BaseDataset
 from .build import entry_in
 from .caching.fingerprint import digest, environment, processor_fingerprint
 from .entry import with_split_overrides
-from .reading import report_faults, with_files_kept
+from .reading import with_files_kept
 from .sources.objects import GivenRecords
 from .sources.records import Streamed
 
@@ -38,7 +36,6 @@ class BatchTransform:
     ) -> None:
         name, block, path = entry_in(config, name)
         self._epoch, self._image_columns = epoch, list(image_columns)
-        self._faults: set[str] = set()
         self.dataset = object.__new__(BaseDataset)
         """It holds the members, but no records."""
         with config_path(*path):
@@ -48,23 +45,20 @@ class BatchTransform:
                 raise ConfigError("a dataset class reads for itself, and cannot be given records", "type")
             self.dataset.configure(name or "records", block, split)
 
-    def __call__(self, columns: Mapping[str, Any], indices: Sequence[int] | None = None) -> dict[str, Column]:
+    def __call__(
+        self, columns: Mapping[str, Any], indices: Sequence[int] | None = None, *, keep_files: bool = False
+    ) -> dict[str, Column]:
         """With `indices`, each sample draws as it does in a dataset. Without, from torch's generator."""
-        return self.columns_of(self.run(columns, indices), columns)
-
-    def columns_of(self, chunk: Chunk, given: Iterable[str]) -> dict[str, Column]:
-        """After logging its faults. With no sample left, it has the `given` columns, so that they are emptied."""
-        self._faults.update(chunk.stats.faults)
-        report_faults(chunk.stats.faults, len(self._faults), self.dataset.entry.max_errors)
-        return chunk.whole_columns() if chunk.indices else {key: [] for key in given}
+        chunk = self.run(columns, indices, keep_files)
+        self.dataset._report(chunk.stats.faults)
+        # With no sample left, the given columns have to be emptied, or `map` would keep the raw rows.
+        return chunk.whole_columns() if chunk.indices else {key: [] for key in columns}
 
     @cached_property
     def fingerprint(self) -> str:
         """Changes with the config, the files that it names and the code, for a library that caches results."""
         dataset = self.dataset
-        members = [
-            getattr(dataset, name) for name in self.dataset.config.get("processors") or () if hasattr(dataset, name)
-        ]
+        members = [getattr(dataset, name) for name in dataset._members.specs]
         recipes = [processor_fingerprint(member, None, dataset.data_dir) for member in members]
         return digest((environment(), to_plain(dataset.config), dataset.dataset_type, self._epoch, recipes))
 
@@ -87,7 +81,7 @@ class BatchTransform:
             return Chunk([], {})
         draws = Draws(self.dataset.seed, self._epoch)
         if indices is None:
-            indices, draws = range(size), Draws(int(torch.randint(1 << 62, (), device="cpu")))
+            indices, draws = range(size), Draws.from_torch()
         if len(set(numbers := list(map(int, indices)))) != size:
             raise DataError(f"each of the {size} records needs an index of its own, got {indices!r:.80}")
         if "pipeline" not in vars(self.dataset):

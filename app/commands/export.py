@@ -44,10 +44,8 @@ def write_export(dataset: Any, out: Path, on_ray: bool, workers: int | None, **o
         tasks = export.tasks(count)
         for _ in with_progress(export.run(tasks, count, start), "parts", len(tasks)):
             pass
-    megabytes, earlier = (
-        sum(export.shards.values()) / 1e6,
-        f", {export.reused:,} from an earlier run" * bool(export.reused),
-    )
+    megabytes = sum(export.shards.values()) / 1e6
+    earlier = f", {export.reused:,} from an earlier run" if export.reused else ""
     print(f"Samples: {export.stats}")
     print(f"Shards:  {len(export.shards):,} in {out}{earlier} ({megabytes:,.1f} MB, {perf_counter() - began:.2f} s)")
     print(f"To read them, set `annotations: {export.folder}` in a dataset's config.")

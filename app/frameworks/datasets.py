@@ -60,8 +60,7 @@ def _columns_of(dataset: Any) -> list[str]:
 
 
 def _for_storing(transform: BatchTransform, columns: Mapping[str, Any], indices: list[int]) -> dict[str, Any]:
-    results = transform.columns_of(transform.run(columns, indices, keep_files=True), columns)
-    return {key: _storable(column) for key, column in results.items()}
+    return {key: _storable(column) for key, column in transform(columns, indices, keep_files=True).items()}
 
 
 def _storable(column: Any) -> Any:

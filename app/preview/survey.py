@@ -1,7 +1,7 @@
 """One pass over part of a dataset: its counts and lengths, and which samples to show."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 
 from mmproc.core.stats import Stats
 from mmproc.datasets.checking import run_tasks
-from mmproc.datasets.loading.batching import Loaded
+from mmproc.datasets.loading.batching import Loaded, ShowProgress
 from mmproc.datasets.loading.fetching import draws_of, stream_of
 from mmproc.datasets.loading.schedule import Task
 from mmproc.datasets.loading.shares import tasks_in_order
@@ -18,7 +18,6 @@ from mmproc.datasets.loading.shares import tasks_in_order
 from .measuring import Measurer, Measures
 
 MOST_EXAMPLES = 4
-Progress = Callable[[Iterable[Loaded], int | None], Iterable[Loaded]]
 
 
 @dataclass
@@ -36,7 +35,7 @@ class Survey:
     """Where to look for the first batch of an unshuffled loader."""
 
 
-def run_survey(dataset: Any, samples: int, limit: int, batch_size: int, workers: int, progress: Progress) -> Survey:
+def run_survey(dataset: Any, samples: int, limit: int, batch_size: int, workers: int, progress: ShowProgress) -> Survey:
     is_stream = stream_of(dataset) is not None
     survey = Survey(None if is_stream else len(dataset), is_stream)
     if survey.size is None:

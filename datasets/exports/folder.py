@@ -16,6 +16,11 @@ def shard_name(file: int, part: int) -> str:
     return f"part-{file:05}-{part:05}.parquet"
 
 
+def place_of(name: str) -> list[int]:
+    """The file and the part. Names do not sort by them once a number outgrows its zeros."""
+    return list(map(int, re.findall(r"\d+", name)))
+
+
 def is_shard(path: Path) -> bool:
     return bool(_SHARD.fullmatch(path.name))
 

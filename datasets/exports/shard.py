@@ -17,6 +17,7 @@ from ...core.errors import DataError
 from ...core.files import written_whole
 from ...core.stats import Stats
 from ..encoding import NotStorable, decode, encode
+from ..sources.parquet import unreadable
 from .columns import from_arrow, to_arrow
 from .folder import MANIFEST
 
@@ -77,17 +78,17 @@ def footer_of(path: Path) -> pq.FileMetaData:
     try:
         return pq.read_metadata(path)
     except (pa.ArrowException, OSError) as error:
-        raise DataError(f"{path} is cut short, damaged or no Parquet file: {error}") from None
+        raise unreadable(path, error) from None
 
 
-def schema_of(path: Path) -> pa.Schema:
+def _schema_of(path: Path) -> pa.Schema:
     return footer_of(path).schema.to_arrow_schema()
 
 
 def align_types(paths: Sequence[Path]) -> None:
     """A column that is empty throughout one shard has no type there, and other tools want one type in all."""
     types: defaultdict[str, dict[pa.DataType, None]] = defaultdict(dict)
-    for field in (field for path in paths for field in schema_of(path)):
+    for field in (field for path in paths for field in _schema_of(path)):
         types[field.name][field.type] = None
     common = {}
     for name, found in types.items():
@@ -95,7 +96,7 @@ def align_types(paths: Sequence[Path]) -> None:
             with suppress(pa.ArrowException):  # The values really are of several kinds.
                 common[name] = pa.unify_schemas([pa.schema([(name, each)]) for each in found]).types[0]
     for path in paths if common else ():
-        schema = schema_of(path)
+        schema = _schema_of(path)
         aligned = pa.schema([field.with_type(common.get(field.name, field.type)) for field in schema])
         if aligned.types != schema.types:
             footer = footer_of(path)
@@ -117,8 +118,8 @@ def counts_of(footer: pq.FileMetaData) -> Stats:
     return replace(Stats(), **decode(memoryview(bytes.fromhex(footer.metadata[_COUNTS].decode()))))
 
 
-def image_columns(schema: pa.Schema) -> list[str]:
-    return [field.name for field in schema if _form_of(field)["kind"] == "image file"]
+def image_columns(footer: pq.FileMetaData) -> list[str]:
+    return [field.name for field in footer.schema.to_arrow_schema() if _form_of(field)["kind"] == "image file"]
 
 
 def _form_of(field: pa.Field) -> dict[str, Any]:

@@ -1,10 +1,9 @@
 """Writing an export, and going on with one that was cut short."""
 
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...core.errors import ConfigError, DataError
 from ...core.files import PathLike, require_new_folder, under
@@ -20,7 +19,7 @@ from ..loading.shares import parts_in, shares_of
 from ..loading.state import first_difference
 from ..loading.workers import Workers, choose_workers
 from ..reading import most_faults, nothing_left, report_faults
-from .folder import MANIFEST, is_left_over, is_shard, shard_name
+from .folder import MANIFEST, is_left_over, is_shard, place_of, shard_name
 from .planning import fitting_shard_size, processed, traits_of, trial_table
 from .shard import align_types, counts_of, footer_of, recipe_of, table_of, write_shard
 
@@ -59,7 +58,8 @@ class Export:
         self.stats = Stats()
         """The counts of the whole export so far, earlier runs included."""
         self.shards: dict[str, int] = {}
-        """The files that hold samples and, at the end, their sizes."""
+        """At the end: the size of each file that holds samples."""
+        self._names: list[str] = []
         self.reused = 0
         """The shards that an earlier run had written."""
 
@@ -106,8 +106,9 @@ class Export:
         """Yields once for each task that is done."""
         waiting = []
         for task in tasks:
-            if stream_of(self._dataset) is None and self._job.holds(shard_name(0, task.samples[0].first)):
-                self._count(self._job(task))
+            name = shard_name(0, task.samples[0].first)
+            if stream_of(self._dataset) is None and (stats := self._job.counts_in(name)):
+                self._count(Loaded([_Shard(name, was_there=True, has_samples=stats.kept > 0)], stats))
                 yield
             else:
                 waiting.append(task)
@@ -122,20 +123,18 @@ class Export:
 
     def _count(self, loaded: Loaded) -> None:
         self.stats += loaded.stats
-        for name, was_there in loaded.batch:
+        for name, was_there, has_samples in loaded.batch:
             if not (self.folder / name).is_file():
                 raise DataError(f"a worker wrote {name}, but it is not in {self.folder}. Is that folder shared?")
-            if footer_of(self.folder / name).num_rows:
+            if has_samples:
                 self.reused += was_there
-                self.shards[name] = 0
+                self._names.append(name)
         report_faults(loaded.stats.faults, self.stats.skipped.total(), most_faults(innermost(self._dataset)))
 
     def _finish(self) -> None:
         if not self.stats.kept:
             raise nothing_left(self.stats)
-        paths = [
-            self.folder / name for name in sorted(self.shards, key=lambda n: list(map(int, re.findall(r"\d+", n))))
-        ]
+        paths = [self.folder / name for name in sorted(self._names, key=place_of)]
         align_types(paths)
         self.shards = {path.name: path.stat().st_size for path in paths}
         self._write_manifest(self.shards)
@@ -143,6 +142,12 @@ class Export:
             # A shard with no sample has kept its counts until now. Other tools would take its columns for everyone's.
             if is_left_over(path) or (is_shard(path) and path.name not in self.shards):
                 path.unlink(missing_ok=True)
+
+
+class _Shard(NamedTuple):
+    name: str
+    was_there: bool
+    has_samples: bool
 
 
 @dataclass
@@ -156,27 +161,32 @@ class _ShardWriter:
     recipe: str
 
     def __call__(self, task: Task) -> Loaded:
-        """In the place of a batch: the name of each shard, and whether it was there already."""
+        """In the place of a batch, it gives a list of `_Shard`."""
         if not MANIFEST.is_in(self.folder):
             raise DataError(f"a worker cannot see {self.folder}. All machines must share that folder, under that path.")
         (share,) = task.samples
         total, shards = Stats(), []
         for part, samples in parts_in(share, self.dataset, self.shard_size, task.draws):
             name = shard_name(share.file, part)
-            was_there = self.holds(name)
-            total += counts_of(footer_of(self.folder / name)) if was_there else self._write(name, samples, task.draws)
-            shards.append((name, was_there))
+            earlier = self.counts_in(name)
+            stats = earlier or self._write(name, samples, task.draws)
+            total += stats
+            shards.append(_Shard(name, was_there=earlier is not None, has_samples=stats.kept > 0))
         return Loaded(shards, total)
 
-    def holds(self, name: str) -> bool:
-        """Without `on_error: skip`, a shard that skipped samples is done again, since they may have been mended."""
+    def counts_in(self, name: str) -> Stats | None:
+        """None if the shard has yet to be written.
+
+        Without `on_error: skip`, one that skipped samples is done again, since they may have been mended.
+        """
         path = self.folder / name
         try:
             if not (path.is_file() and recipe_of(footer := footer_of(path), path) == self.recipe):
-                return False
+                return None
         except DataError:
-            return False
-        return bool(most_faults(innermost(self.dataset))) or not counts_of(footer).faults
+            return None
+        stats = counts_of(footer)
+        return stats if most_faults(innermost(self.dataset)) or not stats.faults else None
 
     def _write(self, name: str, samples: list[Any], draws: Draws) -> Stats:
         stats = Stats(read=len(samples))

@@ -1,6 +1,6 @@
 """A worker's job: one task to one finished batch."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from copy import copy
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -29,6 +29,10 @@ class Loaded(NamedTuple):
     batch: Any
     """None if every sample was dropped."""
     stats: Stats
+
+
+ShowProgress = Callable[[Iterable[Loaded], int | None], Iterable[Loaded]]
+"""Passes results on. It also gets their number, if that is known."""
 
 
 class Finisher:
@@ -140,6 +144,6 @@ class Collator:
     def __call__(self, samples: Iterable[Any]) -> Any:
         samples = list(samples)
         # It cannot know the epoch or the samples, so it draws as a direct call does: from the caller's generator.
-        draws = Draws(int(torch.randint(1 << 62, ())) if self._finisher.stages else 0)
+        draws = Draws.from_torch() if self._finisher.stages else Draws()
         chunk = chunk_of(list(range(len(samples))), samples, draws, Stats())
         return self._finisher(chunk, seeded=False) if chunk.indices else SampleList()

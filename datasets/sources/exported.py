@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from ...core.errors import DataError
 from ...core.files import signature
-from ..exports.shard import Rows, footer_of, image_columns, recipe_of, schema_of
+from ..exports.shard import Rows, footer_of, image_columns, recipe_of
 from .parquet import batches_of, unpack
 from .records import NUMBERS_PER_FILE, FileStream, Record, Records, Streamed, file_changed, reopen
 from .unpacking import mapped_copy
@@ -27,10 +27,6 @@ def are_shards(paths: Sequence[Path]) -> bool:
     return bool(ours)
 
 
-def _image_columns(paths: Sequence[Path]) -> list[str]:
-    return sorted({name for path in paths for name in image_columns(schema_of(path))})
-
-
 class ExportedRecords(Records):
     """Large samples are read where they lie. Small ones are unpacked, all into one temporary file."""
 
@@ -38,14 +34,15 @@ class ExportedRecords(Records):
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self.paths = paths
-        self.image_columns = _image_columns(paths)
-        self._fingerprint, sizes, packed = [], [], []
+        self._fingerprint, sizes, packed, images = [], [], [], set[str]()
         for path in paths:
             footer = footer_of(path)
             self._fingerprint.append((recipe_of(footer, path), path.name, footer.num_rows))
             sizes.append(footer.num_rows)
+            images.update(image_columns(footer))
             if footer.num_row_groups < footer.num_rows:
                 packed.append(path)
+        self.image_columns = sorted(images)
         self._file_starts = list(accumulate(sizes, initial=0))
         unpacked = _unpacked(packed)
         self._blocks: list[Any] = []
@@ -113,7 +110,7 @@ class ExportedStream(FileStream):
 
     def __init__(self, paths: Sequence[Path]) -> None:
         super().__init__(paths)
-        self.image_columns = _image_columns(paths)
+        self.image_columns = sorted({name for path in paths for name in image_columns(footer_of(path))})
 
     def scan(self, shard: int) -> Iterator[Streamed]:
         path, number = self.paths[shard], 0

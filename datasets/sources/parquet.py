@@ -87,6 +87,10 @@ def _hash_of(path: Path) -> str:
         return hashlib.file_digest(stream, xxh3_64).hexdigest()
 
 
+def unreadable(path: Path, error: Exception) -> DataError:
+    return DataError(f"{path} is cut short, damaged or no Parquet file: {error}")
+
+
 def batches_of(path: Path) -> Iterator[Any]:
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -105,7 +109,7 @@ def batches_of(path: Path) -> Iterator[Any]:
                 check_expansion(path, unpacked, size * rows // max(file.metadata.num_rows, 1))
                 yield batch
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise DataError(f"{path} is cut short, damaged or no Parquet file: {error}") from None
+        raise unreadable(path, error) from None
 
 
 def _without_dictionaries(batch: Any) -> Any:

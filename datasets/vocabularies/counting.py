@@ -3,7 +3,7 @@
 import gc
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from ...core.stage import Stage
 from ...core.stats import Stats
 from ..base import BaseDataset
 from ..build import build_dataset
-from ..loading.batching import Loaded
+from ..loading.batching import Loaded, ShowProgress
 from ..loading.fetching import fetch, is_built_in_reader, stream_of, thread_hazard
 from ..loading.schedule import Task
 from ..loading.shares import tasks_in_order
@@ -32,7 +32,6 @@ _FILES_AT_ONCE = 512
 _IMAGES_AT_ONCE = 64
 
 Counts = defaultdict[str, Counter[str]]
-Progress = Callable[[Iterable[Loaded], int | None], Iterable[Loaded]]
 
 
 def count_lookups(
@@ -42,7 +41,7 @@ def count_lookups(
     counted: list[Member],
     missing: list[Member],
     workers: int,
-    progress: Progress = lambda parts, total: parts,
+    progress: ShowProgress = lambda parts, total: parts,
 ) -> tuple[Counts, Stats]:
     """What each of `counted` looks up in the first epoch. `missing` are other members that have no file yet."""
     with tempfile.TemporaryDirectory() as folder:
@@ -75,7 +74,7 @@ def _cut_pipeline(dataset: Any, counted: set[str]) -> None:
         dataset.pipeline = Pipeline(members.stages(dataset))  # Now, as `watch` asks.
 
 
-def _count(dataset: Any, workers: int, progress: Progress) -> tuple[Counts, Stats]:
+def _count(dataset: Any, workers: int, progress: ShowProgress) -> tuple[Counts, Stats]:
     job = _Counter(dataset)
     total = -(-len(dataset) // job.task_size) if stream_of(dataset) is None else None
     # Text holds the GIL, so it takes processes. They do not pay where this one has to read all the records.
