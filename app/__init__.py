@@ -10,8 +10,8 @@ from mmproc.core.errors import BadSample, ConfigError, DataError, MMProcError, P
 from mmproc.core.registry import registry
 
 if TYPE_CHECKING:
-    from mmproc.core.build import build_processor
-    from mmproc.core.config import load_config
+    from mmproc.core.config.loading import load_config
+    from mmproc.core.processor.build import build_processor
     from mmproc.core.sample import Sample, SampleList, collate
     from mmproc.core.stats import Stats
     from mmproc.core.structured import (
@@ -25,61 +25,31 @@ if TYPE_CHECKING:
         TensorData,
         uncollate,
     )
-    from mmproc.datasets import attach_processors, build_dataset, build_loader, load_bundle, save_bundle
-    from mmproc.datasets.exports.writing import export_dataset
+    from mmproc.datasets import attach_processors, build_dataset, build_loader
     from mmproc.processors import as_transform
+    from mmproc.tools.bundle.loading import Bundle, load_bundle
+    from mmproc.tools.bundle.saving import save_bundle
+    from mmproc.tools.export.writing import export_dataset
 
-_HOMES = {
-    "mmproc.core.build": ("build_processor",),
-    "mmproc.core.config": ("load_config",),
-    "mmproc.core.sample": ("Sample", "SampleList", "collate"),
-    "mmproc.core.stats": ("Stats",),
-    "mmproc.core.structured": (
-        "Flat",
-        "Indices",
-        "Padded",
-        "Permutation",
-        "RangeSample",
-        "Sequences",
-        "Shuffle",
-        "TensorData",
-        "uncollate",
-    ),
-    "mmproc.datasets": ("attach_processors", "build_dataset", "build_loader", "load_bundle", "save_bundle"),
-    "mmproc.datasets.exports.writing": ("export_dataset",),
-    "mmproc.processors": ("as_transform",),
+_MODULES = {
+    "core.config.loading": "load_config",
+    "core.processor.build": "build_processor",
+    "core.sample": "Sample SampleList collate",
+    "core.stats": "Stats",
+    "core.structured": "Flat Indices Padded Permutation RangeSample Sequences Shuffle TensorData uncollate",
+    "datasets": "attach_processors build_dataset build_loader",
+    "processors": "as_transform",
+    "tools.bundle.loading": "Bundle load_bundle",
+    "tools.bundle.saving": "save_bundle",
+    "tools.export.writing": "export_dataset",
 }
 
 __all__ = [
-    "BadSample",
-    "ConfigError",
-    "DataError",
-    "Flat",
-    "Indices",
-    "MMProcError",
-    "Padded",
-    "Permutation",
-    "ProcessorError",
-    "RangeSample",
-    "Sample",
-    "SampleList",
-    "Sequences",
-    "Shuffle",
-    "Stats",
-    "TensorData",
-    "as_transform",
-    "attach_processors",
-    "build_dataset",
-    "build_loader",
-    "build_processor",
-    "collate",
-    "export_dataset",
-    "load_bundle",
-    "load_config",
-    "registry",
-    "save_bundle",
-    "uncollate",
-]
+    "BadSample", "Bundle", "ConfigError", "DataError", "Flat", "Indices", "MMProcError", "Padded", "Permutation",
+    "ProcessorError", "RangeSample", "Sample", "SampleList", "Sequences", "Shuffle", "Stats", "TensorData",
+    "as_transform", "attach_processors", "build_dataset", "build_loader", "build_processor", "collate",
+    "export_dataset", "load_bundle", "load_config", "registry", "save_bundle", "uncollate",
+]  # fmt: skip
 
 registry.add_built_ins("mmproc.processors")
 
@@ -89,9 +59,9 @@ def __getattr__(name: str) -> Any:
         return import_module(f"mmproc.{name}")
     if name == "__version__":
         return import_module("importlib.metadata").version("mmproc")
-    for module, names in _HOMES.items():
-        if name in names:
-            globals()[name] = getattr(import_module(module), name)
+    for module, names in _MODULES.items():
+        if name in names.split():
+            globals()[name] = getattr(import_module(f"mmproc.{module}"), name)
             return globals()[name]
     raise AttributeError(f"module 'mmproc' has no attribute {name!r}")
 

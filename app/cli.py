@@ -25,7 +25,9 @@ Overrides = Annotated[list[str] | None, typer.Argument(help="Changes to it, as k
 Dataset = Annotated[str | None, typer.Option(help="The dataset, if the config has several.", show_default=False)]
 Split = Annotated[str, typer.Option(help="The split.")]
 BatchSize = Annotated[int, typer.Option(min=1, help="Samples per batch.")]
-Workers = Annotated[int, typer.Option("--workers", "--num-workers", min=0, help="How many threads or processes work.")]
+WorkerCount = Annotated[
+    int, typer.Option("--workers", "--num-workers", min=0, help="How many threads or processes work.")
+]
 UserDir = Annotated[str | None, typer.Option(help="Load processors of your own from here.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")]
 
@@ -55,13 +57,14 @@ def _dataset(config: str, overrides: list[str] | None, name: str | None, split: 
 def _loader(dataset: Any, batch_size: int, workers: int) -> "Loader":
     from mmproc import build_loader
 
-    return build_loader(dataset, batch_size, num_workers=workers)
+    # Nothing changes between these loops, so `profile` can time the second without the start of the workers.
+    return build_loader(dataset, batch_size, num_workers=workers, persistent_workers=True)
 
 
 @app.command()
 def demo(
     out: Annotated[Path | None, typer.Option(help="Keep the data and its config in this new folder.")] = None,
-    workers: Workers = 2,
+    workers: WorkerCount = 2,
 ) -> None:
     """Make a small image-and-caption set and turn it into batches. Needs no files and no network."""
     from mmproc.commands.demo import run_demo
@@ -79,7 +82,7 @@ def run(
     workers: Annotated[
         int | None, typer.Option("--workers", "--num-workers", min=0, help="Default: 2, or with --ray one per core.")
     ] = None,
-    epoch: Annotated[int, typer.Option(min=0, help="The epoch whose random draws are made.")] = 0,
+    epoch: Annotated[int, typer.Option(min=0, help="The epoch whose random numbers are used.")] = 0,
     out: Annotated[Path | None, typer.Option(help="Write the samples to this folder, or go on doing so.")] = None,
     shard_size: Annotated[int | None, typer.Option(min=1, help="Records per shard. Default: by their size.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the export in that folder.")] = False,
@@ -130,7 +133,7 @@ def profile(
     dataset: Dataset = None,
     split: Split = "train",
     batch_size: BatchSize = 64,
-    workers: Workers = 2,
+    workers: WorkerCount = 2,
     batches: Annotated[int, typer.Option(min=1, help="Stop after this many batches.")] = 50,
 ) -> None:
     """Print the plan, the kind of workers, and the time that each stage takes."""
@@ -146,7 +149,7 @@ def check(
     dataset: Dataset = None,
     split: Split = "train",
     batch_size: BatchSize = 64,
-    workers: Workers = 2,
+    workers: WorkerCount = 2,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Go through the whole dataset and list every fault. The exit status is 1 if there is one."""
@@ -167,7 +170,7 @@ def preview(
     draws: Annotated[int, typer.Option(min=1, max=16, help="Draws to show of each random stage.")] = 4,
     limit: Annotated[int, typer.Option(min=1, help="Records to take the lengths and counts from.")] = 2000,
     batch_size: BatchSize = 64,
-    workers: Workers = 2,
+    workers: WorkerCount = 2,
     overwrite: Overwrite = False,
 ) -> None:
     """Write one page that shows samples before and after each stage, with lengths, padding and filter counts."""
@@ -186,7 +189,7 @@ def vocab(
     out: Annotated[Path | None, typer.Option(help="The file to write. Default: the member's `vocab_file`.")] = None,
     min_count: Annotated[int, typer.Option(min=1, help="Leave out entries that are rarer than this.")] = 1,
     size: Annotated[int | None, typer.Option(min=1, help="Keep this many, besides the special tokens.")] = None,
-    workers: Workers = 2,
+    workers: WorkerCount = 2,
     overwrite: Overwrite = False,
 ) -> None:
     """Build the word or answer vocabulary of a processor from the dataset."""

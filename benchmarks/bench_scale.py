@@ -12,7 +12,7 @@ from made_models import captions
 
 from mmproc import build_loader
 from mmproc.datasets import BatchSampler
-from mmproc.datasets.loading import schedule
+from mmproc.datasets.sampling import schedule
 
 
 def vocab(folder):

@@ -42,8 +42,8 @@ def suits(block_size: int, size: int) -> bool:
 class BufferPool:
     """Blocks of this process's own memory. Safe in threads, since each deque operation is atomic."""
 
-    def __init__(self, most_idle: int) -> None:
-        self._idle: deque[np.ndarray] = deque(maxlen=most_idle)
+    def __init__(self, max_idle: int) -> None:
+        self._idle: deque[np.ndarray] = deque(maxlen=max_idle)
 
     def __call__(self, size: int) -> np.ndarray:
         block = self._take(size)

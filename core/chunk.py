@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from .deferred import has_deferred, resolved
 from .errors import BadSample, DataError, raise_with_context
-from .randomness import Draws
+from .rng import SeedContext
 from .stats import Stats
 
 Column = list[Any] | torch.Tensor
@@ -15,25 +16,6 @@ Column = list[Any] | torch.Tensor
 
 ABSENT: Any = object()
 """Stands in a column for a sample that lacks the key."""
-
-
-class Deferred:
-    """A value that is loaded when code asks for it, such as an image file. Users never see one."""
-
-    __slots__ = ()
-    held_bytes: int = 0
-    """Memory that it keeps since it was loaded."""
-
-    def resolve(self) -> Any:
-        raise NotImplementedError
-
-
-def resolved(value: Any) -> Any:
-    return value.resolve() if isinstance(value, Deferred) else value
-
-
-def has_deferred(column: Column) -> bool:
-    return isinstance(column, list) and any(issubclass(kind, Deferred) for kind in set(map(type, column)))
 
 
 def entries(column: Column) -> Sequence[Any]:
@@ -61,12 +43,14 @@ def _by_number(index: int) -> str:
 
 @dataclass
 class Chunk:
+    """The samples of one task, with a column for each key."""
+
     indices: list[int]
-    """Each sample's index in its dataset, which its random draws go by."""
+    """Each sample's index in its dataset, from which its seeds are derived."""
     columns: dict[str, Column]
-    patchy: set[str] = field(default_factory=set)
+    partial_keys: set[str] = field(default_factory=set)
     """The keys whose columns hold ABSENT."""
-    draws: Draws = field(default_factory=Draws)
+    seeding: SeedContext = field(default_factory=SeedContext)
     stats: Stats = field(default_factory=Stats)
     describe: Callable[[int], str] = _by_number
     """Names a sample, with its file and line, in an error."""
@@ -81,14 +65,14 @@ class Chunk:
         if not chosen:
             return [{} for _ in self.indices]
         rows = [dict(zip(chosen, values, strict=True)) for values in zip(*map(entries, chosen.values()), strict=True)]
-        if self.patchy:
+        if self.partial_keys:
             return [{key: value for key, value in row.items() if value is not ABSENT} for row in rows]
         return rows
 
     def whole_columns(self) -> dict[str, Column]:
-        """For a library whose tables have no empty cells."""
-        if self.patchy:
-            raise DataError(f"only some samples have {min(self.patchy)!r}, so it cannot be a column")
+        """The columns, for a library whose tables cannot have empty cells."""
+        if self.partial_keys:
+            raise DataError(f"only some samples have {min(self.partial_keys)!r}, so it cannot be a column")
         return self.columns
 
     def take(self, positions: Iterable[int]) -> "Chunk":
@@ -97,8 +81,8 @@ class Chunk:
             key: column[chosen] if isinstance(column, torch.Tensor) else [column[i] for i in chosen]
             for key, column in self.columns.items()
         }
-        part = replace(self, indices=[self.indices[i] for i in chosen], columns=columns, patchy=set())
-        for key in self.patchy:
+        part = replace(self, indices=[self.indices[i] for i in chosen], columns=columns, partial_keys=set())
+        for key in self.partial_keys:
             part.set_column(key, columns.pop(key))
         return part
 
@@ -109,11 +93,11 @@ class Chunk:
                 old if new is ABSENT else new for old, new in zip(entries(self.columns[key]), column, strict=True)
             ]
         absent = sum(value is ABSENT for value in column)
-        self.patchy.discard(key)
+        self.partial_keys.discard(key)
         if absent < len(column):
             self.columns[key] = column
             if absent:
-                self.patchy.add(key)
+                self.partial_keys.add(key)
 
     def resolved(self) -> "Chunk":
         """This chunk, with the files that no stage has read loaded."""
@@ -136,5 +120,7 @@ class Chunk:
 
     @staticmethod
     def join(parts: Sequence["Chunk"]) -> "Chunk":
-        columns, patchy = columns_of([row for part in parts for row in part.rows()])
-        return replace(parts[0], indices=[i for part in parts for i in part.indices], columns=columns, patchy=patchy)
+        columns, partial_keys = columns_of([row for part in parts for row in part.rows()])
+        return replace(
+            parts[0], indices=[i for part in parts for i in part.indices], columns=columns, partial_keys=partial_keys
+        )

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from mmproc.core.structured.field import Field, refuse_batches
+from mmproc.core.structured.links import Links
+from mmproc.core.structured.place import Describe, Place
+from mmproc.core.structured.tensors import describe_tensor, from_array, room_for
+from mmproc.core.structured.tree import Node, filled, is_record, joined_path, lists_hold_nodes, parts_of, rebuilt
+
 from .chunk import ABSENT, Column, columns_of, entries
 from .errors import DataError, suggest
-from .randomness import Draws
-from .structured.field import Field, refuse_batches
-from .structured.links import Links
-from .structured.place import Describe, Place
-from .structured.tensors import describe_tensor, from_array, room_for
-from .structured.tree import Node, filled, is_record, joined_path, lists_hold_nodes, parts_of, rebuilt
+from .rng import SeedContext
 
 MakeBatch = Callable[[dict[str, Any]], Any]
 Rule = Callable[[Any], Field] | None
@@ -46,12 +47,12 @@ class Collation:
     describe: Describe = by_position
     rules: Mapping[str, Rule] = dataclasses.field(default_factory=dict)
     """By path, from a config's `collate:` block."""
-    draws: Draws | None = None
+    seeding: SeedContext | None = None
     indices: Sequence[int] | None = None
     """What random fields know the samples by."""
 
-    def columns(self, columns: Mapping[str, Column], patchy: set[str]) -> Any:
-        return self._finished(self._columns(columns, patchy, ""))
+    def columns(self, columns: Mapping[str, Column], partial_keys: set[str]) -> Any:
+        return self._finished(self._columns(columns, partial_keys, ""))
 
     def samples(self, samples: Sequence[Any]) -> Any:
         """Whole samples. Unlike a field, a sample that is a tuple or list is collated by position."""
@@ -62,7 +63,7 @@ class Collation:
 
     @cached_property
     def _links(self) -> Links:
-        return Links(self.draws, self.indices)
+        return Links(self.seeding, self.indices)
 
     @cached_property
     def _met(self) -> dict[str, bool]:
@@ -80,8 +81,8 @@ class Collation:
                 work()
         return batch
 
-    def _columns(self, columns: Mapping[str, Column], patchy: set[str], prefix: str) -> Any:
-        for key in patchy:
+    def _columns(self, columns: Mapping[str, Column], partial_keys: set[str], prefix: str) -> Any:
+        for key in partial_keys:
             has = [value is not ABSENT for value in columns[key]]
             lacking = self.describe(has.index(False))
             raise self._at(f"{prefix}{key}").fault(has.index(True), f"has it, but {lacking} does not")

@@ -99,10 +99,6 @@ class Registry:
         self._load()
         return self._processors.classes()
 
-    def built_in_processors(self) -> list[type]:
-        """Those imported so far, even where a user's class has taken the name."""
-        return list(self._processors.built_in.values())
-
     def datasets(self) -> dict[str, type]:
         self._load()
         return self._datasets.classes()

@@ -7,14 +7,15 @@ import torch
 from torch.utils._pytree import MappingKey
 from xxhash import xxh3_64_intdigest
 
+from mmproc.core.structured.conversion import to_tensordict
+from mmproc.core.structured.display import tree_text
+from mmproc.core.structured.field import Field
+from mmproc.core.structured.splitting import known_size_of, size_of, uncollate
+from mmproc.core.structured.tree import called, moved, register_pytree, walk
+
 from .collation import Collation
 from .errors import DataError, suggest
-from .randomness import Draws
-from .structured.conversion import to_tensordict
-from .structured.display import tree_text
-from .structured.field import Field
-from .structured.splitting import known_size_of, size_of, uncollate
-from .structured.tree import called, moved, register_pytree, walk
+from .rng import SeedContext
 
 
 class _Fields(dict[str, Any]):
@@ -170,9 +171,9 @@ def collate(samples: Iterable[Any], *, seed: int | None = None, ids: Iterable[An
         return kept[0]
     if not kept:
         return SampleList()
-    draws = None if seed is None and ids is None else Draws(seed or 0)
+    seeding = None if seed is None and ids is None else SeedContext(seed or 0)
     indices = None if ids is None else _numbered(list(ids), samples)
-    return Collation(SampleList.wrapping, draws=draws, indices=indices).samples(kept)
+    return Collation(SampleList.wrapping, seeding=seeding, indices=indices).samples(kept)
 
 
 def _numbered(ids: list[Any], samples: list[Any]) -> list[int]:

@@ -6,28 +6,14 @@ if __name__ == "datasets":
         "Start Python in another folder, or as `python -P`."
     )
 
-from .base import BaseDataset
-from .build import attach_processors, build_dataset
-from .bundles.bundle import Bundle, load_bundle
-from .bundles.saving import save_bundle
-from .loading.batching import Collator
+from .dataset.base import BaseDataset
+from .dataset.build import attach_processors, build_dataset
+from .dataset.mix import Mix
+from .dataset.transform import BatchTransform
+from .loading.assembly import Collator
 from .loading.build import build_loader
 from .loading.loader import Loader
-from .loading.schedule import BatchSampler
-from .mixing import Mix
-from .transform import BatchTransform
+from .sampling.batch_sampler import BatchSampler
 
-__all__ = [
-    "BaseDataset",
-    "BatchSampler",
-    "BatchTransform",
-    "Bundle",
-    "Collator",
-    "Loader",
-    "Mix",
-    "attach_processors",
-    "build_dataset",
-    "build_loader",
-    "load_bundle",
-    "save_bundle",
-]
+__all__ = ["BaseDataset", "BatchSampler", "BatchTransform", "Collator", "Loader", "Mix"]
+__all__ += ["attach_processors", "build_dataset", "build_loader"]

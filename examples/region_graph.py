@@ -16,12 +16,12 @@ CELL, GRID = 8, 4
 
 
 @dataclass
-class Scene(TensorData):
+class DetectionSample(TensorData):
     regions: Flat  # pixels [n, 3, 8, 8] and answers [n]
     edges: Indices  # [n, 2]: from, to
 
 
-def make_scene() -> Scene:
+def make_scene() -> DetectionSample:
     count = int(torch.randint(2, 7, ()))
     cells, colours = torch.randperm(GRID * GRID)[:count], torch.randint(len(COLOURS), (count,))
     corners = torch.stack([cells // GRID, cells % GRID], 1) * CELL
@@ -30,7 +30,7 @@ def make_scene() -> Scene:
     for crop, colour in zip(crops, COLOURS[colours], strict=True):
         crop += 0.7 * colour[:, None, None]
     nearest = torch.cdist(corners.float(), corners.float()).fill_diagonal_(torch.inf).argmin(1)
-    return Scene(
+    return DetectionSample(
         regions=Flat({"pixels": torch.stack(crops), "answers": colours[nearest]}, group="regions"),
         edges=Indices(torch.stack([nearest, torch.arange(count)], 1), into="regions"),
     )
@@ -44,7 +44,7 @@ class RegionModel(nn.Module):
         self.attend = nn.MultiheadAttention(width, 2, batch_first=True)
         self.answer = nn.Linear(3 * width, len(COLOURS))
 
-    def forward(self, batch: Scene) -> torch.Tensor:
+    def forward(self, batch: DetectionSample) -> torch.Tensor:
         regions = batch.regions
         own = self.look(regions.values["pixels"])  # [N, width]: no work is spent on padding
 
@@ -58,7 +58,7 @@ class RegionModel(nn.Module):
         return self.answer(torch.cat([own, heard, regions.flatten(context)], 1))
 
 
-def accuracy_after_training(model: RegionModel, train: list[Scene], test: list[Scene]) -> float:
+def accuracy_after_training(model: RegionModel, train: list[DetectionSample], test: list[DetectionSample]) -> float:
     device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
     model.to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.03)

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..core.errors import BadSample, ConfigError, DataError
-from ..core.params import param
-from ..core.processor import BaseProcessor, missing_key
+from mmproc.core.config.params import param
+from mmproc.core.errors import BadSample, ConfigError, DataError
+from mmproc.core.processor.base import BaseProcessor
+from mmproc.core.processor.columns import missing_key
 
 
 class ValueProcessor(BaseProcessor):
@@ -17,7 +18,6 @@ class ValueProcessor(BaseProcessor):
 
     key: str
     deterministic = thread_safe = True
-    worth_caching = False
 
     @property
     def reads(self) -> tuple[str]:  # type: ignore[override]

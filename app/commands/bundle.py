@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from mmproc import build_dataset, load_config, save_bundle
-from mmproc.datasets.bundles.folder import MANIFEST
-from mmproc.datasets.entry import evaluation_split, find_entry
+from mmproc.datasets.config.splits import evaluation_split, find_entry
+from mmproc.tools.bundle.folder import MANIFEST
 
 from .terminal import print_table
 

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from mmproc import Stats, load_config
 from mmproc.core.stats import TokenCounts
-from mmproc.datasets.checking import TOKENS, build_for_checking, check_batches
+from mmproc.tools.check import build_lenient, check
 
 from .terminal import with_progress
 
@@ -17,24 +18,10 @@ def check_dataset(
     config: str, overrides: list[str] | None, name: str | None, split: str, batch_size: int, workers: int, as_json: bool
 ) -> bool:
     """Prints the report, and returns whether all is well."""
-    dataset = build_for_checking(load_config(config, overrides), name, split)
-    stats = Stats()
-    for counts in with_progress(
-        check_batches(dataset, batch_size, workers), "batches", _batch_count(dataset, batch_size)
-    ):
-        stats += counts
-    if not stats.kept:
-        stats.faults.append("no sample was kept")
-    tokens = {name.removesuffix(TOKENS): stats.custom.pop(name) for name in list(stats.custom) if name.endswith(TOKENS)}
+    view = build_lenient(load_config(config, overrides), name, split)
+    stats, tokens = check(view, batch_size, workers, partial(with_progress, "batches"))
     print(json.dumps(_as_json(stats, tokens), indent=2) if as_json else _as_text(stats, tokens))
     return not stats.faults
-
-
-def _batch_count(dataset: Any, batch_size: int) -> int | None:
-    try:
-        return -(-len(dataset) // batch_size)
-    except TypeError:  # a stream
-        return None
 
 
 def _as_text(stats: Stats, tokens: dict[str, TokenCounts]) -> str:

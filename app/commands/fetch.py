@@ -13,7 +13,8 @@ from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
 from mmproc.core.downloads import ALIASES, DOWNLOADS
 from mmproc.core.errors import ConfigError, DataError, suggest
-from mmproc.core.files import cache_folder, written_whole
+from mmproc.core.files import cache_folder
+from mmproc.core.writing import atomic_write
 
 _BLOCK = 1 << 20
 _TIMEOUT_SECONDS = 60
@@ -30,7 +31,7 @@ def fetch_file(name: str, mirror: str | None) -> None:
         return
     url = DOWNLOADS[file] if mirror is None else f"{mirror.rstrip('/')}/{DOWNLOADS[file].rpartition('/')[2]}"
     try:
-        with written_whole(target) as stream:
+        with atomic_write(target) as stream:
             if not url.endswith(".zip"):
                 _download(url, stream)
             else:

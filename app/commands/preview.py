@@ -1,14 +1,15 @@
 """`mmproc preview`: one page that shows what the processors do to the data."""
 
+from functools import partial
 from pathlib import Path
 
 from mmproc import load_config
-from mmproc.core.files import require_new_file, written_whole
-from mmproc.datasets.checking import build_lenient
-from mmproc.datasets.entry import find_entry
-from mmproc.preview.page import render_page
-from mmproc.preview.survey import run_survey
-from mmproc.preview.text import counted
+from mmproc.core.writing import atomic_write, require_new_file
+from mmproc.datasets.config.splits import find_entry
+from mmproc.tools.check import build_lenient
+from mmproc.tools.preview.page import render_page
+from mmproc.tools.preview.survey import run_survey
+from mmproc.tools.preview.text import counted
 
 from .terminal import with_progress
 
@@ -29,12 +30,10 @@ def write_preview(
     require_new_file(out, overwrite)
     loaded = load_config(config, overrides)
     name, _ = find_entry(loaded, name)
-    dataset = build_lenient(loaded, name, split)
-    survey = run_survey(
-        dataset, samples, limit, batch_size, workers, lambda batches, total: with_progress(batches, "batches", total)
-    )
-    page = render_page(dataset, name, split, survey, draws, batch_size).encode()
-    with written_whole(out) as stream:
+    view = build_lenient(loaded, name, split)
+    survey = run_survey(view, samples, limit, batch_size, workers, partial(with_progress, "batches"))
+    page = render_page(view, name, split, survey, draws, batch_size).encode()
+    with atomic_write(out) as stream:
         stream.write(page)
     stats, faults = survey.stats, len(survey.stats.faults) + len(survey.measures.batch_faults)
     found = f"{counted(stats.read, 'record')} read, {stats.kept:,} kept, {counted(faults, 'fault')}"

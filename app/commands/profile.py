@@ -5,20 +5,21 @@ from textwrap import indent
 from time import perf_counter
 
 from mmproc.datasets import Loader
-from mmproc.datasets.loading.fetching import is_built_in_reader
+from mmproc.datasets.dataset.views import unwrap
 
 from .terminal import print_table
 
 
-def profile_stages(loader: Loader, most_batches: int) -> None:
-    plan = str(loader.dataset.pipeline) if is_built_in_reader(loader.dataset) else "the dataset's own __getitem__"
+def profile_stages(loader: Loader, max_batches: int) -> None:
+    has_pipeline = unwrap(loader.dataset).leaves[0].source is not None
+    plan = str(loader.dataset.pipeline) if has_pipeline else "the dataset's own __getitem__"
     print(f"Plan:\n{indent(plan or 'no processors', '  ')}\nWorkers: {loader.workers}\n")
 
     began = perf_counter()
     next(iter(loader), None)
     start_up = perf_counter() - began
     began = perf_counter()
-    for _ in islice(loader, most_batches):
+    for _ in islice(loader, max_batches):
         pass
     seconds, stats = perf_counter() - began, loader.stats
     loader.close()

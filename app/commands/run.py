@@ -17,7 +17,7 @@ def run_pass(loader: Loader) -> None:
     began = perf_counter()
     fields: list[tuple[str, str, str]] = []
     first_after = 0.0
-    for batch in with_progress(loader, "batches"):
+    for batch in with_progress("batches", loader):
         if not fields:
             fields, first_after = list(describe_fields(batch)), perf_counter() - began
     seconds, stats = perf_counter() - began, loader.stats

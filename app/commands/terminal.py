@@ -12,7 +12,7 @@ from rich.table import Table
 console = Console(markup=False, highlight=False, emoji=False)
 
 
-def with_progress(items: Iterable[Any], label: str, total: int | None = None) -> Iterator[Any]:
+def with_progress(label: str, items: Iterable[Any], total: int | None = None) -> Iterator[Any]:
     """The bar goes to standard error."""
     with suppress(TypeError):  # A stream has no length.
         total = len(items)  # type: ignore[arg-type]

@@ -3,15 +3,16 @@
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from mmproc import ConfigError, DataError, Stats, load_config
 from mmproc.core.errors import config_path, suggest
-from mmproc.core.files import require_new_file
-from mmproc.datasets.entry import find_entry, with_split_overrides
-from mmproc.datasets.vocabularies.counting import count_lookups
-from mmproc.datasets.vocabularies.files import Choice, Vocabulary, members_with_files, vocabularies_of
-from mmproc.processors.answers import MultiClassFromFile
+from mmproc.core.writing import require_new_file
+from mmproc.datasets.config.splits import find_entry, with_split_overrides
+from mmproc.processors.answers.labels import MultiClassFromFile
+from mmproc.tools.vocab.counting import count_entries
+from mmproc.tools.vocab.files import Choice, Vocabulary, members_with_files, vocabularies_of
 
 from .terminal import with_progress
 
@@ -52,9 +53,7 @@ def write_vocabulary(
 
     counted = [member for vocabulary in chosen for member in vocabulary.members]
     missing = [member for vocabulary in others if not vocabulary.exists for member in vocabulary.members]
-    by_member, stats = count_lookups(
-        name, entry, split, counted, missing, workers, lambda parts, total: with_progress(parts, "counting", total)
-    )
+    by_member, stats = count_entries(name, entry, split, counted, missing, workers, partial(with_progress, "counting"))
     counts = [sum((by_member[member.name] for member in vocabulary.members), Counter[str]()) for vocabulary in chosen]
     # All are checked before any is written.
     choices = [_choice(*pair, stats, min_count, size) for pair in zip(chosen, counts, strict=True)]

@@ -8,12 +8,13 @@ import torch
 
 from mmproc.core.errors import ConfigError, DataError
 from mmproc.core.extras import import_extra
-from mmproc.core.files import PathLike
 from mmproc.core.stats import Stats
+from mmproc.core.storage import PathLike
 from mmproc.core.structured.splitting import size_of
 from mmproc.core.structured.tree import moved, rebuilt, walk
 from mmproc.datasets import Loader
-from mmproc.frameworks.loaders import Step, steps_of
+
+from .loaders import Step, steps_of
 
 import_extra("accelerate", "accelerate", "mmproc.frameworks.accelerate")
 

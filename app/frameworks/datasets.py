@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from mmproc.core.dependencies import digest
 from mmproc.core.errors import ConfigError, DataError
 from mmproc.core.extras import import_extra
+from mmproc.core.images.decoding import ImageFile
 from mmproc.datasets import BatchTransform
-from mmproc.datasets.caching.fingerprint import digest
 from mmproc.datasets.sources.hugging_face import image_columns_of, undecoded
-from mmproc.processors.image.decoding import ImageFile
 
 library = import_extra("datasets", "datasets", "Using processors on a Hugging Face dataset")
 

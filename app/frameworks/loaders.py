@@ -4,14 +4,14 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from mmproc.core.config import to_plain
+from mmproc.core.config.values import to_plain
 from mmproc.core.errors import ConfigError, suggest
 from mmproc.datasets import Loader, build_loader
 
 _DEFAULTS = {
     name: each.default for name, each in inspect.signature(build_loader).parameters.items() if name != "dataset"
 }
-_SAMPLING = ("shuffle", "drop_last", "num_samples", "weights", "sampler", "batch_sampler")
+_SAMPLING = ("shuffle", "drop_last", "num_samples", "weights", "sampler", "batch_sampler", "sampler_is_split")
 
 EACH_ONCE = {name: _DEFAULTS[name] for name in _SAMPLING}
 """Over options that were meant for training, these give every sample once."""

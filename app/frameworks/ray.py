@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
+from importlib import import_module
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -20,19 +20,20 @@ from mmproc.core.extras import import_extra
 from mmproc.core.plugins import imported_folders
 from mmproc.core.stats import Stats
 from mmproc.datasets import BatchTransform
-from mmproc.datasets.loading.batching import Loaded
+from mmproc.datasets.dataset.faults import report_faults
+from mmproc.datasets.dataset.protocol import with_named_parts
+from mmproc.datasets.dataset.views import unwrap
+from mmproc.datasets.loading.assembly import Job, TaskResult
 from mmproc.datasets.loading.failures import Failure, unless_failed
-from mmproc.datasets.loading.fetching import draws_of, fetch_records, innermost, stream_of
-from mmproc.datasets.loading.schedule import Task
 from mmproc.datasets.loading.workers import Workers
-from mmproc.datasets.reading import most_faults, report_faults
+from mmproc.datasets.sampling.schedule import Task
 
 from .ray_tally import Tally
 
 ray = import_extra("ray", "ray", "Scaling out on Ray")
 import_extra("ray.data", "ray", "Scaling out on Ray")
 
-_MOST_ATTEMPTS = 4
+_MAX_ATTEMPTS = 4
 
 
 def _start_tally() -> Any:
@@ -44,15 +45,15 @@ def _start_tally() -> Any:
 @contextmanager
 def _attempting(tally: Any, work: str) -> Iterator[None]:
     """Ray tries again without end, so a sample that crashes every worker would hang the run."""
-    if ray.get(tally.begin.remote(work)) >= _MOST_ATTEMPTS:
-        raise ProcessorError(f"{_MOST_ATTEMPTS} workers in turn have died on {work}, by a crash or for lack of memory")
+    if ray.get(tally.begin.remote(work)) >= _MAX_ATTEMPTS:
+        raise ProcessorError(f"{_MAX_ATTEMPTS} workers in turn have died on {work}, by a crash or for lack of memory")
     try:
         yield
     finally:
         tally.finish.remote(work)
 
 
-class _Shipped:
+class _Pickled:
     """An object that is unpickled only once the worker can import the classes in `user_dir`."""
 
     def __init__(self, value: Any) -> None:
@@ -64,32 +65,38 @@ class _Shipped:
 
 
 class RayStage:
-    """A pipeline for Ray Data. It is a dataset, which reads for itself, or a BatchTransform, which takes records.
+    """A pipeline as a `map_batches` stage of Ray Data.
 
-    A sample draws as it does in a dataset, by its number in `index_column`.
+    Args:
+        pipeline: A dataset, which reads for itself, or a BatchTransform, which takes Ray's rows as records.
+        index_column: The column with each row's number. A sample gets the seeds that a dataset gives that index.
+        epoch: For a dataset, the epoch whose random numbers the samples get.
     """
 
     def __init__(self, pipeline: Any, *, index_column: str = "id", epoch: int = 0) -> None:
         if isinstance(pipeline, BatchTransform):
             if epoch:
                 raise ConfigError("is for a dataset. Give a BatchTransform its epoch when you make it.", "epoch")
-        elif stream_of(pipeline) is not None:
+        elif unwrap(pipeline).stream is not None:
             raise ConfigError(
                 "a stream has no indices to share out. Read its files with Ray, and pass a BatchTransform."
             )
         self._pipeline, self._options = pipeline, (index_column, epoch)
 
     def __call__(self, rows: Any = None, *, batch_size: int = 64, **options: Any) -> Any:
-        """A Ray dataset of the processed samples. Without `rows`, of all of the dataset's.
+        """A Ray dataset of the processed samples. Each call starts the counts anew.
 
-        The `options` go to `map_batches`. Each call starts the counts anew.
+        Args:
+            rows: A Ray dataset of records or indices. The default is all the indices of the dataset.
+            batch_size: How many samples go through the processors at once.
+            options: Further arguments for `map_batches`.
         """
         if rows is None and isinstance(self._pipeline, BatchTransform):
             raise ConfigError("a BatchTransform has no records of its own. Pass a Ray dataset of them.")
         self._tally = _start_tally()
         return (ray.data.range(len(self._pipeline)) if rows is None else rows).map_batches(
-            _Processing,
-            fn_constructor_args=(_Shipped(self._pipeline), self._tally, *self._options),
+            _BatchProcessing,
+            fn_constructor_args=(_Pickled(self._pipeline), self._tally, *self._options),
             batch_size=batch_size,
             batch_format="pyarrow",
             **options,
@@ -102,22 +109,23 @@ class RayStage:
         return sum(map(pickle.loads, counts), Stats())
 
 
-class _Processing:
-    def __init__(self, pipeline: _Shipped, tally: Any, index_column: str, epoch: int) -> None:
-        self._pipeline, self._tally, self._index_column, self._epoch = pipeline.open(), tally, index_column, epoch
+class _BatchProcessing:
+    def __init__(self, pipeline: _Pickled, tally: Any, index_column: str, epoch: int) -> None:
+        self._tally, self._index_column, self._epoch = tally, index_column, epoch
+        opened = pipeline.open()
+        self._pipeline = opened if isinstance(opened, BatchTransform) else unwrap(opened)
 
     def __call__(self, batch: pa.Table) -> Iterator[dict[str, Any]]:
         indices, pipeline = self._indices(batch), self._pipeline
-        parts = [pipeline.dataset] if isinstance(pipeline, BatchTransform) else list(innermost(pipeline))
         with _attempting(self._tally, f"the batch that starts with sample {indices[0]}"):
             if isinstance(pipeline, BatchTransform):
-                chunk = pipeline.run(batch.to_pydict(), indices)
+                chunk, limit = pipeline.run(batch.to_pydict(), indices), pipeline.entry.max_errors
             else:
-                chunk = fetch_records(pipeline, indices, draws_of(pipeline, self._epoch), Stats(read=len(indices)))
-                chunk.stats.kept = len(chunk)
+                chunk = with_named_parts(pipeline.load(indices, pipeline.seeding(self._epoch)))
+                limit = pipeline.max_faults
         faults = chunk.stats.faults
         total = ray.get(self._tally.add.remote(indices, ray.cloudpickle.dumps(chunk.stats), faults))
-        report_faults(faults, total, most_faults(parts))
+        report_faults(faults, total, limit)
         if chunk.indices:
             yield _as_arrays(chunk)
 
@@ -152,12 +160,12 @@ def _as_numpy(value: Any) -> Any:
 class RayWorkers(Workers):
     """Does tasks in a pool of actors, and gives their results as they come. Ray redoes those of an actor that dies."""
 
-    def run(self, tasks: Iterator[Task]) -> Iterator[Loaded]:
+    def run(self, job: Job, tasks: Iterator[Task]) -> Iterator[TaskResult]:
         rows = [{"task": pickle.dumps(task)} for task in tasks]
         count = max(self._count, 1)
         results = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(
-            _Doing,
-            fn_constructor_args=(_Shipped(self._job), _start_tally()),
+            _TaskRunner,
+            fn_constructor_args=(_Pickled(job), _start_tally()),
             batch_size=1,
             compute=ray.data.ActorPoolStrategy(min_size=1, initial_size=min(count, cores()), max_size=count),
         )
@@ -165,24 +173,24 @@ class RayWorkers(Workers):
             yield unless_failed(pickle.loads(row["result"]))
 
 
-class _Doing:
-    def __init__(self, job: _Shipped, tally: Any) -> None:
-        self._shipped, self._tally = job, tally
+class _TaskRunner:
+    def __init__(self, job: _Pickled, tally: Any) -> None:
+        self._pickled_job, self._tally = job, tally
 
     @cached_property
     def _job(self) -> Any:
-        return self._shipped.open()
+        return self._pickled_job.open()
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, list[bytes]]:
         return {"result": [ray.cloudpickle.dumps(self._do(pickle.loads(task))) for task in batch["task"]]}
 
-    def _do(self, task: Task) -> Loaded | Failure:
+    def _do(self, task: Task) -> TaskResult | Failure:
         try:
             with _attempting(self._tally, str(task.samples[0])):
-                loaded: Loaded = self._job(task)
+                result: TaskResult = self._job(task)
         except Exception as error:
             return Failure.of(error)
-        return loaded
+        return result
 
 
 def cores() -> int:
@@ -191,7 +199,11 @@ def cores() -> int:
 
 @contextmanager
 def connected(**options: Any) -> Iterator[None]:
-    """To the cluster that RAY_ADDRESS names. Without one, to a Ray of our own that talks only to this machine."""
+    """Connect to the cluster that RAY_ADDRESS names, or else start a Ray that talks only to this machine.
+
+    Args:
+        options: Further arguments for `ray.init`.
+    """
     if ray.is_initialized():
         yield
         return
@@ -206,12 +218,19 @@ def connected(**options: Any) -> Iterator[None]:
 
 
 def _start_on_loopback(options: dict[str, Any]) -> None:
-    """By itself, Ray on Linux listens on the machine's outer address."""
-    private = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    with (
-        patch.dict(os.environ, private),
-        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        # With no dashboard this process only gathers usage data, and probes clouds' metadata even if that is off.
-        patch("ray._private.node.Node.start_api_server"),
-    ):
+    """Ray has no public switch for either of these two, so its private names are replaced while it starts."""
+    settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    earlier = {name: os.environ[name] for name in settings.keys() & os.environ.keys()}
+    constants, node = ray._private.ray_constants, import_module("ray._private.node").Node
+    originals = constants.ENABLE_RAY_CLUSTER, node.start_api_server
+    try:
+        os.environ.update(settings)
+        constants.ENABLE_RAY_CLUSTER = False  # Or Ray on Linux listens on the machine's outer address.
+        # Without a dashboard this server only gathers usage data, and probes cloud metadata even if that is off.
+        node.start_api_server = lambda *args, **kwargs: None
         ray.init(address="local", include_dashboard=False, **options)
+    finally:
+        constants.ENABLE_RAY_CLUSTER, node.start_api_server = originals
+        for name in settings:
+            del os.environ[name]
+        os.environ.update(earlier)

@@ -9,16 +9,16 @@ from typing import Any
 from mmproc.core.errors import ConfigError, DataError
 from mmproc.core.extras import import_extra
 from mmproc.datasets import Collator, Loader, build_loader
-from mmproc.datasets.loading.fetching import innermost
-from mmproc.datasets.members import members_of
-from mmproc.frameworks.loaders import IN_ORDER, checked_options, with_fixed_length
+from mmproc.datasets.dataset.views import unwrap
+
+from .loaders import IN_ORDER, checked_options, with_fixed_length
 
 import_extra("transformers", "trainer", "mmproc.frameworks.trainer")
 import_extra("accelerate", "trainer", "mmproc.frameworks.trainer")
 
 import transformers  # noqa: E402
 
-from mmproc.frameworks.accelerate import PreparedLoader  # noqa: E402
+from .accelerate import PreparedLoader  # noqa: E402
 
 _FROM_ARGUMENTS = {"batch_size": "per_device_train_batch_size", "rank": "the launcher", "world_size": "the launcher"}
 _THEIR_NAMES = {
@@ -94,6 +94,7 @@ class Trainer(transformers.Trainer):
             "num_workers": self.args.dataloader_num_workers,
             "prefetch_factor": self.args.dataloader_prefetch_factor or 2,
             "multiprocessing_context": self.args.dataloader_multiprocessing_context,
+            "persistent_workers": self.args.dataloader_persistent_workers,
             "pin_memory": self.args.dataloader_pin_memory,
         }
         return build_loader(dataset, **workers | options)
@@ -130,7 +131,7 @@ class Trainer(transformers.Trainer):
 
 
 def _is_ours(dataset: Any) -> bool:
-    return members_of(next(innermost(dataset))) is not None
+    return dataset is not None and unwrap(dataset).leaves[0].members is not None
 
 
 class _ModelInputs(PreparedLoader):

@@ -6,7 +6,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from ..errors import DataError
+from mmproc.core.errors import DataError
+
 from .display import tree_text
 from .tree import Node, called, mapped, moved, parts_of
 

@@ -8,7 +8,7 @@ import torch
 
 from .tree import Node, is_per_sample, parts_of
 
-_MOST_SHOWN = 8
+_MAX_SHOWN = 8
 
 
 def shape_and_type(value: Any) -> tuple[str, str]:
@@ -46,5 +46,5 @@ def _summary(value: Any) -> str:
         return text
     if not value.is_cpu:
         return f"{text} on {value.device}"
-    is_short = value.layout == torch.strided and 0 < value.numel() <= _MOST_SHOWN
+    is_short = value.layout == torch.strided and 0 < value.numel() <= _MAX_SHOWN
     return f"{text} = {value.tolist()}" if is_short and not value.is_floating_point() else text

@@ -6,7 +6,8 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from ..errors import DataError
+from mmproc.core.errors import DataError
+
 from .base import Structured
 from .links import Links
 from .place import Place

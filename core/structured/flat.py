@@ -4,7 +4,8 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from ..errors import DataError
+from mmproc.core.errors import DataError
+
 from .field import check_settings
 from .links import Links
 from .place import Place

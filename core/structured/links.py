@@ -5,14 +5,15 @@ from functools import cached_property
 
 import torch
 
-from ..errors import suggest
-from ..randomness import Draws
+from mmproc.core.errors import suggest
+from mmproc.core.rng import SeedContext
+
 from .place import Place
 
 
 class Links:
-    def __init__(self, draws: Draws | None, indices: Sequence[int] | None) -> None:
-        self._draws, self._indices = draws, indices
+    def __init__(self, seeding: SeedContext | None, indices: Sequence[int] | None) -> None:
+        self._seeding, self._indices = seeding, indices
         self._groups: dict[str, tuple[str, torch.Tensor]] = {}
         self.waiting: list[Callable[[], None]] = []
         """Work for when the whole tree is collated, since a group may come after the indices into it."""
@@ -29,12 +30,12 @@ class Links:
         return self._groups[name][1]
 
     @cached_property
-    def draws(self) -> Draws:
+    def seeding(self) -> SeedContext:
         """Outside a loader, the caller's generator decides. It is left alone unless a field is random."""
-        return self._draws or Draws(int(torch.randint(1 << 62, (), device="cpu")))
+        return self._seeding or SeedContext.from_torch()
 
     def seeds(self, name: str, size: int, by_sample: bool, by_batch: bool) -> list[int]:
         indices = range(size) if self._indices is None else self._indices
         if by_batch:
-            name = f"{name}/{self.draws.for_group(name, indices)}"
-        return self.draws.for_samples(name, indices if by_sample else [0] * size)
+            name = f"{name}/{self.seeding.for_group(name, indices)}"
+        return self.seeding.for_samples(name, indices if by_sample else [0] * size)

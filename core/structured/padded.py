@@ -5,7 +5,8 @@ from typing import Any, Self
 
 import torch
 
-from ..errors import DataError
+from mmproc.core.errors import DataError
+
 from .field import Field, check_settings
 from .links import Links
 from .place import Place

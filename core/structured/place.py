@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..errors import DataError
+from mmproc.core.errors import DataError
+
 from .tree import joined_path
 
 Describe = Callable[[int], str]

@@ -7,13 +7,15 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 
-from ..errors import DataError, suggest
+from mmproc.core.errors import DataError, suggest
+from mmproc.core.iteration import grouped
+
 from .field import Field, check_settings
 from .flat import FlatRows
 from .links import Links
 from .place import Place
 from .rows import require_axes
-from .sequences import SequenceRows, grouped
+from .sequences import SequenceRows
 from .tensors import as_indices, as_rows, concatenated, whole_numbers
 
 _SEEDING = ("salt", "by_sample", "by_batch")

@@ -1,13 +1,15 @@
 """Any number of sequences per example, padded to the longest."""
 
 from bisect import bisect_right
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from ..errors import DataError
+from mmproc.core.errors import DataError
+from mmproc.core.iteration import grouped
+
 from .field import check_settings
 from .links import Links
 from .place import Place
@@ -47,10 +49,6 @@ class SequenceRows(Rows):
         values = mapped(self._unshifted(self.values), lambda part: self.unflatten(part, self.pad_value))
         lengths, mask = self.unflatten(self.lengths), self.unflatten(self.mask)
         return {"values": values, "lengths": lengths, "mask": mask, "counts": self.counts}
-
-
-def grouped(items: list[Any], counts: list[int]) -> list[list[Any]]:
-    return [items[begin:end] for begin, end in pairwise(accumulate(counts, initial=0))]
 
 
 class Sequences(SequenceRows):

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import DataError
+from mmproc.core.errors import DataError
+
 from .base import Structured
 from .field import Field
 from .tree import Node, is_per_sample, joined_path, parts_of, rebuilt, walk

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import buffers
+from mmproc.core import buffers
+
 from .place import Place
 
 Number = bool | int | float
@@ -16,7 +17,7 @@ _NEEDED = "where a tensor, an array or a list of numbers is needed"
 _EXACT_IN_FLOAT = 1 << 53
 _NUMPY_TYPES = {torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64, torch.half, torch.float, torch.double}
 _requires_grad = attrgetter("requires_grad")
-_MOST_SCATTERED = 2048
+_MAX_SCATTERED = 2048
 """Up to this many numbers in a tensor, scattering them by a mask costs less than copying it on its own."""
 
 
@@ -156,7 +157,7 @@ def padded_rows(tensors: list[torch.Tensor], lengths: list[int], pad_value: Numb
     longest, first = max(lengths), tensors[0]
     shape = (len(tensors), longest, *first.shape[1:])
     suits_numpy = first.is_cpu and first.dtype in _NUMPY_TYPES and not any(map(_requires_grad, tensors))
-    if suits_numpy and 0 < math.prod(shape[1:]) <= _MOST_SCATTERED:
+    if suits_numpy and 0 < math.prod(shape[1:]) <= _MAX_SCATTERED:
         padded = buffers.empty(shape, first.dtype).fill_(pad_value)
         mask = np.arange(longest, dtype=np.int16) < np.array(lengths, np.int16)[:, None]
         padded.numpy()[mask] = torch.cat(tensors).numpy()

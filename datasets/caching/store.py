@@ -5,7 +5,6 @@ until its checksum, which covers the key too, has matched. So a crash, a full di
 flipped bit can only lose an entry, which is then computed again.
 """
 
-import fcntl
 import logging
 import mmap
 import os
@@ -33,9 +32,11 @@ _SURVEY_EVERY = 1 / 1024
 
 
 class Store:
-    def __init__(self, root: Path, name: str, capacity: int, most_bytes: int) -> None:
+    def __init__(self, root: Path, name: str, capacity: int, max_bytes: int) -> None:
         """`name` is 32 hex digits. `capacity` is about how many entries will be stored."""
-        self._root, self._most_bytes = root, most_bytes
+        import fcntl  # Only here, so that mmproc can be imported on systems that lack it.
+
+        self._root, self._max_bytes = root, max_bytes
         self._buckets = capacity // 3 + 4
         self._folder = root / f"mmproc-v{FORMAT_VERSION}-{name}"
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -46,14 +47,14 @@ class Store:
         self._mapped = memoryview(b"")
         self._verified = np.zeros((self._buckets, _SLOTS_PER_BUCKET), np.int64)
         self._room = 0
-        self._written = most_bytes
+        self._written = max_bytes
         self._stopped = False
 
     @classmethod
-    def open(cls, root: Path, name: str, capacity: int, most_bytes: int) -> "Store | None":
+    def open(cls, root: Path, name: str, capacity: int, max_bytes: int) -> "Store | None":
         """None if it cannot be made, which costs only speed."""
         try:
-            return cls(root, name, capacity, most_bytes)
+            return cls(root, name, capacity, max_bytes)
         except OSError as error:
             logger.warning("The cache in %s cannot be used: %s", root, error)
             return None
@@ -102,7 +103,7 @@ class Store:
             if self._has_room(size):
                 self._append(key, parts, size)
             else:
-                self._stop(f"it has reached its cap of {self._most_bytes / 1e9:g} GB (`max_gb`)")
+                self._stop(f"it has reached its cap of {self._max_bytes / 1e9:g} GB (`max_gb`)")
         except OSError as error:
             self._stop(str(error))
 
@@ -125,12 +126,14 @@ class Store:
 
     def _has_room(self, size: int) -> bool:
         needed = os.fstat(self._entries).st_size + self._buckets * _BUCKET + size
-        if needed > self._room or self._written > self._most_bytes * _SURVEY_EVERY:
+        if needed > self._room or self._written > self._max_bytes * _SURVEY_EVERY:
             self._room, self._written = self._make_room(needed), 0
         return needed <= self._room
 
     def _make_room(self, needed: int) -> int:
         """Evict stores that no process has open, least recently used first. Returns the bytes left for this one."""
+        import fcntl
+
         others = {}
         for folder in self._root.iterdir():
             if folder != self._folder and _OUR_FOLDERS.fullmatch(folder.name):
@@ -139,7 +142,7 @@ class Store:
                         folder.stat().st_mtime,
                         sum(file.stat().st_size for file in folder.iterdir()),
                     )
-        room = self._most_bytes - sum(size for _, size in others.values())
+        room = self._max_bytes - sum(size for _, size in others.values())
         for folder, (_, size) in sorted(others.items(), key=lambda other: other[1]):
             if needed <= room:
                 break

@@ -1,1 +1,1 @@
-"""From a dataset to batches: planning an epoch, doing the work in parallel, and keeping count."""
+"""Running an epoch: workers, batches, counts and resuming."""

@@ -6,18 +6,19 @@ from typing import Any, Literal
 
 import torch
 
-from ...core.build import build_processors, parse_specs
-from ...core.errors import ConfigError, config_path
-from ...core.processor import BaseProcessor
-from ...core.stage import Stage
-from ..ranks import group_size
-from .batching import BatchMaker, Finisher
-from .fetching import draws_of, innermost, stream_of
+from mmproc.core.errors import ConfigError, config_path
+from mmproc.core.pipeline.stage import Stage
+from mmproc.core.processor.base import BaseProcessor
+from mmproc.core.processor.build import build_processors, parse_specs
+from mmproc.datasets.dataset.views import unwrap
+from mmproc.datasets.sampling.grouping import Grouping, require_count
+from mmproc.datasets.sampling.ranks import RankOptions, group_size
+from mmproc.datasets.sampling.samplers import UserSampler
+from mmproc.datasets.sampling.schedule import IndexSchedule
+from mmproc.datasets.sampling.streaming import StreamSchedule
+
+from .assembly import BatchAssembler
 from .loader import Loader
-from .sampling import Grouping, require_count
-from .schedule import IndexSchedule, Ranks
-from .streaming import StreamSchedule
-from .workers import choose_workers
 
 
 def build_loader(
@@ -37,6 +38,7 @@ def build_loader(
     weights: Any = None,
     sampler: Any = None,
     batch_sampler: Any = None,
+    sampler_is_split: bool | None = None,
     shuffle_buffer: int = 1000,
     rank: int | None = None,
     world_size: int | None = None,
@@ -46,76 +48,102 @@ def build_loader(
     worker_type: Literal["auto", "threads", "processes"] = "auto",
     multiprocessing_context: Any = None,
     prefetch_factor: int = 2,
+    persistent_workers: bool = False,
     pin_memory: bool = False,
 ) -> Loader:
-    """A loader over one of our datasets, or any torch dataset. docs/loading.md explains each argument."""
+    """A loader over one of our datasets, or any torch dataset. Each loop over it is one epoch.
+
+    The batches depend on the seed and the epoch, and never on the number or kind of workers.
+
+    Args:
+        dataset: The result of `build_dataset`, a Subset, ConcatDataset or Mix of such, or any dataset or iterable.
+        batch_size: Samples per batch, on each rank. The default is 1, or no limit with `max_tokens`.
+        shuffle: Give each epoch another order.
+        seed: The seed of the order and of all stages. The default is the `seed` in the dataset's config.
+        num_workers: The number of threads or processes. With 0, the caller does the work.
+        drop_last: Leave out batches that are not full.
+        pad_last: Fill short batches with repeats, which are false in `batch.valid`.
+        bucket_by: A field, to put samples of like length into one batch.
+        bucket_edges: Rising lengths at which buckets end. No batch mixes two buckets.
+        max_tokens: The limit on a batch's samples times its longest length. It needs `bucket_by`.
+        cut_padding: With `bucket_by`, cut padded fields to the batch's longest sample.
+        num_samples: How many samples an epoch has. They are chosen anew each epoch.
+        weights: One number per sample, to draw by, with replacement.
+        sampler: An iterable of indices, to take the place of our order.
+        batch_sampler: An iterable of lists of indices, to take the place of our batches.
+        sampler_is_split: Whether that sampler gives each rank its own samples. By default, the ranks compare.
+        shuffle_buffer: How many records of a stream are shuffled, and put into buckets, together.
+        rank: This process's number. The default comes from `torch.distributed`.
+        world_size: The number of processes that share the data. Pass 1 to read all of it here.
+        steps_per_epoch: Cut or fill each epoch to this many batches. It gives a stream a length.
+        training: Whether a step with no samples gets others, and not a filler. Default: the dataset's, else `shuffle`.
+        batch_processors: A block of further batch processors, which run after the dataset's own.
+        worker_type: `auto` takes threads if every stage is safe in them, and otherwise processes.
+        multiprocessing_context: How processes start, as in torch. Giving one asks for processes.
+        prefetch_factor: How many batches each worker makes ahead.
+        persistent_workers: Keep processes between epochs. They then miss changes to your processors and globals.
+        pin_memory: Pin each batch's memory, if there is an accelerator.
+
+    Example:
+        >>> loader = build_loader([{"id": i} for i in range(5)], batch_size=2)
+        >>> [batch.id.tolist() for batch in loader]
+        [[0, 1], [2, 3], [4]]
+    """
     rebuild = partial(build_loader, **locals())
-    for name, value, least in (
-        ("num_workers", num_workers, 0),
-        ("seed", seed, -(1 << 63)),
-        ("shuffle_buffer", shuffle_buffer, 1),
-        ("steps_per_epoch", steps_per_epoch, 1),
-        ("prefetch_factor", prefetch_factor, 1),
-    ):
-        require_count(name, value, least)
+    require_count("num_workers", num_workers, 0)
+    require_count("seed", seed, -(1 << 63))
+    require_count("shuffle_buffer", shuffle_buffer, 1)
+    require_count("steps_per_epoch", steps_per_epoch, 1)
+    require_count("prefetch_factor", prefetch_factor, 1)
     grouping = Grouping.given(batch_size, shuffle, drop_last, bucket_by, bucket_edges, max_tokens)
     if pad_last and (drop_last or max_tokens or batch_sampler is not None):
         raise ConfigError("needs a fixed `batch_size`, and cannot go with `drop_last`", "pad_last")
-    ranks = Ranks.given(rank, world_size)
-    first, *_ = innermost(dataset)
-    training = bool(getattr(first, "training", shuffle)) if training is None else training
-    seed = int(draws_of(dataset).seed if seed is None else seed)
+    ranks, view = RankOptions(rank, world_size), unwrap(dataset)
+    first = view.leaves[0]
+    if training is None:
+        training = bool(shuffle if first.training is None else first.training)
+    seed = int(first.seed if seed is None else seed)
 
-    selection = {
-        "num_samples": num_samples,
-        "weights": weights,
-        "sampler": sampler,
-        "batch_sampler": batch_sampler,
-    }
     schedule: IndexSchedule | StreamSchedule
-    if (stream := stream_of(dataset)) is not None:
-        _check_stream_options(selection, ranks, steps_per_epoch)
-        schedule = StreamSchedule(dataset, stream, grouping, ranks, shuffle_buffer)
+    if view.stream is not None:
+        _refuse_for_streams(num_samples=num_samples, weights=weights, sampler=sampler, batch_sampler=batch_sampler)
+        if ranks.current().world_size not in (1, group_size()) and steps_per_epoch is None:
+            raise ConfigError(
+                "A stream on several ranks needs `steps_per_epoch`, or a torch.distributed process group of all the "
+                "ranks, so that they can agree on where the epoch ends."
+            )
+        schedule = StreamSchedule(view, view.stream, grouping, shuffle_buffer)
     else:
-        schedule = IndexSchedule(dataset, grouping, ranks, **selection)
-        schedule.lengths  # noqa: B018 (measured now, so that a mistake shows now)
+        if sampler is not None and batch_sampler is not None:
+            raise ConfigError("a sampler of your own cannot go with `num_samples`, `weights` or another sampler")
+        own = sampler if batch_sampler is None else batch_sampler
+        users = None if own is None else UserSampler(own, batch_sampler is not None, sampler_is_split)
+        schedule = IndexSchedule(view, grouping, num_samples, weights, users)
+        if users:
+            users.announce(seed, len(view), ranks.current())
 
-    may_fill = not training and (ranks.world_size > 1 or steps_per_epoch is not None)
-    extra_stages = _batch_stages(batch_processors, getattr(first, "data_dir", None), training)
-    finisher = Finisher(
-        dataset, extra_stages, cut_padding and bool(bucket_by), may_fill, grouping.batch_size if pad_last else None
-    )
-    job = BatchMaker(dataset, finisher)
-    workers = choose_workers(job.thread_hazard(), num_workers, worker_type, prefetch_factor, multiprocessing_context)
+    stages = _batch_stages(batch_processors, first.data_dir, training)
     settings = vars(grouping) | {
         "bucket_edges": list(grouping.bucket_edges or ()),
         "seed": seed,
-        "world_size": ranks.world_size,
         "pad_last": pad_last,
         "num_samples": num_samples,
         "steps_per_epoch": steps_per_epoch,
         "training": training,
-        "shuffle_buffer": shuffle_buffer if isinstance(schedule, StreamSchedule) else None,
-        "batch_processors": [
-            repr(stage.processor) for stage in extra_stages if isinstance(stage.processor, BaseProcessor)
-        ],
+        "shuffle_buffer": None if view.stream is None else shuffle_buffer,
+        "batch_processors": [repr(stage.processor) for stage in stages if isinstance(stage.processor, BaseProcessor)],
     }
+    pad_to = grouping.batch_size if pad_last else None
+    assemble = partial(BatchAssembler.of, view, stages, cut_padding and bool(bucket_by), pad_to=pad_to)
+    workers = num_workers, worker_type, prefetch_factor, multiprocessing_context, persistent_workers
     pin = pin_memory and torch.accelerator.is_available()
-    awaits_group = rank is None and world_size is None and ranks.world_size == 1
-    return Loader(
-        dataset, workers, seed, training, steps_per_epoch, pin, ranks, schedule, job, settings, rebuild, awaits_group
-    )
+    return Loader(view, schedule, ranks, settings, assemble, workers, pin, rebuild)
 
 
-def _check_stream_options(selection: dict[str, Any], ranks: Ranks, steps_per_epoch: int | None) -> None:
-    for name, value in selection.items():
+def _refuse_for_streams(**options: Any) -> None:
+    for name, value in options.items():
         if value is not None:
             raise ConfigError("needs a dataset with indices, and this one is a stream", name)
-    if ranks.world_size not in (1, group_size()) and steps_per_epoch is None:
-        raise ConfigError(
-            "A stream on several ranks needs `steps_per_epoch`, or a torch.distributed process group of all the "
-            "ranks, so that they can agree on where the epoch ends."
-        )
 
 
 def _batch_stages(block: Any, data_dir: Any, training: bool) -> list[Stage]:

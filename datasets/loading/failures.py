@@ -5,8 +5,9 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
-from ...core.errors import ProcessorError
-from .batching import Loaded
+from mmproc.core.errors import ProcessorError
+
+from .assembly import TaskResult
 
 
 class WorkerTraceback(Exception):
@@ -54,8 +55,8 @@ def _copy(error: BaseException) -> Any:
     return ProcessorError("".join(traceback.format_exception_only(error)).strip())
 
 
-def unless_failed(result: Loaded | Failure) -> Loaded:
-    if isinstance(result, Loaded):
+def unless_failed(result: TaskResult | Failure) -> TaskResult:
+    if isinstance(result, TaskResult):
         return result
     (result.cause or result.error).__cause__ = WorkerTraceback(result.report)
     raise result.error from (result.cause or result.error.__cause__)

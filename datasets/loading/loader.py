@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
@@ -14,17 +14,18 @@ import torch.distributed
 from torch.utils.data import SequentialSampler
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from ...core.errors import ConfigError
-from ...core.randomness import Draws
-from ...core.stats import Stats
-from ..ranks import group_size
-from ..reading import most_faults, nothing_left, report_faults
+from mmproc.core.errors import ConfigError
+from mmproc.core.rng import SeedContext
+from mmproc.core.stats import Stats
+from mmproc.datasets.dataset.faults import nothing_left, report_faults
+from mmproc.datasets.dataset.protocol import DatasetView
+from mmproc.datasets.sampling.ranks import RankOptions
+from mmproc.datasets.sampling.schedule import IndexSchedule, Task
+from mmproc.datasets.sampling.streaming import StreamSchedule
+
 from . import state
-from .batching import Loaded
-from .fetching import innermost
-from .schedule import IndexSchedule, Ranks, Task
-from .streaming import StreamSchedule
-from .workers import WorkerChoice, Workers
+from .assembly import BatchAssembler, BatchMaker, Job, TaskResult
+from .workers import Workers, choose_workers
 
 _WARN_IF_KEPT_UNDER = 0.1
 
@@ -38,72 +39,69 @@ class _SequentialEpochSetter(_EpochSetter, SequentialSampler):
     """By this type, Lightning tells that a loader does not shuffle."""
 
 
-@dataclass(eq=False, repr=False)
 class Loader:
-    """Each loop over it is one epoch. `build_loader` makes one."""
+    """Each loop over it is one epoch. `build_loader` makes one, and explains the options.
 
-    dataset: Any
-    workers: WorkerChoice
-    seed: int
-    training: bool
-    steps_per_epoch: int | None
-    pin_memory: bool
-    _ranks: Ranks
-    _schedule: IndexSchedule | StreamSchedule
-    _job: Any
-    _settings: dict[str, Any]
-    _rebuild: Callable[..., "Loader"]
-    _awaits_group: bool
+    Attributes:
+        dataset: The dataset that it was given.
+        workers: The kind and number of workers. Its `str` says why they were chosen.
+        valid_count: How many rows of the latest batch count, if it is a filler or `pad_last` is set. They come first.
+    """
+
     batch_sampler = None  # Lightning reads this of whatever has a `sampler`.
 
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        view: DatasetView,
+        schedule: IndexSchedule | StreamSchedule,
+        rank_options: RankOptions,
+        settings: dict[str, Any],
+        make_assembler: Callable[..., BatchAssembler],
+        worker_options: tuple[Any, ...],
+        pin_memory: bool,
+        rebuild: Callable[..., "Loader"],
+    ) -> None:
+        self.dataset, self.pin_memory = view.dataset, pin_memory
+        self.seed: int = settings["seed"]
+        self.training: bool = settings["training"]
+        self.batch_size: int | None = settings["batch_size"]
+        self.steps_per_epoch: int | None = settings["steps_per_epoch"]
+        self.valid_count: int | None = None
+        self._view, self._schedule, self._rank_options, self._settings = view, schedule, rank_options, settings
+        self._make_assembler, self._worker_options, self._rebuild = make_assembler, worker_options, rebuild
+        self._ranks = rank_options.current()
+        self.workers = choose_workers(self._job().thread_hazard(), *worker_options)
+        self._running: tuple[Any, Workers] | None = None
         self._progress = state.Progress()
         self._begun = self._resumed = self._announced = False
         self._loops = self._given = 0
-        self.valid_count: int | None = None
-        """How many samples of the latest batch count, if it is a filler or `pad_last` is set. They come first."""
+        self._identity: tuple[int, dict[str, Any]] | None = None
 
     def with_options(self, **options: Any) -> "Loader":
-        """A new loader, with these of `build_loader`'s arguments changed."""
+        """A new loader, in which `options` replace those arguments of `build_loader`."""
         return self._rebuild(**options)
 
-    def _join_group(self) -> None:
-        """Frameworks start the process group after the loader was built. Every rank would then get all the data."""
-        if self._awaits_group and group_size() > 1:
-            epoch, loops = self.epoch, self._loops
-            self.close()
-            vars(self).update(vars(self._rebuild()), _progress=state.Progress(epoch), _loops=loops + 1)
-
-    @cached_property
-    def _running(self) -> Workers:
-        return self.workers.start(self._job)
-
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("_running", "_agreement_group")}
+        return {key: value for key, value in vars(self).items() if key != "_agreement_group"} | {"_running": None}
 
     def close(self) -> None:
         """Stop the workers now, not when the loader is collected. Another loop starts them again."""
         self._loops += 1
-        if "_running" in vars(self):
-            vars(self).pop("_running").close()
-
-    @property
-    def batch_size(self) -> int | None:
-        size: int | None = self._settings["batch_size"]
-        return size
+        self._stop_workers()
 
     @property
     def rank(self) -> int:
-        self._join_group()
-        return self._ranks.rank
+        """The number of this process among those that share the data."""
+        return self._rank_options.current().rank
 
     @property
     def world_size(self) -> int:
-        self._join_group()
-        return self._ranks.world_size
+        """The number of processes that share the data."""
+        return self._rank_options.current().world_size
 
     @property
     def has_length(self) -> bool:
+        """False for a stream without `steps_per_epoch`."""
         return self.steps_per_epoch is not None or isinstance(self._schedule, IndexSchedule)
 
     @property
@@ -133,24 +131,25 @@ class Loader:
         return deepcopy(self._progress.stats)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next loop. After `load_state_dict`, the saved epoch keeps its position."""
+        """Make the next loop give `epoch`. After `load_state_dict`, the saved epoch keeps its position."""
         if self._begun or self._progress.finished or epoch != self._progress.epoch:
             self._progress, self._begun = state.Progress(operator.index(epoch)), False
 
     def __len__(self) -> int:
         """The steps that are planned. On a single rank, a batch that is wholly dropped is left out."""
-        self._join_group()
         if self.steps_per_epoch is not None:
             return self.steps_per_epoch
         if isinstance(self._schedule, StreamSchedule):
             raise TypeError("a loader over a stream has no length, unless it is given `steps_per_epoch`")
-        return self._schedule.steps(Draws(self.seed, self.epoch))
+        if not self._begun or self._progress.finished:
+            self._schedule.refresh()
+        return len(self._schedule.plan(SeedContext(self.seed, self.epoch), self._rank_options.current()))
 
     def __iter__(self) -> Iterator[Any]:
-        self._join_group()
+        self._resolve_ranks()
         if self._begun or self._progress.finished:
             # One rank may have looked at a batch alone, and must not get an epoch ahead of the others by that.
-            was_a_look = self.world_size > 1 and self._given <= 1 and not self._progress.finished
+            was_a_look = self._ranks.world_size > 1 and self._given <= 1 and not self._progress.finished
             self._progress = state.Progress(self._progress.epoch + (not was_a_look))
         self._begun, self._given = True, 0
         loop = self._loops = self._loops + 1
@@ -165,37 +164,61 @@ class Loader:
         progress.finished = True
         self._check_counts(progress.stats)
 
+    def _resolve_ranks(self) -> None:
+        """Frameworks start the process group after the loader was built. The epoch then starts again, split."""
+        if (ranks := self._rank_options.current()) != self._ranks:
+            self._ranks, self._progress, self._begun = ranks, state.Progress(self.epoch), False
+            self._loops += 1
+
+    def _job(self) -> BatchMaker:
+        may_fill = self._ranks.world_size > 1 or self._settings["steps_per_epoch"] is not None
+        return BatchMaker(self._view, self._make_assembler(masked=may_fill and not self.training))
+
+    def _start_workers(self, job: BatchMaker) -> Workers:
+        """Those of the last epoch stay, unless the indices, the ranks or the kind that is needed have changed."""
+        self.workers = choose_workers(job.thread_hazard(), *self._worker_options)
+        conditions = self._schedule.refresh(), self._ranks, self.workers.kind
+        if self._running is None or self._running[0] != conditions:
+            self._stop_workers()
+            self._running = conditions, self.workers.start()
+        return self._running[1]
+
+    def _stop_workers(self) -> None:
+        if self._running is not None:
+            self._running[1].close()
+        self._running = None
+
     def _batches(self, progress: state.Progress) -> Iterator[Any]:
-        draws = Draws(self.seed, progress.epoch)
-        tasks = self._schedule.tasks(draws)
-        results = self._running.run(islice(tasks, progress.step, self.steps_per_epoch))
-        spares = islice(self._spares(draws), progress.spares, None)
-        needs_every_step = self.world_size > 1 or self.steps_per_epoch is not None
+        seeding, job = SeedContext(self.seed, progress.epoch), self._job()
+        workers = self._start_workers(job)
+        tasks = self._schedule.tasks(seeding, self._ranks)
+        results = workers.run(job, islice(tasks, progress.step, self.steps_per_epoch))
+        fallback_tasks = islice(self._fallback_tasks(seeding), progress.fallback_tasks, None)
+        needs_every_step = self._ranks.world_size > 1 or self.steps_per_epoch is not None
         while True:
-            loaded = next(results, None)
-            if not self._takes_step(progress.step, has_own=loaded is not None):
+            result = next(results, None)
+            if not self._takes_step(progress.step, has_own=result is not None):
                 break
-            batch, stats = loaded or Loaded(None, Stats())
+            batch, stats, valid_rows = result or TaskResult(None, Stats())
             is_masked = self._settings["pad_last"] if batch is not None else not self.training
-            self.valid_count = stats.kept if is_masked else None
+            self.valid_count = valid_rows if is_masked else None
             if batch is None and needs_every_step:
-                batch = self._spare_batch(spares, progress)
+                batch = self._fallback_batch(partial(workers.do, job), fallback_tasks, progress)
             progress.step += 1
             progress.stats += stats
             if stats.faults:
-                report_faults(stats.faults, progress.stats.skipped.total(), most_faults(innermost(self.dataset)))
+                report_faults(stats.faults, progress.stats.skipped.total(), self._view.max_faults)
             if batch is not None:
                 yield batch
         if self.steps_per_epoch and not self.training and next(tasks, None) is not None:
             warnings.warn(
-                f"steps_per_epoch={self.steps_per_epoch} ended this evaluation before the data did",
-                stacklevel=3,
+                f"steps_per_epoch={self.steps_per_epoch} ended this evaluation before the data did", stacklevel=3
             )
 
     def _takes_step(self, step: int, has_own: bool) -> bool:
         if self.steps_per_epoch is not None:
             return step < self.steps_per_epoch
-        if self.world_size == 1 or isinstance(self._schedule, IndexSchedule):
+        if self._ranks.world_size == 1 or isinstance(self._schedule, IndexSchedule):
             return has_own
         anyone_has = torch.tensor(int(has_own), device="cpu")
         torch.distributed.all_reduce(anyone_has, torch.distributed.ReduceOp.MAX, self._agreement_group)
@@ -206,27 +229,26 @@ class Loader:
         """A group of our own on the CPU, so that this neither waits for the GPU nor mixes with the trainer's calls."""
         return torch.distributed.new_group(backend="gloo")
 
-    def _spares(self, draws: Draws) -> Iterator[Task | None]:
-        """Without end. None marks each time that all the samples have come."""
+    def _fallback_tasks(self, seeding: SeedContext) -> Iterator[Task | None]:
+        """It never ends. None marks each time that all the samples have come."""
         while True:
-            yield from self._schedule.spares(draws)
+            yield from self._schedule.fallback_tasks(seeding, self._ranks)
             yield None
-            draws = draws.branch("again")
+            seeding = seeding.branch("again")
 
-    def _spare_batch(self, spares: Iterator[Task | None], progress: state.Progress) -> Any:
-        """Other samples in training, and a filler in evaluation. Neither is counted."""
+    def _fallback_batch(self, job: Job, tasks: Iterator[Task | None], progress: state.Progress) -> Any:
+        """For a step with no samples: others in training, and a filler in evaluation. Neither is counted."""
         tried, rounds = Stats(), 0
-        while rounds < 2:  # The first may have been nearly used up.
-            task = next(spares)
-            progress.spares += 1
+        while rounds < 2:  # The first round may have been nearly used up.
+            task = next(tasks)
+            progress.fallback_tasks += 1
             if task is None:
                 rounds += 1
                 tried = tried if rounds == 2 else Stats()
-                continue
-            batch, stats = self._running.do(task._replace(is_filler=not self.training))
-            if batch is not None:
-                return batch
-            tried += stats
+            elif (result := job(task._replace(is_filler=not self.training))).value is not None:
+                return result.value
+            else:
+                tried += result.stats
         raise nothing_left(tried)
 
     def _check_counts(self, stats: Stats) -> None:
@@ -236,27 +258,29 @@ class Loader:
             warnings.warn(f"Nearly all samples were dropped: {'; '.join(str(stats).splitlines())}", stacklevel=3)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch given out. Plain values: it goes into any checkpoint, or into JSON."""
-        self._join_group()
-        return state.save(self._progress, self.rank, self._traits(self._progress.epoch))
+        """The position after the last batch given out. It holds plain values, for any checkpoint or for JSON."""
+        self._resolve_ranks()
+        return state.save(self._progress, self._ranks.rank, self._identity_in(self._progress.epoch))
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """The next loop gives the rest of the saved epoch. The number and kind of workers may differ."""
-        progress, traits = state.read(saved, self.rank)
-        if difference := state.first_difference(traits, self._traits(progress.epoch)):
+        """Make the next loop give the rest of the epoch in `saved`. The number and kind of workers may differ."""
+        self._resolve_ranks()
+        self._schedule.refresh()
+        self._identity = None
+        progress, identity = state.read(saved, self._ranks.rank, self._view)
+        if difference := state.first_difference(identity, self._identity_in(progress.epoch)):
             raise ConfigError(f"the loader cannot resume from this state: {difference}")
         self._progress, self._begun, self._resumed = progress, False, True
         self._loops += 1
 
-    @cached_property
-    def _dataset_traits(self) -> dict[str, Any]:
-        return state.describe_dataset(self.dataset)
-
-    def _traits(self, epoch: int) -> dict[str, Any]:
-        traits = self._settings | self._dataset_traits
-        if isinstance(self._schedule, IndexSchedule) and not self._schedule.splits_itself:
-            traits["the order of the samples"] = self._schedule.order_digest(Draws(self.seed, epoch))
-        return traits
+    def _identity_in(self, epoch: int) -> dict[str, Any]:
+        """What a resumed run must have in common with this one. A trainer may ask at every step, so it is kept."""
+        if self._identity is None or self._identity[0] != self._loops:
+            self._identity = self._loops, self._view.identity("the dataset") | state.file_identity(self._view)
+        identity = self._settings | {"world_size": self._ranks.world_size} | self._identity[1]
+        if isinstance(self._schedule, IndexSchedule):
+            identity[state.ORDER] = self._schedule.order_digest(SeedContext(self.seed, epoch), self._ranks)
+        return identity
 
     def __repr__(self) -> str:
         return f"Loader({self.dataset!r}; {self.workers})"

@@ -16,15 +16,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core import buffers
-from ...core.errors import MMProcError
+from mmproc.core import buffers
+from mmproc.core.errors import MMProcError
 
 _HEADER = 64
-_MOST_LENT_BATCHES = 3
+_MAX_SHARED_BATCHES = 3
 
 
 @dataclass
-class Parcel:
+class WorkerMessage:
     """What crosses the pipe. torch's pickler shares the new blocks; all else is in `payload`."""
 
     payload: bytes
@@ -76,15 +76,15 @@ class Sender:
         block.loan = weakref.ref(loan)
         return loan
 
-    def pack(self, value: Any) -> Parcel:
+    def pack(self, value: Any) -> WorkerMessage:
         stream, used = io.BytesIO(), dict[int, _Block]()
         _Packer(stream, self, used).dump(value)
-        parcel = Parcel(stream.getvalue(), os.getpid(), retired_blocks=self._retired)
+        message = WorkerMessage(stream.getvalue(), os.getpid(), retired_blocks=self._retired)
         self._retired = []
         for block in used.values():
             if not block.announced:
-                parcel.new_blocks[block.number], block.announced = block.tensor, True
-        return parcel
+                message.new_blocks[block.number], block.announced = block.tensor, True
+        return message
 
     def block_of(self, tensor: torch.Tensor) -> _Block | None:
         start = tensor.untyped_storage().data_ptr()
@@ -119,8 +119,8 @@ def _small_tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -
 
 
 def _large_tensor(*place: Any) -> torch.Tensor:
-    """Only a name in the pickle. `_Unpacker` puts its own method in its place."""
-    raise pickle.UnpicklingError("a parcel can only be opened by its Receiver")
+    """The pickle only names this function. `_Unpacker` calls `_opened` in its place."""
+    raise pickle.UnpicklingError("a message can only be opened by its Receiver")
 
 
 class Receiver:
@@ -130,13 +130,13 @@ class Receiver:
         self._blocks: dict[tuple[int, int], np.ndarray] = {}
         self._lent: list[list[weakref.finalize[Any, Any]]] = []
 
-    def unpack(self, parcel: Parcel) -> Any:
-        for number in parcel.retired_blocks:
-            self._blocks.pop((parcel.worker, number), None)
-        for number, tensor in parcel.new_blocks.items():
-            self._blocks[parcel.worker, number] = tensor.numpy()
+    def unpack(self, message: WorkerMessage) -> Any:
+        for number in message.retired_blocks:
+            self._blocks.pop((message.worker, number), None)
+        for number, tensor in message.new_blocks.items():
+            self._blocks[message.worker, number] = tensor.numpy()
         self._lent = [loans for loans in self._lent if any(loan.alive for loan in loans)]
-        unpacker = _Unpacker(parcel, self._blocks, lend=len(self._lent) < _MOST_LENT_BATCHES)
+        unpacker = _Unpacker(message, self._blocks, lend=len(self._lent) < _MAX_SHARED_BATCHES)
         self._lent.append(unpacker.loans)
         return unpacker.load()
 
@@ -146,11 +146,11 @@ class Receiver:
 
 
 class _Unpacker(pickle.Unpickler):
-    def __init__(self, parcel: Parcel, blocks: dict[tuple[int, int], np.ndarray], lend: bool) -> None:
-        super().__init__(io.BytesIO(parcel.payload))
+    def __init__(self, message: WorkerMessage, blocks: dict[tuple[int, int], np.ndarray], lend: bool) -> None:
+        super().__init__(io.BytesIO(message.payload))
         self.loans: list[weakref.finalize[Any, Any]] = []
         # No bound method: the unpickler remembers what find_class gives, and a cycle would delay the loans' end.
-        self._open = partial(_opened, parcel.worker, blocks, {}, self.loans if lend else None)
+        self._open = partial(_opened, message.worker, blocks, {}, self.loans if lend else None)
 
     def find_class(self, module: str, name: str) -> Any:
         return self._open if (module, name) == (__name__, "_large_tensor") else super().find_class(module, name)

@@ -1,7 +1,7 @@
 """Running tasks in order: in this thread, in threads, or in processes. The results are the same."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
@@ -11,34 +11,32 @@ import torch
 from threadpoolctl import ThreadpoolController
 from torch.utils.data import DataLoader
 
-from ...core import buffers
-from ...core.errors import ConfigError, suggest
-from .batching import Loaded
-from .failures import Failure, unless_failed
-from .schedule import Task
-from .snapshot import snapshot_of
-from .transport import Parcel, Receiver, Sender
+from mmproc.core import buffers
+from mmproc.core.errors import ConfigError, suggest
+from mmproc.datasets.sampling.schedule import Task
 
-Job = Callable[[Task], Loaded]
+from .assembly import Job, TaskResult
+from .failures import Failure, unless_failed
+from .transport import Receiver, Sender, WorkerMessage
 
 
 class Workers:
-    """Does each task when its result is asked for."""
+    """Does each task in the caller's thread, when its result is asked for."""
 
-    def __init__(self, job: Job, count: int = 0, prefetch: int = 0) -> None:
-        self._job, self._count, self._prefetch = job, count, prefetch
-        self._pool = buffers.BufferPool(most_idle=count * prefetch + 3)
+    def __init__(self, count: int = 0, prefetch: int = 0) -> None:
+        self._count, self._prefetch = count, prefetch
+        self._pool = buffers.BufferPool(max_idle=count * prefetch + 3)
 
-    def do(self, task: Task) -> Loaded:
+    def do(self, job: Job, task: Task) -> TaskResult:
         token = buffers.allocator.set(self._pool)
         try:
-            return self._job(task)
+            return job(task)
         finally:
             buffers.allocator.reset(token)
 
-    def run(self, tasks: Iterator[Task]) -> Iterator[Loaded]:
+    def run(self, job: Job, tasks: Iterator[Task]) -> Iterator[TaskResult]:
         # Not map(), which would take a StopIteration from a task for its own end.
-        return (self.do(task) for task in tasks)
+        return (self.do(job, task) for task in tasks)
 
     def close(self) -> None:
         pass
@@ -47,16 +45,16 @@ class Workers:
 class Threads(Workers):
     _executor: ThreadPoolExecutor | None = None
 
-    def run(self, tasks: Iterator[Task]) -> Iterator[Loaded]:
+    def run(self, job: Job, tasks: Iterator[Task]) -> Iterator[TaskResult]:
         if self._executor is None:
             openmp = ThreadpoolController().select(user_api="openmp")
             self._executor = ThreadPoolExecutor(self._count, "mmproc", _keep_to_one_core, (openmp,))
         executor = self._executor
-        pending: deque[Future[Loaded]] = deque()
+        pending: deque[Future[TaskResult]] = deque()
         try:
-            pending.extend(executor.submit(self.do, task) for task in islice(tasks, self._count * self._prefetch))
+            pending.extend(executor.submit(self.do, job, task) for task in islice(tasks, self._count * self._prefetch))
             while pending:
-                pending.extend(executor.submit(self.do, task) for task in islice(tasks, 1))
+                pending.extend(executor.submit(self.do, job, task) for task in islice(tasks, 1))
                 yield pending.popleft().result()
         finally:
             for future in pending:
@@ -69,61 +67,68 @@ class Threads(Workers):
 
 
 def _keep_to_one_core(openmp: ThreadpoolController) -> None:
-    """As in a worker process. OpenMP's limit is per thread, unlike torch.set_num_threads."""
+    """Limit this thread as torch limits a worker process. OpenMP's limit is per thread, unlike torch's."""
     torch.get_num_threads()  # torch sets its own limit the first time that a thread asks.
     openmp.limit(limits=1)
 
 
 class Processes(Workers):
-    """torch's DataLoader starts, watches and stops the processes. They stay for as long as the dataset is unchanged."""
+    """New processes for each run, which so see the dataset as it is then. `persistent` ones keep their first job."""
 
-    def __init__(self, job: Job, count: int, prefetch: int, context: Any) -> None:
-        super().__init__(job)
-        self._options: dict[str, Any] = {
-            "num_workers": count,
-            "prefetch_factor": prefetch,
-            "multiprocessing_context": context,
-        }
-        self._queue = _TaskQueue()
-        self._receiver = Receiver()
-        self._loader: DataLoader[Parcel] | None = None
-        self._parcels: Any = iter(())
-        self._snapshot: int | None = None
+    def __init__(self, count: int, prefetch: int, context: Any, persistent: bool) -> None:
+        super().__init__()
+        self._options = {"num_workers": count, "prefetch_factor": prefetch, "multiprocessing_context": context}
+        self._persistent = persistent
+        self._running: _ProcessPool | None = None
 
-    def run(self, tasks: Iterator[Task]) -> Iterator[Loaded]:
+    def run(self, job: Job, tasks: Iterator[Task]) -> Iterator[TaskResult]:
+        if not self._persistent:
+            self.close()
+        pool = self._running = self._running or _ProcessPool(job, self._options)
         try:
-            self._start(tasks)
-            for parcel in self._parcels:
-                yield unless_failed(self._receiver.unpack(parcel))
+            yield from pool.run(tasks)
         except (Exception, KeyboardInterrupt):
             self.close()
             raise
-
-    def _start(self, tasks: Iterator[Task]) -> None:
-        snapshot = snapshot_of(self._job)
-        if snapshot is None or snapshot != self._snapshot:
-            self.close()
-        self._snapshot = snapshot
-        self._queue.tasks = iter(())
-        for parcel in self._parcels:  # Those of an epoch that was left early; unpacking them frees their blocks.
-            self._receiver.unpack(parcel)
-        self._queue.tasks = tasks
-        if self._loader is None:
-            self._loader = DataLoader(
-                _InWorker(self._job),  # type: ignore[arg-type]
-                batch_size=None,
-                sampler=self._queue,
-                collate_fn=_as_it_is,
-                persistent_workers=True,
-                generator=torch.Generator(),  # or it would draw a seed from the trainer's
-                **self._options,
-            )
-        self._parcels = iter(self._loader)
+        finally:
+            if not self._persistent:
+                pool.close()
 
     def close(self) -> None:
-        if hasattr(self._parcels, "_shutdown_workers"):
-            self._parcels._shutdown_workers()  # Left to its destructor, a traceback could keep them alive.
-        self._loader, self._parcels = None, iter(())
+        if self._running is not None:
+            self._running.close()
+        self._running = None
+
+
+class _ProcessPool:
+    """torch's DataLoader starts, watches and stops the processes."""
+
+    def __init__(self, job: Job, options: dict[str, Any]) -> None:
+        self._queue, self._receiver = _TaskQueue(), Receiver()
+        self._messages: Any = iter(())
+        self._loader: DataLoader[WorkerMessage] = DataLoader(
+            _InWorker(job),  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=self._queue,
+            collate_fn=_unchanged,
+            persistent_workers=True,
+            generator=torch.Generator(),  # Or it would take a seed from the trainer's generator.
+            **options,
+        )
+
+    def run(self, tasks: Iterator[Task]) -> Iterator[TaskResult]:
+        self._queue.tasks = iter(())
+        for message in self._messages:  # These are of an epoch that was left early. Unpacking frees their blocks.
+            self._receiver.unpack(message)
+        self._queue.tasks = tasks
+        self._messages = iter(self._loader)
+        for message in self._messages:
+            yield unless_failed(self._receiver.unpack(message))
+
+    def close(self) -> None:
+        if hasattr(self._messages, "_shutdown_workers"):
+            self._messages._shutdown_workers()  # Left to its destructor, a traceback could keep them alive.
+        self._messages = iter(())
         self._receiver.forget_blocks()
 
 
@@ -136,8 +141,8 @@ class _TaskQueue:
             yield task
 
 
-def _as_it_is(parcel: Any) -> Any:
-    return parcel
+def _unchanged(message: Any) -> Any:
+    return message
 
 
 class _InWorker:
@@ -145,7 +150,7 @@ class _InWorker:
         self._job = job
         self._sender = Sender()
 
-    def __getitem__(self, task: Task) -> Parcel:
+    def __getitem__(self, task: Task) -> WorkerMessage:
         buffers.allocator.set(self._sender.allocate)
         try:
             return self._sender.pack(self._job(task))
@@ -162,11 +167,12 @@ class WorkerChoice:
     reason: str
     prefetch: int = 2
     context: Any = None
+    persistent: bool = False
 
-    def start(self, job: Any) -> Workers:
+    def start(self) -> Workers:
         if self.kind == "processes":
-            return Processes(job, self.count, self.prefetch, self.context)
-        return Threads(job, self.count, self.prefetch) if self.kind == "threads" else Workers(job)
+            return Processes(self.count, self.prefetch, self.context, self.persistent)
+        return Threads(self.count, self.prefetch) if self.kind == "threads" else Workers()
 
     def __str__(self) -> str:
         return (
@@ -175,7 +181,12 @@ class WorkerChoice:
 
 
 def choose_workers(
-    hazard: str | None, count: int, wanted: str = "auto", prefetch: int = 2, context: Any = None
+    hazard: str | None,
+    count: int,
+    wanted: str = "auto",
+    prefetch: int = 2,
+    context: Any = None,
+    persistent: bool = False,
 ) -> WorkerChoice:
     """`hazard` is the reason why threads cannot be used, if there is one."""
     if wanted not in (kinds := ("auto", "threads", "processes")):
@@ -186,6 +197,5 @@ def choose_workers(
         raise ConfigError(f"threads cannot be used, because {hazard}", "worker_type")
     if wanted == "processes" or (wanted == "auto" and context is not None):
         hazard = "they were asked for"
-    return WorkerChoice(
-        "processes" if hazard else "threads", count, hazard or "every stage is safe in threads", prefetch, context
-    )
+    kind, reason = ("processes", hazard) if hazard else ("threads", "every stage is safe in threads")
+    return WorkerChoice(kind, count, reason, prefetch, context, persistent)

@@ -1,7 +1,6 @@
 """Arrays in .npy files, such as region features. Nothing is unpickled."""
 
 import errno
-import os
 from math import prod
 from tokenize import TokenError
 from typing import BinaryIO
@@ -10,9 +9,10 @@ import numpy as np
 import torch
 from numpy.lib import format as npy
 
-from ...core.chunk import Deferred
-from ...core.errors import BadSample, DataError
-from ...core.structured.tensors import from_array
+from mmproc.core.deferred import Deferred, file_key
+from mmproc.core.errors import BadSample, DataError
+from mmproc.core.storage import storage
+from mmproc.core.structured.tensors import from_array
 
 _PICKLE_START = b"\x80"
 
@@ -28,9 +28,12 @@ class ArrayFile(Deferred):
     def __str__(self) -> str:
         return self.path
 
+    def content_key(self) -> bytes | None:
+        return file_key(self.path)
+
     def resolve(self) -> torch.Tensor:
         try:
-            with open(self.path, "rb") as stream:
+            with storage.open(self.path) as stream:
                 array = self._read(stream)
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
@@ -52,14 +55,14 @@ class ArrayFile(Deferred):
             raise self._pickled()
         if dtype.kind not in "biuf":
             raise ValueError(f"its values are of type {dtype}")
-        needed, held = prod(shape) * dtype.itemsize, os.fstat(stream.fileno()).st_size - stream.tell()
+        needed, held = prod(shape) * dtype.itemsize, storage.signature(self.path).size - stream.tell()
         if needed != held:
             raise ValueError(f"{dtype} of shape {list(shape)} takes {needed:,} bytes, and it has {held:,}")
         stream.seek(0)
         return npy.read_array(stream, allow_pickle=False)
 
     def _pickled(self) -> DataError:
-        """No BadSample, since the other files will be the same."""
+        """It cannot be skipped as a bad sample, since the other files will be pickles too."""
         return DataError(
             f"{self} holds pickled Python objects, which can run code and are never loaded. If you trust the file, "
             "save each array in it by itself, such as the boxes of an MMF `_info.npy`: "

@@ -22,8 +22,8 @@ def as_record(sample: Any) -> Record:
     return {part_name(position): part for position, part in enumerate(parts)}
 
 
-def only_stores(dataset: Any) -> bool:
-    """Indexing it runs none of the user's code."""
+def is_plain_container(dataset: Any) -> bool:
+    """Whether indexing it runs none of the user's code."""
     return type(dataset) in (list, tuple, range, TensorDataset)
 
 
@@ -34,7 +34,7 @@ def is_stream(dataset: Any) -> bool:
 class SequenceRecords(Records):
     def __init__(self, sequence: Any) -> None:
         self._sequence = sequence
-        self.runs_user_code = not only_stores(sequence)
+        self.runs_user_code = not is_plain_container(sequence)
 
     def __len__(self) -> int:
         return len(self._sequence)
@@ -49,7 +49,8 @@ class SequenceRecords(Records):
 class GivenRecords(Stream):
     """Records that a caller brings along. `first` are some of them, from which to tell the columns."""
 
-    def __init__(self, first: Sequence[Record] = ()) -> None:
+    def __init__(self, first: Sequence[Record] = (), image_columns: Sequence[str] = ()) -> None:
+        self.image_columns = image_columns
         self._first = [(f"record {position} of the batch", record) for position, record in enumerate(first)]
 
     def head(self) -> list[tuple[str, Record]]:

@@ -1,62 +1,28 @@
 """From a dataset's config to its source."""
 
-import glob
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
-from functools import partial
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from ...core.errors import ConfigError, DataError, MissingFileError, config_path, located, suggest
-from ...core.files import find_data, under
-from ...core.params import parse_params
-from ..entry import Entry, ParallelFiles, QuestionFiles
-from ..exports.folder import MANIFEST, finished_shards
+from mmproc.core.config.params import parse_params
+from mmproc.core.errors import ConfigError, DataError, MissingFileError, config_path, located
+from mmproc.core.files import find_data, under
+from mmproc.core.storage import storage
+from mmproc.datasets.config.entry import Entry, ParallelFiles, QuestionFiles
+from mmproc.datasets.sources.formats.export.folder import MANIFEST, finished_shards
+from mmproc.datasets.sources.formats.image_folder import read_image_folder
+from mmproc.datasets.sources.formats.lines import TextLines
+from mmproc.datasets.sources.formats.questions import read_questions
+from mmproc.datasets.sources.formats.tar import TarShards
+
 from .hugging_face import hugging_face_source
-from .image_folder import read_image_folder
-from .json_files import read_json
-from .lines import JsonLines, TextLines, scan_json_lines
 from .objects import IterableStream, SequenceRecords, is_stream
 from .packed import PackedRecords
-from .parquet import ParquetRecords, scan_parquet
-from .questions import read_questions
 from .records import JoinedRecords, Records, Source
-from .shards import TarShards
-from .streams import RecordStream, Scan
-from .tables import read_table, scan_table
-from .unpacking import is_gzip
-
-
-class _Format(NamedTuple):
-    open: Callable[[Path, Entry], Records]
-    options: tuple[str, ...] = ()
-    """Those of `_TABLE_OPTIONS` that it takes."""
-    scan: tuple[Scan, str] | None = None
-
-
-_TABLE_OPTIONS = ("skip_rows", "delimiter", "column_names", "quotes")
-_JSON_LINES = _Format(JsonLines, ("skip_rows",), (scan_json_lines, "line"))
-_TABLE = _Format(partial(PackedRecords, read_table), _TABLE_OPTIONS, (scan_table, "line"))
-_TEXT_FORMATS = {
-    ".jsonl": _JSON_LINES,
-    ".ndjson": _JSON_LINES,
-    ".json": _Format(partial(PackedRecords, read_json)),
-    ".csv": _TABLE,
-    ".tsv": _TABLE,
-    ".txt": _Format(lambda path, entry: TextLines({"text": path}, entry), ("skip_rows",)),
-}
-_FORMATS = {
-    **_TEXT_FORMATS,
-    **{f"{suffix}.gz": kind for suffix, kind in _TEXT_FORMATS.items()},
-    ".parquet": _Format(ParquetRecords, scan=(scan_parquet, "row")),
-}
-_TAR = (".tar", ".tar.gz", ".tgz")
-_CONVERT_IMDB = (
-    "is NumPy's format, in which records are pickled. Pickles can run code and are never loaded. If you trust the "
-    "file, convert it to JSONL: for each record in np.load(path, allow_pickle=True), after the header that an MMF "
-    "imdb starts with, write the line json.dumps(record, default=lambda array: array.tolist())"
-)
+from .registry import TABLE_OPTIONS, TAR_SUFFIXES, format_of, scan_of
+from .streams import RecordStream
 
 
 def portable(path: str) -> str:
@@ -94,12 +60,12 @@ def open_source(entry: Entry, training_images: str | None) -> Source:
 def _open_folder(entry: Entry, training_images: str | None) -> Source:
     folder = find_folder(str(entry.images), entry.data_dir)
     reference = under(entry.data_dir, portable(training_images) if training_images else folder)
-    return PackedRecords(read_image_folder, folder, reference if reference.is_dir() else folder)
+    return PackedRecords(read_image_folder, folder, reference if storage.is_folder(reference) else folder)
 
 
 def find_folder(name: str, data_dir: str | None, *keys: object) -> Path:
     folder = find_data(portable(name), data_dir, *keys, folders_too=True)
-    if not folder.is_dir():
+    if not storage.is_folder(folder):
         raise ConfigError(f"{folder} is a file, where a folder is needed", *keys)
     return folder
 
@@ -112,20 +78,20 @@ def _open_annotations(entry: Entry) -> Source:
     paths = [path for name in names for path in _matches(portable(name), entry.data_dir)]
     if not paths:
         raise ConfigError("lists no files")
-    if all(path.name.lower().endswith(_TAR) for path in paths):
+    if all(path.name.lower().endswith(TAR_SUFFIXES) for path in paths):
         _check_options(entry, (), paths[0])
         return TarShards(paths, entry.encoding)
-    formats = list(map(_format_of, paths))
+    formats = list(map(format_of, paths))
     _check_options(entry, [option for kind in formats for option in kind.options], paths[0])
     if any(path.suffix.lower() == ".parquet" for path in paths):
-        from . import exported  # It imports Arrow, which takes a while.
+        from mmproc.datasets.sources.formats.export import records as exported  # It imports Arrow, which takes a while.
 
         if exported.are_shards(paths):
             for folder in filter(MANIFEST.is_in, {path.parent for path in paths}):
                 finished_shards(folder)  # A pattern would match the half of an export that is there.
             return exported.ExportedStream(paths) if entry.stream else exported.ExportedRecords(paths)
     if entry.stream:
-        return RecordStream(paths, list(map(_scan_of, paths)), entry)
+        return RecordStream(paths, list(map(scan_of, paths)), entry)
     parts = [kind.open(path, entry) for kind, path in zip(formats, paths, strict=True)]
     return parts[0] if len(parts) == 1 else JoinedRecords(parts)
 
@@ -144,24 +110,8 @@ def _open_joined(files: dict[str, Any], entry: Entry) -> Source:
     return PackedRecords(read_questions, questions, paths, entry.encoding)
 
 
-def _format_of(path: Path) -> _Format:
-    suffix = "".join(path.suffixes[-2 if is_gzip(path) else -1 :]).lower()
-    if suffix == ".npy":
-        raise ConfigError(f"{path} {_CONVERT_IMDB}")
-    if suffix not in _FORMATS:
-        known = [*_TEXT_FORMATS, ".parquet", *_TAR]
-        raise ConfigError(f"cannot tell the format of {path} from {suffix!r}.{suggest(suffix, known)}")
-    return _FORMATS[suffix]
-
-
-def _scan_of(path: Path) -> tuple[Scan, str]:
-    if (scan := _format_of(path).scan) is None:
-        raise ConfigError(f"only JSONL, CSV, TSV and Parquet files and tar shards can be streamed, not {path}")
-    return scan
-
-
 def _check_options(entry: Entry, taken: Collection[str], path: Path) -> None:
-    for option in _TABLE_OPTIONS:
+    for option in TABLE_OPTIONS:
         if option not in taken and getattr(entry, option) != getattr(Entry, option):
             raise ConfigError(f"`{option}` is set, but has no meaning for {path}")
 
@@ -170,7 +120,7 @@ def _matches(name: str, data_dir: str | None) -> list[Path]:
     """A file, an export's folder, a glob pattern, or a numbered range such as `shard-{000..009}.tar`."""
     if MANIFEST.is_in(under(data_dir, name)):
         return finished_shards(under(data_dir, name))
-    if under(data_dir, name).exists():
+    if storage.exists(under(data_dir, name)):
         return [find_data(name, data_dir)]
     if numbered := re.search(r"\{(\d+)\.\.(\d+)\}", name):
         first, last = numbered.groups()
@@ -181,7 +131,7 @@ def _matches(name: str, data_dir: str | None) -> list[Path]:
     root = under(data_dir, "")
     # `*.csv` must not pass over B.CSV.
     pattern = re.sub(r"(\.\w+)+$", lambda suffix: "".join(f"[{c.lower()}{c.upper()}]" for c in suffix[0]), name)
-    found = sorted(glob.glob(str(Path(pattern).expanduser()), root_dir=root, recursive=True))
+    found = storage.glob(root, str(Path(pattern).expanduser()))
     if not found:
         raise MissingFileError(f"no file matches {name!r} in {root}")
     return [root / match for match in found]

@@ -12,7 +12,8 @@ import numpy as np
 import orjson
 from xxhash import xxh3_64_hexdigest
 
-from ...core.errors import DataError
+from mmproc.core.errors import DataError
+
 from .parsing import Slices, is_plain, parse_records
 from .records import Record, Records, reopen
 

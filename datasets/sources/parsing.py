@@ -7,16 +7,17 @@ from collections.abc import Sequence
 import numpy as np
 import orjson
 
-from ...core.errors import DataError
-from .limits import MOST_DEPTH, MOST_RECORD_BYTES, TOO_DEEP, check_content, check_size
+from mmproc.core.errors import DataError
+
+from .limits import MAX_DEPTH, MAX_RECORD_BYTES, TOO_DEEP, check_content, check_size
 from .records import Record
-from .unpacking import decode
+from .unpacking import decode_utf8
 
 # Every digit becomes 0, and everything that can stand before a number a comma.
 _OUTLINE = bytes.maketrans(b"-123456789:[ \t\r", b"0000000000,,,,,")
 _PAST_64_BITS = b"," + b"0" * 20
-_SCREENED_AT_ONCE = 1 << 18
-_MOST_SCREENED = 1 << 32
+_SCREENED_CHUNK_SIZE = 1 << 18
+_MAX_SCREENED = 1 << 32
 """A larger file might have to come from the disk a second time."""
 
 
@@ -33,7 +34,7 @@ class Slices:
     def read(self, indices: Sequence[int]) -> list[bytes]:
         data, chosen = self.data, np.array(indices, np.intp)
         starts, ends = self.bounds[chosen], self.bounds[1:][chosen]
-        if self.longest > MOST_RECORD_BYTES:
+        if self.longest > MAX_RECORD_BYTES:
             check_size((ends - starts).max(initial=0))
         return [data[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
 
@@ -51,7 +52,7 @@ def parse_json(text: str) -> object:
 
 
 def _parse_record(line: bytes) -> Record:
-    record = parse_json(decode(line))
+    record = parse_json(decode_utf8(line))
     if not isinstance(record, dict):
         raise DataError(f"a record must be a JSON object, not {record!r:.60}")
     return record
@@ -78,17 +79,17 @@ def parse_records(lines: list[bytes], plain: bool = False) -> list[Record]:
 
 def is_plain(slices: Slices) -> bool:
     """No record can hold a huge number, deep nesting or a long text. One look saves a third of every later read."""
-    if slices.longest > _SCREENED_AT_ONCE or len(slices.data) > _MOST_SCREENED:
+    if slices.longest > _SCREENED_CHUNK_SIZE or len(slices.data) > _MAX_SCREENED:
         return False
     data = np.frombuffer(slices.data, np.uint8)
-    for at in range(0, len(data), _SCREENED_AT_ONCE):
-        block = data[at : at + _SCREENED_AT_ONCE + slices.longest]
+    for at in range(0, len(data), _SCREENED_CHUNK_SIZE):
+        block = data[at : at + _SCREENED_CHUNK_SIZE + slices.longest]
         # A run of 19 digits fills four aligned groups of four bytes.
         digits = block[: len(block) // 4 * 4].view(np.uint32) & 0xF0F0F0F0 == 0x30303030
         if (digits[:-3] & digits[1:-2] & digits[2:-1] & digits[3:]).any():
             return False
-        if slices.longest > 2 * MOST_DEPTH:
+        if slices.longest > 2 * MAX_DEPTH:
             openings = np.flatnonzero(block | 0x20 == ord("{"))  # also [
-            if (openings[MOST_DEPTH:] - openings[:-MOST_DEPTH] < slices.longest).any():
+            if (openings[MAX_DEPTH:] - openings[:-MAX_DEPTH] < slices.longest).any():
                 return False
     return True

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
-from ...core.errors import DataError
+from mmproc.core.errors import DataError
+from mmproc.core.storage import storage
 
 Record = Mapping[Any, Any]
 NUMBERS_PER_FILE = 1 << 40
@@ -22,6 +23,8 @@ def folded(column: object) -> str:
 
 
 class Source:
+    """The base of indexed records and of streams."""
+
     default_fields: Mapping[str, str | int] | None = None
     """Sample key: column, for a config without `fields`. None takes every column under its own name."""
     image_columns: Sequence[str] = ()
@@ -31,6 +34,8 @@ class Source:
     column_advice = ""
     """Ends the message about a column that is not there."""
     runs_user_code = False
+    paths: Sequence[Path] = ()
+    """Its files, if it goes on reading them after it is opened."""
 
     def head(self) -> list[tuple[str, Record]]:
         """The first readable records, each with its place: enough to tell which columns there are."""
@@ -79,7 +84,7 @@ class Streamed(NamedTuple):
     """A record of a stream. It is parsed only by the worker that gets it."""
 
     number: int
-    """Unique in the stream, whatever the order of its files. The sample's draws go by it."""
+    """Unique in the stream, whatever the order of its files. The sample's seeds are derived from it."""
     where: str
     raw: Any
 
@@ -123,8 +128,8 @@ class FileStream(Stream):
         """Only the start of each file is hashed, since shards may come to terabytes."""
         found = []
         for path in self.paths:
-            with path.open("rb") as stream:
-                found.append((path.stat().st_size, xxh3_64_hexdigest(stream.read(1 << 16))))
+            with storage.open(path) as stream:
+                found.append((storage.signature(path).size, xxh3_64_hexdigest(stream.read(1 << 16))))
         return found
 
 
@@ -157,3 +162,8 @@ class JoinedRecords(Records):
     def where(self, index: int) -> str:
         part, index = self._locate(index)
         return self._parts[part].where(index)
+
+
+def number_of(sample: int | Streamed) -> int:
+    """The entry that a chunk's `indices` have for this index or item of a stream."""
+    return sample.number if isinstance(sample, Streamed) else sample

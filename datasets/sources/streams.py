@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from ...core.errors import DataError
-from ..entry import Entry
+from mmproc.core.errors import DataError
+from mmproc.datasets.config.entry import Entry
+
 from .parsing import parse_records
 from .records import NUMBERS_PER_FILE, FileStream, Record, Streamed
 

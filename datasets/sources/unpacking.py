@@ -9,10 +9,12 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, BinaryIO
 
-from ...core.errors import DataError
-from .limits import MOST_RECORD_BYTES, check_expansion, check_size
+from mmproc.core.errors import DataError
+from mmproc.core.storage import storage
+
+from .limits import MAX_RECORD_BYTES, check_expansion, check_size
 
 NAME_THE_ENCODING = "Set `encoding` to the file's own, such as cp1252 or utf-16."
 START_BYTES = 12
@@ -33,7 +35,7 @@ def check_start(path: Path, start: bytes) -> None:
         raise DataError(f"{path} is not UTF-8 text: it starts with {start!r}. {NAME_THE_ENCODING}")
 
 
-def decode(data: bytes | bytearray) -> str:
+def decode_utf8(data: bytes | bytearray) -> str:
     try:
         return data.decode().removeprefix("\ufeff")
     except UnicodeDecodeError as error:
@@ -41,17 +43,22 @@ def decode(data: bytes | bytearray) -> str:
 
 
 class _LimitedGzip(gzip.GzipFile):
+    def __init__(self, path: Path, packed: BinaryIO) -> None:
+        super().__init__(fileobj=packed)
+        self._path, self._packed = path, packed
+
     def read1(self, size: int = -1) -> bytes:
         data = super().read1(size)
-        check_expansion(Path(self.name), self.tell(), self.myfileobj.tell())  # type: ignore[union-attr]
+        check_expansion(self._path, self.tell(), self._packed.tell())
         return data
 
 
 @contextmanager
 def _open_text(path: Path, encoding: str, newline: str) -> Iterator[io.TextIOWrapper]:
-    """Bytes that should be UTF-8 and are not pass through, so that the line which holds them gets the blame."""
+    """Bytes that should be UTF-8 and are not pass through, so that the error can name their line."""
     try:
-        with _LimitedGzip(path) if is_gzip(path) else path.open("rb") as binary:
+        with storage.open(path) as stored:
+            binary: Any = _LimitedGzip(path, stored) if is_gzip(path) else stored
             if is_utf8(encoding):
                 check_start(path, binary.peek(START_BYTES)[:START_BYTES])
                 yield io.TextIOWrapper(binary, "utf-8-sig", "surrogateescape", newline)
@@ -73,9 +80,9 @@ def utf8_lines(path: Path, encoding: str) -> Iterator[bytes]:
     """With their ends, which may be LF, CRLF or CR."""
     with _open_text(path, encoding, newline="") as text:
         number = 0
-        while line := text.readline(MOST_RECORD_BYTES + 1).encode(errors="surrogateescape"):
+        while line := text.readline(MAX_RECORD_BYTES + 1).encode(errors="surrogateescape"):
             number += 1
-            if len(line) > MOST_RECORD_BYTES:
+            if len(line) > MAX_RECORD_BYTES:
                 check_size(len(line), what=f"{path}, line {number}: the record")
             yield line
 

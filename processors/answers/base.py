@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core import buffers
-from ...core.build import build_processor
-from ...core.chunk import Column
-from ...core.errors import BadSample, DataError, config_path
-from ...core.params import param
-from ...core.processor import BaseProcessor, Columns, claim
-from ...core.randomness import seed_globals
+from mmproc.core import buffers
+from mmproc.core.chunk import Column
+from mmproc.core.config.params import param
+from mmproc.core.errors import BadSample, DataError, config_path
+from mmproc.core.processor.base import BaseProcessor
+from mmproc.core.processor.build import build_processor
+from mmproc.core.processor.columns import Columns
+from mmproc.core.processor.traits import trait
+from mmproc.core.rng import seed_global_rngs
+
 from .vocabulary import AnswerVocab, read_entries
 
 _PREPROCESSORS = ("preprocessor", "context_preprocessor")
@@ -41,13 +44,13 @@ def string_lists(column: Column, key: str) -> list[list[str]]:
 
 
 class _Cleaner:
-    """A preprocessor at work on lists of strings. Its claims are slow to check, so they are checked once."""
+    """A preprocessor at work on lists of strings. Its traits are slow to check, so they are checked once."""
 
     def __init__(self, processor: Any) -> None:
         self.processor = processor
-        self.deterministic = bool(claim(processor, "deterministic"))
-        self.thread_safe = self.deterministic and bool(claim(processor, "thread_safe"))
-        self._batched = claim(processor, "process_batch") is not None
+        self.deterministic = bool(trait(processor, "deterministic"))
+        self.thread_safe = self.deterministic and bool(trait(processor, "thread_safe"))
+        self._batched = trait(processor, "process_batch") is not None
 
     def __call__(self, rows: list[list[str]], seeds: list[int] | None) -> list[list[str]]:
         if self.deterministic:
@@ -58,7 +61,7 @@ class _Cleaner:
         results = []
         for position, row in enumerate(rows):
             if seeds:
-                seed_globals(seeds[position])
+                seed_global_rngs(seeds[position])
             results.append(self._cleaned(row))
         return results
 
@@ -83,20 +86,16 @@ class AnswerParams:
 class AnswerProcessor(BaseProcessor):
     """Has an answer vocabulary, and builds its param `preprocessor`."""
 
-    worth_caching = False
-
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
-        self.answer_vocab = vocab = self._read_vocab()
+        file = self.params.vocab_file
+        self.answer_vocab = vocab = AnswerVocab(read_entries(file, self.data_dir), file)
         self.num_answers: int = self.params.num_answers
         self.UNK_IDX = vocab.UNK_INDEX
         self.PAD_IDX, self.BOS_IDX = vocab.word2idx(vocab.PAD_TOKEN), vocab.word2idx(vocab.START_TOKEN)
         self.EOS_IDX = vocab.stoi.get(vocab.END_TOKEN, len(vocab))
         self._cleaners: dict[str, _Cleaner] = {}
         self.preprocessor = self._build_preprocessor("preprocessor")
-
-    def _read_vocab(self) -> AnswerVocab:
-        return AnswerVocab(read_entries(self.params.vocab_file, self.data_dir))
 
     def _build_preprocessor(self, key: str) -> Any:
         spec = getattr(self.params, key)

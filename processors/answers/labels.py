@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.errors import BadSample, DataError, suggest
-from ...core.params import param
-from ...core.processor import BaseProcessor, Columns
-from ...core.registry import registry
+from mmproc.core.config.params import param
+from mmproc.core.errors import BadSample, DataError, suggest
+from mmproc.core.processor.base import BaseProcessor
+from mmproc.core.processor.columns import Columns
+from mmproc.core.registry import registry
+from mmproc.processors.text.counting import CountingIndex, count_lookups
+
 from .base import AnswerParams
 from .vocabulary import AnswerVocab, read_entries
 
@@ -24,7 +27,6 @@ class MultiClassFromFile(BaseProcessor):
         pass
 
     deterministic = thread_safe = True
-    worth_caching = False
     reads = ("label",)
     writes = ("class_index",)
 
@@ -32,8 +34,10 @@ class MultiClassFromFile(BaseProcessor):
         super().__init__(config, *args, **kwargs)
         lines = read_entries(self.params.vocab_file, self.data_dir)
         labels = [line for line in lines if line != AnswerVocab.UNK_TOKEN]
-        self.label_vocab = AnswerVocab(labels)
+        self.label_vocab = AnswerVocab(labels, self.params.vocab_file)
         self._classes = {label: index for index, label in enumerate(labels)}
+        if self.label_vocab.counting_key:
+            self._classes = CountingIndex(self._classes)
 
     def get_vocab_size(self) -> int:
         """The number of classes."""
@@ -43,7 +47,9 @@ class MultiClassFromFile(BaseProcessor):
         return super().__call__({"label": item} if isinstance(item, str) else item)
 
     def process_batch(self, columns: Columns) -> Mapping[str, Any]:
-        return {"class_index": torch.from_numpy(np.fromiter(map(self._class_of, columns["label"]), np.int64))}
+        indices = np.fromiter(map(self._class_of, columns["label"]), np.int64)
+        count_lookups(self.label_vocab.counting_key, map(str, columns["label"]))
+        return {"class_index": torch.from_numpy(indices)}
 
     def _class_of(self, label: Any) -> int:
         if not isinstance(label, str):
@@ -64,7 +70,7 @@ class ArgMaxPredictionProcessor(BaseProcessor):
         result_key: str = param("The key of the class in each prediction.", "answer")
 
     deterministic = thread_safe = True
-    runs_by_default = worth_caching = False
+    runs_by_default = False
 
     def __call__(self, item: Any, *args: Any, **kwargs: Any) -> Any:
         ids, scores = _field(item, "id"), torch.as_tensor(_field(item, "scores"))

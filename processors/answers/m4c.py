@@ -8,15 +8,17 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from ...core.build import ProcessorSpec
-from ...core.errors import BadSample, ConfigError
-from ...core.params import param
-from ...core.processor import Columns
-from ...core.registry import registry
-from ..text.simple import split_sentence
+from mmproc.core.config.params import param
+from mmproc.core.errors import BadSample, ConfigError
+from mmproc.core.processor.build import ProcessorSpec
+from mmproc.core.processor.columns import Columns
+from mmproc.core.registry import registry
+from mmproc.processors.text.counting import count_lookups
+from mmproc.processors.text.simple import split_sentence
+
 from .base import AnswerParams, AnswerProcessor, soft_score, string_lists, zero_scores
 
-_MOST_SPELLINGS = 20
+_MAX_SPELLINGS = 20
 Spelling = tuple[int, ...]
 
 
@@ -86,6 +88,7 @@ class M4CAnswerProcessor(AnswerProcessor):
             previous[row, :used] = (self.BOS_IDX, *spelling)[:used]
             for step, target in enumerate((*spelling, self.EOS_IDX)[1:used], 1):
                 scores[row, step, target] = 1
+        count_lookups(self.answer_vocab.counting_key, (w for row in answers for a in row for w in self.tokenize(a)))
         return {
             "answers": answers,
             "answers_scores": all_scores,
@@ -101,7 +104,7 @@ class M4CAnswerProcessor(AnswerProcessor):
         copies: dict[str, list[int]] = {}
         for index, token in enumerate(tokens[: self.max_length], len(self.answer_vocab)):
             copies.setdefault(token, []).append(index)
-        index_of, unknown = self.answer_vocab.stoi, self._unknown_word()
+        index_of, unknown = self.answer_vocab.uncounted_stoi, self._unknown_word()
         by_answer = {}
         # The best go last, since they win a first index that others share.
         for answer in sorted(set(answers), key=answers.count):
@@ -109,7 +112,7 @@ class M4CAnswerProcessor(AnswerProcessor):
                 [index_of[word], *copies.get(word, ())] if word in index_of else copies.get(word, unknown)
                 for word in self.tokenize(answer)
             ]
-            by_answer[answer] = list(islice(product(*candidates), _MOST_SPELLINGS)) if candidates else []
+            by_answer[answer] = list(islice(product(*candidates), _MAX_SPELLINGS)) if candidates else []
             for spelling in by_answer[answer]:
                 first_scores[spelling[0]] = self._worth_by_votes[answers.count(answer)]
         return [spelling for answer in answers for spelling in by_answer[answer]]

@@ -5,13 +5,17 @@ from itertools import repeat
 
 import numpy as np
 
-from ...core.errors import ConfigError, DataError
-from ...core.files import PathLike, find_file, places_of
-from ..text.simple import split_sentence
-from ..text.vocabulary import Vocab, read_lines
+from mmproc.core.errors import ConfigError, DataError
+from mmproc.core.files import find_file, places_of
+from mmproc.core.storage import PathLike
+from mmproc.processors.text.counting import ANY_WORD, CountingIndex, counting_key
+from mmproc.processors.text.simple import split_sentence
+from mmproc.processors.text.vocabulary import SPECIALS, Vocab, read_lines
 
 
 def read_entries(vocab_file: str, data_dir: PathLike | None) -> list[str]:
+    if counting_key(vocab_file):
+        return [*SPECIALS, ANY_WORD]
     entries = read_lines(find_file(vocab_file, places_of(vocab_file, data_dir), "vocab_file"))
     if not any(entries):
         raise ConfigError(f"{vocab_file} has no entries", "vocab_file")
@@ -24,12 +28,20 @@ class AnswerVocab:
     PAD_TOKEN, UNK_TOKEN = Vocab.PAD_TOKEN, Vocab.UNK_TOKEN
     START_TOKEN, END_TOKEN = Vocab.SOS_TOKEN, Vocab.EOS_TOKEN
 
-    def __init__(self, entries: list[str]) -> None:
+    def __init__(self, entries: list[str], vocab_file: str | None = None) -> None:
         self.word_list = self.itos = entries if self.UNK_TOKEN in entries else [self.UNK_TOKEN, *entries]
         self.word2idx_dict = self.stoi = {word: index for index, word in enumerate(self.word_list)}
         self.num_vocab = len(self.word_list)
         self.UNK_INDEX = self.stoi[self.UNK_TOKEN]
         self.PAD_INDEX = self.stoi.get(self.PAD_TOKEN)
+        self.counting_key = counting_key(vocab_file)
+        if self.counting_key:
+            self.word2idx_dict = self.stoi = CountingIndex(self.stoi, self.counting_key)
+
+    @property
+    def uncounted_stoi(self) -> dict[str, int]:
+        """For the built-ins, which look an answer up more or less often than it was given, and count it themselves."""
+        return CountingIndex(self.stoi) if self.counting_key else self.stoi
 
     def __len__(self) -> int:
         return self.num_vocab
@@ -52,7 +64,7 @@ class AnswerVocab:
         return self.word_list[index]
 
     def indices(self, words: Iterable[str]) -> np.ndarray:
-        return np.fromiter(map(self.stoi.get, words, repeat(self.UNK_INDEX)), np.int64)
+        return np.fromiter(map(self.uncounted_stoi.get, words, repeat(self.UNK_INDEX)), np.int64)
 
     def tokenize_and_index(self, sentence: str) -> list[int]:
         return list(map(self.word2idx, split_sentence(sentence)))

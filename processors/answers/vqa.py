@@ -11,13 +11,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.build import ProcessorSpec
-from ...core.errors import ConfigError
-from ...core.files import first_existing, places_of
-from ...core.needs import NeededFile, needs
-from ...core.params import param
-from ...core.processor import Columns, Reads
-from ...core.registry import registry
+from mmproc.core.config.params import param
+from mmproc.core.dependencies import note_file
+from mmproc.core.errors import ConfigError
+from mmproc.core.files import first_existing, places_of
+from mmproc.core.processor.build import ProcessorSpec
+from mmproc.core.processor.columns import Columns
+from mmproc.core.processor.traits import Reads
+from mmproc.core.registry import registry
+from mmproc.processors.text.counting import count_lookups
+
 from .base import AnswerParams, AnswerProcessor, soft_score, string_lists, zero_scores
 
 ANNOTATORS = 10
@@ -43,7 +46,7 @@ class VQAAnswerProcessor(AnswerProcessor):
 
     reads: Reads = (("answer_tokens", "answers"),)
     writes = ("answers", "answers_indices", "answers_scores")
-    _extra_scores = 0
+    extra_scores = 0
 
     def word2idx(self, word: str) -> int:
         return self.answer_vocab.word2idx(word)
@@ -61,11 +64,14 @@ class VQAAnswerProcessor(AnswerProcessor):
         self._score(scores, indices, np.array([len(indices)]))
         return torch.from_numpy(scores[0])
 
-    def process_batch(self, columns: Columns) -> Mapping[str, Any]:
+    def entries_in(self, columns: Columns) -> list[list[str]]:
+        """For each sample in `columns`, the answers that are looked up."""
         if "answer_tokens" in columns:
-            given = string_lists(columns["answer_tokens"], "answer_tokens")
-        else:
-            given = self._preprocessed_answers(columns)
+            return string_lists(columns["answer_tokens"], "answer_tokens")
+        return self._preprocessed_answers(columns)
+
+    def process_batch(self, columns: Columns) -> Mapping[str, Any]:
+        given = self.entries_in(columns)
         answers = [row[:] if len(row) >= ANNOTATORS else (row * ANNOTATORS)[:ANNOTATORS] for row in given]
         voted = [row or [self.answer_vocab.UNK_TOKEN] * ANNOTATORS for row in answers]
         counts = np.fromiter(map(len, voted), np.int64, len(voted))
@@ -74,13 +80,14 @@ class VQAAnswerProcessor(AnswerProcessor):
         indices = indices.view(len(voted), -1) if counts.min() == counts.max() else list(indices.split(counts.tolist()))
 
         size = len(self.answer_vocab)
-        scores = zero_scores(len(answers), size + self._extra_scores)
+        scores = zero_scores(len(answers), size + self.extra_scores)
         if type(self).compute_answers_scores is VQAAnswerProcessor.compute_answers_scores:
             self._score(scores.numpy(), flat, counts)
         else:
             scores[:, :size] = torch.stack([self.compute_answers_scores(row) for row in indices])
-        if self._extra_scores:
+        if self.extra_scores:
             self._score_extras(scores.numpy(), answers, columns)
+        count_lookups(self.answer_vocab.counting_key, chain.from_iterable(given))
         return {"answers": answers, "answers_indices": indices, "answers_scores": scores}
 
     def _score(self, scores: np.ndarray, indices: np.ndarray, counts: np.ndarray) -> None:
@@ -94,7 +101,7 @@ class VQAAnswerProcessor(AnswerProcessor):
     _worth = staticmethod(soft_score)
 
     def _score_extras(self, scores: np.ndarray, answers: list[list[str]], columns: Columns) -> None:
-        """Fill the `_extra_scores` entries that follow the vocabulary's."""
+        """Fill the `extra_scores` entries that follow the vocabulary's."""
         raise NotImplementedError
 
 
@@ -121,7 +128,7 @@ class SoftCopyAnswerProcessor(VQAAnswerProcessor):
 
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
-        self.max_length = self._extra_scores = self.params.max_length
+        self.max_length = self.extra_scores = self.params.max_length
         self.context_preprocessor = self._build_preprocessor("context_preprocessor")
 
     def get_vocab_size(self) -> int:
@@ -155,13 +162,13 @@ class GraphVQAAnswerProcessor(VQAAnswerProcessor):
         places = places_of(name, self.data_dir, [Path(mmf_data, "datasets")] if mmf_data else [])
         file = first_existing(places, "graph_vocab_file")
         self.graph_vocab = _read_graph(file)
-        needs().files.append(NeededFile(name, file, content=json.dumps(self.graph_vocab).encode()))
+        note_file(name, file, content=json.dumps(self.graph_vocab).encode())
         if unknown := [entry for entry in self.graph_vocab if entry not in self.answer_vocab.stoi]:
             raise ConfigError(
                 f"{len(unknown)} of its strings are not in `vocab_file`, such as {unknown[0]!r}", "graph_vocab_file"
             )
         self._graph_indices = self.answer_vocab.indices(self.graph_vocab)
-        self._extra_scores = len(self.graph_vocab) if self.params.concat_scores else 0
+        self.extra_scores = len(self.graph_vocab) if self.params.concat_scores else 0
 
     def _score_extras(self, scores: np.ndarray, answers: list[list[str]], columns: Columns) -> None:
         scores[:, len(self.answer_vocab) :] = scores.take(self._graph_indices, axis=1)

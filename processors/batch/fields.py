@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from ...core import buffers
-from ...core.errors import DataError
-from ...core.item import Item
-from ...core.processor import keys_read
+from mmproc.core import buffers
+from mmproc.core.errors import DataError
+from mmproc.core.pipeline.item import Item
+from mmproc.core.processor.columns import keys_read
 
 
 def check_batch(batch: Any) -> None:

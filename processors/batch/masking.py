@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.build import BatchProcessor
-from ...core.errors import ConfigError, DataError
-from ...core.params import param
-from ...core.registry import registry
-from ...core.structured.tensors import mask_of
+from mmproc.core.config.params import param
+from mmproc.core.errors import ConfigError, DataError
+from mmproc.core.processor.build import BatchProcessor
+from mmproc.core.registry import registry
+from mmproc.core.structured.tensors import mask_of
+
 from .fields import find_tensor, result_like, valid_rows
 
 

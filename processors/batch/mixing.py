@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from ...core.build import BatchProcessor
-from ...core.errors import ConfigError, DataError
-from ...core.params import param
-from ...core.registry import registry
+from mmproc.core.config.params import param
+from mmproc.core.errors import ConfigError, DataError
+from mmproc.core.processor.build import BatchProcessor
+from mmproc.core.registry import registry
+
 from .fields import find_tensor, result_like, valid_rows
 
 

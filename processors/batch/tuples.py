@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ...core.build import BatchProcessor
-from ...core.errors import ConfigError
-from ...core.params import param
-from ...core.processor import missing_key
-from ...core.registry import registry
+from mmproc.core.config.params import param
+from mmproc.core.errors import ConfigError
+from mmproc.core.processor.build import BatchProcessor
+from mmproc.core.processor.columns import missing_key
+from mmproc.core.registry import registry
+
 from .fields import check_batch
 
 

@@ -3,18 +3,19 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ...core.processor import BaseProcessor, Columns, Reads
-from ...core.randomness import seed_globals
+from mmproc.core.processor.base import BaseProcessor
+from mmproc.core.processor.columns import Columns
+from mmproc.core.processor.traits import Reads
+from mmproc.core.rng import seed_global_rngs
 
 if TYPE_CHECKING:
-    from .scene import Scene
+    from .sample import DetectionSample
 
 
 class DetectionStep(BaseProcessor):
     """Called on (image, target), it returns that pair. Called on a dict, it returns `image` and any `target`."""
 
     thread_safe = takes_files = moves_pixels = True
-    worth_caching = False
     # The second entry makes the target optional.
     reads: Reads | None = ("image", ("target", "image"))
     writes: tuple[str, ...] | None = ("image", "target")
@@ -24,19 +25,19 @@ class DetectionStep(BaseProcessor):
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
         # Imported here because torchvision and the kernels take a second or two to load.
-        from .scene import Scene
+        from .sample import DetectionSample
 
-        self._scene = Scene
+        self._sample_type = DetectionSample
 
-    def apply(self, scene: "Scene") -> None:
+    def apply(self, sample: "DetectionSample") -> None:
         raise NotImplementedError
 
     def __call__(self, item: Any, target: Any = None, *args: Any, **kwargs: Any) -> Any:
         if isinstance(item, Mapping):
             return super().__call__(item)
-        scene = self._scene(item, target)
-        self.apply(scene)
-        return scene.image(), scene.target
+        sample = self._sample_type(item, target)
+        self.apply(sample)
+        return sample.image(), sample.target
 
     def process_batch(self, columns: Columns) -> Mapping[str, Any]:
         key = self._image_key(columns)
@@ -45,15 +46,15 @@ class DetectionStep(BaseProcessor):
         for position, (image, target) in enumerate(given):
             seed = columns.seeds[position] if columns.seeds else None
             if seed is not None and not self.thread_safe:
-                seed_globals(seed)
-            scene = self._scene(image, target, seed if self.thread_safe else None)
-            self._apply_to_sample(scene, columns, position)
-            images.append(scene.image())
-            targets.append(scene.target)
+                seed_global_rngs(seed)
+            sample = self._sample_type(image, target, seed if self.thread_safe else None)
+            self._apply_to_sample(sample, columns, position)
+            images.append(sample.image())
+            targets.append(sample.target)
         return {key: images, "target": targets} if "target" in columns else {key: images}
 
     def _image_key(self, columns: Columns) -> str:
         return "image"
 
-    def _apply_to_sample(self, scene: "Scene", columns: Columns, position: int) -> None:
-        self.apply(scene)
+    def _apply_to_sample(self, sample: "DetectionSample", columns: Columns, position: int) -> None:
+        self.apply(sample)

@@ -4,10 +4,12 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ...core.errors import ConfigError, DataError, ProcessorError, config_path
-from ...core.params import param
-from ...core.processor import Columns, claim, keys_read
-from ...core.registry import is_built_in, registry
+from mmproc.core.config.params import param
+from mmproc.core.errors import ConfigError, DataError, ProcessorError, config_path
+from mmproc.core.processor.columns import Columns, keys_read
+from mmproc.core.processor.traits import trait
+from mmproc.core.registry import is_built_in, registry
+
 from .base import DetectionStep
 from .steps import (
     DetectionNormalize,
@@ -20,16 +22,16 @@ from .steps import (
 )
 
 if TYPE_CHECKING:
-    from .scene import Scene
+    from .sample import DetectionSample
 
 _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
 
 class _Steps:
-    """The step or steps under one param. Their claims are looked up once, since that is slow."""
+    """The step or steps under one param. Their traits are looked up once, since that is slow."""
 
     def __init__(self, owner: DetectionStep, key: str) -> None:
-        from ..image.steps import build_registered, step_spec
+        from mmproc.processors.image.chain.builder import build_registered, step_spec
 
         entries, steps = getattr(owner.params, key), []
         for position, entry in enumerate(entries if isinstance(entries, list) else [entries]):
@@ -39,24 +41,24 @@ class _Steps:
                     raise ConfigError(f"{type(step).__name__} takes no target. Make it a stage of its own.")
                 steps.append(step)
         self.steps = steps
-        self._steps = [(step, isinstance(step, DetectionStep) and bool(claim(step, "process_batch"))) for step in steps]
-        self.deterministic = all(claim(step, "deterministic") for step in steps)
-        # Only a step that takes the scene gets the sample's own generators. Any other has to make no draws.
+        self._steps = [(step, isinstance(step, DetectionStep) and bool(trait(step, "process_batch"))) for step in steps]
+        self.deterministic = all(trait(step, "deterministic") for step in steps)
+        # Only a step that takes the DetectionSample gets the sample's own generators. Any other has to make no draws.
         self.thread_safe = all(
-            claim(step, "thread_safe") and (takes_scene or claim(step, "deterministic"))
-            for step, takes_scene in self._steps
+            trait(step, "thread_safe") and (takes_sample or trait(step, "deterministic"))
+            for step, takes_sample in self._steps
         )
 
-    def apply(self, scene: "Scene") -> None:
-        for step, takes_scene in self._steps:
-            if takes_scene:
-                step.apply(scene)
+    def apply(self, sample: "DetectionSample") -> None:
+        for step, takes_sample in self._steps:
+            if takes_sample:
+                step.apply(sample)
                 continue
             # Copies, since a user's step may work in place.
-            result = step(*deepcopy((scene.image(), scene.target)))
+            result = step(*deepcopy((sample.image(), sample.target)))
             if not (isinstance(result, tuple | list) and len(result) == 2):
                 raise ProcessorError(f"{step!r} must return (image, target), not {type(result).__name__}")
-            scene.replace(*result)
+            sample.replace(*result)
 
 
 @registry.register_processor("detection_compose")
@@ -80,8 +82,8 @@ class DetectionCompose(DetectionStep):
     def thread_safe(self) -> bool:  # type: ignore[override]
         return self._steps.thread_safe
 
-    def apply(self, scene: "Scene") -> None:
-        self._steps.apply(scene)
+    def apply(self, sample: "DetectionSample") -> None:
+        self._steps.apply(sample)
 
 
 @registry.register_processor("detection_random_select")
@@ -103,8 +105,8 @@ class DetectionRandomSelect(DetectionStep):
     def thread_safe(self) -> bool:  # type: ignore[override]
         return self._first.thread_safe and self._second.thread_safe
 
-    def apply(self, scene: "Scene") -> None:
-        (self._first if scene.dice.python.random() < self.params.p else self._second).apply(scene)
+    def apply(self, sample: "DetectionSample") -> None:
+        (self._first if sample.rng.python.random() < self.params.p else self._second).apply(sample)
 
 
 @registry.register_processor("detr_image_and_target")
@@ -148,17 +150,17 @@ class DETRImageAndTargetProcessor(DetectionStep):
         self._steps = {"train": augmenting + ending, "val": resizing + ending, "test": resizing + ending}
         self.branches = list(self._steps.values())
 
-    def apply(self, scene: "Scene", dataset_type: Any = None) -> None:
+    def apply(self, sample: "DetectionSample", dataset_type: Any = None) -> None:
         if dataset_type is None:
             dataset_type = "train" if self.training else "val"
         if not isinstance(dataset_type, str) or dataset_type not in self._steps:
             raise DataError(f"`dataset_type` must be train, val or test, not {dataset_type!r}")
-        scene.to_grey_or_rgb()
+        sample.to_grey_or_rgb()
         for step in self._steps[dataset_type]:
-            step.apply(scene)
+            step.apply(sample)
 
     def _image_key(self, columns: Columns) -> str:
         return keys_read([("img", "image")], columns)[0]
 
-    def _apply_to_sample(self, scene: "Scene", columns: Columns, position: int) -> None:
-        self.apply(scene, columns["dataset_type"][position] if "dataset_type" in columns else None)
+    def _apply_to_sample(self, sample: "DetectionSample", columns: Columns, position: int) -> None:
+        self.apply(sample, columns["dataset_type"][position] if "dataset_type" in columns else None)

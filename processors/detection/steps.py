@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ...core.errors import ConfigError
-from ...core.params import param
-from ...core.registry import registry
-from ..arrays import MeanStd
+from mmproc.core.config.params import param
+from mmproc.core.errors import ConfigError
+from mmproc.core.registry import registry
+from mmproc.processors.arrays import MeanStd
+
 from .base import DetectionStep
 
 if TYPE_CHECKING:
-    from .scene import Scene
+    from .sample import DetectionSample
 
 Sizes = list[int | tuple[int, int]]
 
@@ -27,8 +28,8 @@ class DetectionToTensor(DetectionStep):
     deterministic = True
     moves_pixels = False
 
-    def apply(self, scene: "Scene") -> None:
-        scene.to_tensor()
+    def apply(self, sample: "DetectionSample") -> None:
+        sample.to_tensor()
 
 
 @registry.register_processor("detection_normalize")
@@ -42,8 +43,8 @@ class DetectionNormalize(DetectionStep):
     deterministic = True
     moves_pixels = False
 
-    def apply(self, scene: "Scene") -> None:
-        scene.normalize(self.params.mean, self.params.std)
+    def apply(self, sample: "DetectionSample") -> None:
+        sample.normalize(self.params.mean, self.params.std)
 
 
 @registry.register_processor("detection_random_horizontal_flip")
@@ -54,9 +55,9 @@ class DetectionRandomHorizontalFlip(DetectionStep):
     class Params:
         p: float = param("The chance of mirroring.", 0.5, minimum=0, maximum=1)
 
-    def apply(self, scene: "Scene") -> None:
-        if scene.dice.python.random() < self.params.p:
-            scene.mirror()
+    def apply(self, sample: "DetectionSample") -> None:
+        if sample.rng.python.random() < self.params.p:
+            sample.mirror()
 
 
 @registry.register_processor("detection_random_resize")
@@ -75,13 +76,13 @@ class DetectionRandomResize(DetectionStep):
     def deterministic(self) -> bool:  # type: ignore[override]
         return len(self.params.sizes) == 1
 
-    def apply(self, scene: "Scene") -> None:
+    def apply(self, sample: "DetectionSample") -> None:
         sizes = self.params.sizes
-        size = sizes[0] if self.deterministic else scene.dice.python.choice(sizes)
+        size = sizes[0] if self.deterministic else sample.rng.python.choice(sizes)
         if isinstance(size, int):
-            scene.resize_short_side(size, self.params.max_size)
+            sample.resize_short_side(size, self.params.max_size)
         else:
-            scene.resize(size[1], size[0])
+            sample.resize(size[1], size[0])
 
 
 @registry.register_processor("detection_random_size_crop")
@@ -97,12 +98,12 @@ class DetectionRandomSizeCrop(DetectionStep):
             if self.max_size < self.min_size:
                 raise ConfigError(f"must be at least `min_size`, {self.min_size}, got {self.max_size}", "max_size")
 
-    def apply(self, scene: "Scene") -> None:
-        dice, (rows, columns) = scene.dice, scene.size
+    def apply(self, sample: "DetectionSample") -> None:
+        rng, (rows, columns) = sample.rng, sample.size
         width, height = (
-            dice.python.randint(min(side, self.params.min_size), min(side, self.params.max_size))
+            rng.python.randint(min(side, self.params.min_size), min(side, self.params.max_size))
             for side in (columns, rows)
         )
         is_whole = (height, width) == (rows, columns)
-        top, left = (0, 0) if is_whole else (dice.up_to(rows - height), dice.up_to(columns - width))
-        scene.crop(top, left, height, width)
+        top, left = (0, 0) if is_whole else (rng.torch_randint(rows - height), rng.torch_randint(columns - width))
+        sample.crop(top, left, height, width)

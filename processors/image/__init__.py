@@ -1,3 +1,1 @@
 """Images: decoding, the torchvision bridge and its fused pass. torchvision and Numba load when a chain is built."""
-
-from . import frcnn, presets  # noqa: F401 (registers them)

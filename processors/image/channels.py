@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from PIL import Image
 
-from ...core.errors import DataError
-from ...core.registry import registry
-from ..arrays import ValueProcessor
-from .decoding import DecodeParams, upright_rgb
+from mmproc.core.errors import DataError
+from mmproc.core.images.decoding import DecodeParams, upright_rgb
+from mmproc.core.registry import registry
+from mmproc.processors.arrays import ValueProcessor
+
 from .values import array_to_image
 
 

@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ...core.errors import ConfigError, DataError
-from ...core.params import param
-from ...core.processor import BaseProcessor
-from ...core.registry import registry
-from ..arrays import as_tensor, check_mean_std, normalized, value_of
+from mmproc.core.config.params import param
+from mmproc.core.errors import ConfigError, DataError
+from mmproc.core.images.decoding import ImageFile
+from mmproc.core.processor.base import BaseProcessor
+from mmproc.core.registry import registry
+from mmproc.processors.arrays import as_tensor, check_mean_std, normalized, value_of
+
 from .channels import grey_or_rgb
-from .decoding import ImageFile
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,6 @@ class FRCNNPreprocess(BaseProcessor):
         size_divisibility: int = param("Only 0, no rounding of the padded size, is supported.", 0, maximum=0)
 
     deterministic = thread_safe = True
-    worth_caching = False
     reads = ("image",)
     writes = ("image", "image_size", "image_scale")
 

@@ -3,23 +3,26 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ...core.errors import ConfigError
-from ...core.params import param
-from ...core.registry import registry
-from ..arrays import MeanStd
-from .adapters import as_transform
-from .bridge import Chain
+from mmproc.core.config.params import param
+from mmproc.core.errors import ConfigError
+from mmproc.core.registry import registry
+from mmproc.processors.arrays import MeanStd
+from mmproc.processors.image.chain.adapters import as_transform
+from mmproc.processors.image.chain.base import Chain
+
 from .channels import GrayScaleTo3Channels
 
 
 class Preset(Chain):
     """A chain whose steps follow from its params. In a transform list, they fuse with their neighbours."""
 
+    is_preset = True
+
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
         # Imported late, here and below, because torchvision and the kernels take a second or two to load.
-        from .plan import Plan
-        from .steps import StepBuilder
+        from mmproc.processors.image.chain.builder import StepBuilder
+        from mmproc.processors.image.chain.plan import Plan
 
         self.transforms = StepBuilder(self.data_dir, self.training).build_all(self._steps())
         self.plan = Plan(self.transforms, fuse=True)
@@ -38,7 +41,7 @@ class VILTImageProcessor(Preset):
         size: tuple[int, int] | int = param("Height and width, or the short side alone.", (224, 224), minimum=1)
 
     def _steps(self) -> list[Any]:
-        from . import own_steps
+        from .chain import own_steps
 
         size = self.params.size
         return [
@@ -64,7 +67,7 @@ class ResizeShortest(Preset):
                 raise ConfigError("needs at least one size", "min_size")
 
     def _steps(self) -> list[Any]:
-        from . import own_steps
+        from .chain import own_steps
 
         sizes = self.params.min_size
         return [own_steps.ResizeShortest((sizes,) if isinstance(sizes, int) else tuple(sizes), self.params.max_size)]
@@ -80,7 +83,7 @@ class NormalizeBGR255(Preset):
         pad_size: int = param("If above 0, pad the result on the right and bottom with 0, to this square.", 0)
 
     def _steps(self) -> list[Any]:
-        from . import own_steps
+        from .chain import own_steps
 
         params = self.params
         padding = [own_steps.PadToSquare(params.pad_size)] if params.pad_size > 0 else []

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ...core.errors import DataError
-from .decoding import ImageFile
+from mmproc.core.errors import DataError
+from mmproc.core.images.decoding import ImageFile
 
 
 def accepted(value: Any, protect: bool) -> Any:

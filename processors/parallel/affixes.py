@@ -4,9 +4,10 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ...core.params import param
-from ...core.processor import Columns
-from ...core.registry import registry
+from mmproc.core.config.params import param
+from mmproc.core.processor.columns import Columns
+from mmproc.core.registry import registry
+
 from .sides import SIDES, Edit, Edits, Side, SideProcessor, in_form_of, tokens_of
 
 

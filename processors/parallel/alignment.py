@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ...core.errors import BadSample
+from mmproc.core.errors import BadSample
 
 Link = tuple[int, int]
 Places = Sequence[Sequence[int]]

@@ -4,14 +4,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from ...core.errors import ConfigError, config_path
-from ...core.files import PathLike, find_asset
-from ..text.vocabulary import SPECIALS, read_lines
+from mmproc.core.errors import ConfigError, config_path
+from mmproc.core.files import find_asset
+from mmproc.core.storage import PathLike
+from mmproc.processors.text.vocabulary import SPECIALS, read_lines
 
 Value = TypeVar("Value")
 
 
-class Loaded(Generic[Value]):
+class Reloadable(Generic[Value]):
     """The result of `load(*arguments)`. A pickle holds only the arguments, and loads it again."""
 
     def __init__(self, load: Callable[..., Value], *arguments: Any) -> None:
@@ -19,7 +20,7 @@ class Loaded(Generic[Value]):
         self.value = load(*arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Loaded, self._recipe
+        return Reloadable, self._recipe
 
 
 def listed_tokens(path: Path, least_count: int = 0) -> list[str]:
@@ -34,10 +35,10 @@ def listed_tokens(path: Path, least_count: int = 0) -> list[str]:
     return list(dict.fromkeys(tokens))
 
 
-def substitutes(name: str, data_dir: PathLike | None, key: str) -> Loaded[list[str]]:
+def substitutes(name: str, data_dir: PathLike | None, key: str) -> Reloadable[list[str]]:
     """The tokens that noise may draw, from the file that the param `key` names."""
     with config_path(key):
-        return Loaded(_ordinary_tokens, find_asset(name, data_dir))
+        return Reloadable(_ordinary_tokens, find_asset(name, data_dir))
 
 
 def _ordinary_tokens(path: Path) -> list[str]:

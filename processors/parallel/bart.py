@@ -8,13 +8,14 @@ from functools import partial
 from itertools import accumulate, chain, pairwise
 from typing import Any, Literal
 
-from ...core.errors import ConfigError
-from ...core.params import param
-from ...core.registry import registry
-from ...core.stage import Stage
+from mmproc.core.config.params import param
+from mmproc.core.errors import ConfigError
+from mmproc.core.pipeline.stage import Stage
+from mmproc.core.registry import registry
+from mmproc.core.rng import SampleRng
+
 from .alignment import places_from
 from .assets import substitutes
-from .draws import HashDice
 from .noise import Noise, check_mask_token, mask_token_param
 from .sides import Edit, Side, in_form_of, tokens_of
 
@@ -56,103 +57,103 @@ class BartNoiseProcessor(Noise):
         self._span_odds = list(accumulate(math.exp(k * math.log(mean) - mean - math.lgamma(k + 1)) for k in range(256)))
 
     def _edit(self, value: Side, side: str, seed: int, counts: Counter[str]) -> Edit | None:
-        params, tokens, dice = self.params, tokens_of(value), HashDice(seed)
+        params, tokens, rng = self.params, tokens_of(value), SampleRng(seed)
         counts["tokens"] += (length := len(tokens))
         if not tokens:
             return None
         origins: Origins = list(zip(range(len(tokens))))
-        if params.permute_sent_ratio and (order := self._sentence_order(tokens, dice)):
+        if params.permute_sent_ratio and (order := self._sentence_order(tokens, rng)):
             tokens, origins = [tokens[i] for i in order], [origins[i] for i in order]
             counts["permuted"] += 1
         if params.mask_ratio:
-            tokens, origins = self._masked(tokens, origins, dice, counts)
+            tokens, origins = self._masked(tokens, origins, rng, counts)
         if inserted := _share(len(tokens), params.insert_ratio):
             tokens = tokens.copy()
             for _ in range(inserted):
-                position = int(dice.random() * (len(tokens) + 1))
-                tokens.insert(position, self._mask(dice))
+                position = int(rng.random() * (len(tokens) + 1))
+                tokens.insert(position, self._mask(rng))
                 origins.insert(position, ())
             counts["inserted"] += inserted
-        if params.rotate_ratio and dice.random() < params.rotate_ratio:
-            start = int(dice.random() * len(tokens))
+        if params.rotate_ratio and rng.random() < params.rotate_ratio:
+            start = int(rng.random() * len(tokens))
             tokens, origins = tokens[start:] + tokens[:start], origins[start:] + origins[:start]
             counts["rotated"] += 1
         return Edit(in_form_of(value, tokens), partial(places_from, origins, length))
 
-    def _sentence_order(self, tokens: list[str], dice: HashDice) -> list[int] | None:
+    def _sentence_order(self, tokens: list[str], rng: SampleRng) -> list[int] | None:
         """The tokens' positions in their new order, or None for a single sentence."""
         if _STOPS.isdisjoint(tokens[:-1]):
             return None
         starts = [i for i in range(1, len(tokens)) if tokens[i - 1] in _STOPS and tokens[i] not in _STOPS]
         sentences = [range(*bounds) for bounds in pairwise([0, *starts, len(tokens)])]
-        chosen = dice.sample(range(len(sentences)), _share(len(sentences), self.params.permute_sent_ratio))
+        chosen = rng.sample(range(len(sentences)), _share(len(sentences), self.params.permute_sent_ratio))
         moved = dict(zip(sorted(chosen), chosen, strict=True))
         order = list(chain.from_iterable(sentences[moved.get(place, place)] for place in range(len(sentences))))
         return order if starts else None
 
     def _masked(
-        self, tokens: list[str], origins: Origins, dice: HashDice, counts: Counter[str]
+        self, tokens: list[str], origins: Origins, rng: SampleRng, counts: Counter[str]
     ) -> tuple[list[str], Origins]:
         bounds = range(len(tokens) + 1) if self.params.mask_length == "subword" else _word_bounds(tokens)
         new_tokens: list[str] = []
         new_origins: Origins = []
         done = masked = 0
-        for first, last in self._spans(len(bounds) - 1, dice):
+        for first, last in self._spans(len(bounds) - 1, rng):
             start, end = bounds[first], bounds[last]
             new_tokens += tokens[done:start]
             new_origins += origins[done:start]
             if self.params.replace_length == -1 and end > start:
-                new_tokens += [self._mask(dice) for _ in range(start, end)]
+                new_tokens += [self._mask(rng) for _ in range(start, end)]
                 new_origins += origins[start:end]
             elif self.params.replace_length:
-                new_tokens.append(self._mask(dice))
+                new_tokens.append(self._mask(rng))
                 new_origins.append(sum(origins[start:end], ()))
             done, masked = end, masked + end - start
         counts["masked"] += masked
         return new_tokens + tokens[done:], new_origins + origins[done:]
 
-    def _spans(self, words: int, dice: HashDice) -> list[tuple[int, int]]:
+    def _spans(self, words: int, rng: SampleRng) -> list[tuple[int, int]]:
         """In order. They never overlap, so exactly the share is masked. An empty one inserts a mask."""
         budget = _share(words, self.params.mask_ratio)
         lengths = [1] * budget
         if self.params.mask_length == "span-poisson":
-            lengths = self._span_lengths(budget, dice)
+            lengths = self._span_lengths(budget, rng)
         # In a row of the spans and the words that stay, the spans take places at random.
-        places = sorted(dice.positions(words - budget + len(lengths), len(lengths)))
+        places = sorted(rng.positions(words - budget + len(lengths), len(lengths)))
         spans, shift = [], 0
         for place, length in zip(places, lengths, strict=True):
             spans.append((place + shift, place + shift + length))
             shift += length - 1
         return spans
 
-    def _span_lengths(self, budget: int, dice: HashDice) -> list[int]:
-        lengths, left, empty = [], budget, self._most_empty_spans(budget)
+    def _span_lengths(self, budget: int, rng: SampleRng) -> list[int]:
+        lengths, left, empty = [], budget, self._max_empty_spans(budget)
         while left:
-            length = min(bisect(self._span_odds, dice.random()), left)
+            length = min(bisect(self._span_odds, rng.random()), left)
             empty -= not length
             if length or empty >= 0:
                 lengths.append(length)
                 left -= length
         if lengths:  # The last was cut to fit.
-            lengths.insert(int(dice.random() * len(lengths)), lengths.pop())
+            lengths.insert(int(rng.random() * len(lengths)), lengths.pop())
         return lengths
 
-    def _most_empty_spans(self, budget: int) -> int:
+    def _max_empty_spans(self, budget: int) -> int:
         """Well above the expected number. Without a limit, no token budget could be kept."""
         return math.ceil(2 * budget * self._span_odds[0] / self.params.poisson_lambda) + (budget > 0)
 
     def longest_result(self, length: int) -> int:
         """The most tokens that it can make of this many."""
         if self.params.mask_length == "span-poisson" and self.params.replace_length:
-            length += self._most_empty_spans(_share(length, self.params.mask_ratio))
+            length += self._max_empty_spans(_share(length, self.params.mask_ratio))
         return length + _share(length, self.params.insert_ratio)
 
-    def while_measuring(self, stage: Stage, after_noise: bool) -> Stage:
+    def stage_for_lengths(self, stage: Stage, after_noise: bool) -> Stage:
         return Stage(stage.name, _LongestNoise(self), stage.inputs, stage.outputs) if self.training else stage
 
-    def _mask(self, dice: HashDice) -> str:
-        is_random = self.params.random_ratio and dice.random() < self.params.random_ratio
-        return dice.choice(self._vocab.value) if is_random else self.params.mask_token
+    def _mask(self, rng: SampleRng) -> str:
+        is_random = self.params.random_ratio and rng.random() < self.params.random_ratio
+        return rng.choice(self._vocab.value) if is_random else self.params.mask_token
 
 
 class _LongestNoise(Noise):

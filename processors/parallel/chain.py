@@ -4,11 +4,13 @@ from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from typing import Any
 
-from ...core.errors import ConfigError, DataError
-from ...core.registry import is_built_in
-from ...core.stage import Stage
-from ..text.vocab import VocabProcessor
-from ..text.vocabulary import Vocab
+from mmproc.core.errors import ConfigError, DataError
+from mmproc.core.pipeline.checks import family_checks
+from mmproc.core.pipeline.stage import Stage
+from mmproc.core.processor.traits import trait
+from mmproc.processors.text.vocab import VocabProcessor
+from mmproc.processors.text.vocabulary import Vocab
+
 from .affixes import Affix
 from .clean import CleanProcessor
 from .noise import UpperCaseProcessor
@@ -31,21 +33,21 @@ def check_chain(stages: Sequence[Stage], fields: Iterable[str]) -> None:
                 )
         if isinstance(stage.processor, SubwordTokenizer):
             tokenizers |= {target: stage.name for target in keys.values() if target}
-        elif stage.writes is None and not is_built_in(type(stage.processor)):
+        elif stage.writes is None and not stage.is_built_in:
             tokenizers.clear()  # It may have joined them again.
 
 
 def _keys_seen(stage: Stage, keys: Iterable[str]) -> dict[str, str | None]:
     """Of the processor's `keys` that it can see: the sample's key that it reads, and the one that it writes."""
     inputs = stage.inputs or {key: key for key in keys}
-    return {inputs[key]: stage.outputs.get(key, key) for key in keys if key in inputs}
+    return {inputs[key]: stage.target(key) for key in keys if key in inputs}
 
 
 def _alignment_problem(stage: Stage, present: set[str]) -> str | None:
     if not isinstance(stage.processor, SideProcessor):
-        written = {stage.outputs.get(key, key): key for key in stage.writes or ()}
+        written = {stage.target(key): key for key in stage.writes or ()}
         side = next((side for side in SIDES if side in written), None)
-        if side and "align" not in written and is_built_in(type(stage.processor)):
+        if side and "align" not in written and stage.is_built_in:
             advice = f"Send its result elsewhere with `outputs: {{{written[side]}: other_key}}`"
             return f"rewrites {side!r} without moving the links in 'align'. {advice}"
         return None
@@ -60,16 +62,19 @@ def _alignment_problem(stage: Stage, present: set[str]) -> str | None:
 
 
 def reverse_chain(dataset: Any, prediction: Any, field: str = "tgt") -> str:
-    """The plain text of one prediction for `field`: tokens, ids or text, with the dataset's stages undone, last first.
+    """The plain text of one prediction, with the dataset's stages undone, last first.
 
-    Ids are those of a tokenizer, or of a `vocab` stage that read the field.
+    Args:
+        dataset: The dataset whose stages made the model's inputs.
+        prediction: Text, tokens, or the ids of a tokenizer or of a `vocab` stage that read the field.
+        field: The field that the model predicts.
     """
     for stage in reversed(dataset.pipeline.stages):
         processor = stage.processor
         if isinstance(processor, VocabProcessor):
             if field in stage.sources([field]) and (ids := ids_of(prediction)) is not None:
                 prediction = _words(ids, processor.vocab)
-        elif hasattr(processor, "reverse"):
+        elif trait(processor, "reverse"):
             if isinstance(processor, Affix) and ids_of(prediction) is not None:
                 continue  # An earlier stage made these ids, without the affix.
             for side in SIDES:
@@ -86,3 +91,6 @@ def _words(ids: list[int], vocab: Vocab) -> list[str]:
     before_end = list(takewhile(lambda index: index != Vocab.EOS_INDEX, ids))
     check_ids(before_end, len(vocab))
     return [vocab.itos[index] for index in before_end if index not in (Vocab.PAD_INDEX, Vocab.SOS_INDEX)]
+
+
+family_checks.append(check_chain)

@@ -11,12 +11,15 @@ from typing import Any
 import numpy as np
 import regex
 
-from ...core.errors import ConfigError, config_path, suggest
-from ...core.files import find_asset
-from ...core.params import param
-from ...core.processor import KEEP, BaseProcessor, Columns, Reads
-from ...core.registry import registry
-from ..text.fasttext_model import open_model
+from mmproc.core.config.params import param
+from mmproc.core.errors import ConfigError, config_path, suggest
+from mmproc.core.files import find_asset
+from mmproc.core.processor.base import BaseProcessor
+from mmproc.core.processor.columns import KEEP, Columns
+from mmproc.core.processor.traits import Reads
+from mmproc.core.registry import registry
+from mmproc.processors.text.fasttext_model import open_model
+
 from .sides import sides_in, text_of, tokens_of
 
 _LABEL = "__label__"
@@ -44,7 +47,6 @@ class CleanProcessor(BaseProcessor):
         langid_model: str | None = param("For `langid`: a fastText classifier, such as lid.176.ftz.", None)
 
     deterministic = thread_safe = True
-    worth_caching = False
     reads: Reads = ("src", ("tgt", "src"))
     writes = ()
 

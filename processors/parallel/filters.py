@@ -6,28 +6,19 @@ from typing import Any
 
 import torch
 
-from ...core.errors import BadSample, ConfigError, DataError
-from ...core.params import param
-from ...core.processor import KEEP, BaseProcessor, Columns, Reads
-from ...core.registry import registry
-from ...core.stage import Stage
+from mmproc.core.config.params import param
+from mmproc.core.errors import BadSample, ConfigError
+from mmproc.core.pipeline.stage import Stage
+from mmproc.core.processor.base import BaseProcessor
+from mmproc.core.processor.columns import KEEP, Columns
+from mmproc.core.processor.traits import Reads
+from mmproc.core.registry import registry
+from mmproc.core.text import length_of
+
 from .sides import in_form_of, tokens_of
 
 _TARGET_MARKS = 2
 """A target's limit includes the start and end tokens that a model adds."""
-
-
-def length_of(value: Any) -> int:
-    """A string's words, the entries of a list or tensor, or a whole number itself. Else a TypeError."""
-    if isinstance(value, str):
-        return len(tokens_of(value))
-    try:
-        length = len(value) if getattr(value, "ndim", not isinstance(value, int)) else value.__index__()
-    except AttributeError:  # NumPy's floats
-        raise TypeError(f"{value!r} is no whole number") from None
-    if length < 0:
-        raise DataError(f"a length cannot be {length}")
-    return int(length)
 
 
 def _fields_param(word: str) -> Any:
@@ -36,7 +27,6 @@ def _fields_param(word: str) -> Any:
 
 class LengthFilter(BaseProcessor):
     deterministic = thread_safe = True
-    worth_caching = False
     writes = ()
 
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
@@ -86,7 +76,7 @@ class LengthFilter(BaseProcessor):
     def _greatest_lengths(self) -> dict[str, int]:
         return {}
 
-    def while_measuring(self, stage: Stage, after_noise: bool) -> Stage:
+    def stage_for_lengths(self, stage: Stage, after_noise: bool) -> Stage:
         """What runs in place of its `stage` while a loader measures lengths."""
         keys = stage.inputs or {field: field for field in self.limits}
         limits = {keys[field]: limit for field, limit in self._greatest_lengths().items() if field in keys}

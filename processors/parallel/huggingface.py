@@ -7,14 +7,15 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from ...core.errors import ConfigError, DataError, config_path
-from ...core.files import asset_places, first_existing
-from ...core.params import param
-from ...core.registry import registry
-from ...core.stats import MarkedTokens
-from ..transformer.loading import find_tokenizer, read_tokenizer
+from mmproc.core.config.params import param
+from mmproc.core.errors import ConfigError, DataError, config_path
+from mmproc.core.files import asset_places, first_existing
+from mmproc.core.registry import registry
+from mmproc.core.stats import MarkedTokens
+from mmproc.processors.transformer.loading import find_tokenizer, read_tokenizer
+
 from .alignment import Places
-from .assets import Loaded
+from .assets import Reloadable
 from .sides import SIDES, Edit, Side, text_of
 from .subwords import SubwordTokenizer, check_ids, count_split, piece_places
 
@@ -43,14 +44,14 @@ class HuggingFaceTokenizeProcessor(SubwordTokenizer):
             if params.path:  # A misspelt path must not be taken for a name on the Hub.
                 first_existing(asset_places(params.path, self.data_dir), folders_too=True)
             self._file = find_tokenizer(params.path or params.huggingface_model, self.data_dir)
-            self._tokenizer = Loaded(_read, self._file, params.max_length)
+            self._tokenizer = Reloadable(_read, self._file, params.max_length)
         added = self._tokenizer.value.num_special_tokens_to_add(False)
         if params.max_length is not None and params.max_length <= added:
             raise ConfigError(f"leaves no room beside the {added} special tokens", "max_length")
 
     @cached_property
-    def _uncut(self) -> Loaded[Any]:
-        return Loaded(_read, self._file, None)
+    def _uncut(self) -> Reloadable[Any]:
+        return Reloadable(_read, self._file, None)
 
     def mark_tokens(self, item: Mapping[str, Any]) -> list[MarkedTokens]:
         tokenizer, limit = self._uncut.value, self.params.max_length

@@ -8,12 +8,13 @@ from typing import Any, ClassVar
 
 import regex
 
-from ...core.errors import ConfigError
-from ...core.params import param
-from ...core.registry import registry
+from mmproc.core.config.params import param
+from mmproc.core.errors import ConfigError
+from mmproc.core.registry import registry
+from mmproc.core.rng import SampleRng
+
 from .alignment import Moves, Places
 from .assets import substitutes
-from .draws import HashDice
 from .sides import SIDES, Edit, Side, SideProcessor, in_form_of, tokens_of
 
 # Only on capitals: in scripts without case, such marks are vowels and the like.
@@ -46,7 +47,7 @@ class UpperCaseProcessor(Noise):
     moves_tokens = False
 
     def _edit(self, value: Side, side: str, seed: int, counts: Counter[str]) -> Edit | None:
-        if HashDice(seed).random() >= self.params.upper_corpus_ratio:  # The same draw on both sides.
+        if SampleRng(seed).random() >= self.params.upper_corpus_ratio:  # The same draw on both sides.
             return None
         counts["samples"] += side == "src"
         return Edit(_capitals(value) if isinstance(value, str) else list(map(_capitals, tokens_of(value))))
@@ -62,19 +63,19 @@ class TokenNoise(Noise):
     counter: ClassVar[str]
 
     def _edit(self, value: Side, side: str, seed: int, counts: Counter[str]) -> Edit | None:
-        tokens, dice = tokens_of(value), HashDice(seed, side)
-        amount = _how_many(len(tokens), self._temperature(), dice.random())
+        tokens, rng = tokens_of(value), SampleRng(seed, side)
+        amount = _how_many(len(tokens), self._temperature(), rng.random())
         counts["tokens"] += len(tokens)
         if not amount:
             return None
         counts[self.counter] += amount
-        changed, moves = self._change(tokens, dice.positions(len(tokens), amount), side, dice)
+        changed, moves = self._change(tokens, rng.positions(len(tokens), amount), side, rng)
         return Edit(in_form_of(value, changed), moves)
 
     def _temperature(self) -> float:
         raise NotImplementedError
 
-    def _change(self, tokens: list[str], chosen: set[int], side: str, dice: HashDice) -> Change:
+    def _change(self, tokens: list[str], chosen: set[int], side: str, rng: SampleRng) -> Change:
         raise NotImplementedError
 
 
@@ -111,7 +112,7 @@ class TokenDropProcessor(TokenNoise):
     def _temperature(self) -> float:
         return self.params.tokendrop_temperature
 
-    def _change(self, tokens: list[str], chosen: set[int], side: str, dice: HashDice) -> Change:
+    def _change(self, tokens: list[str], chosen: set[int], side: str, rng: SampleRng) -> Change:
         kept, gone = tokens.copy(), sorted(chosen)
         for position in reversed(gone):
             del kept[position]
@@ -145,7 +146,7 @@ class TokenMaskProcessor(TokenNoise):
     def _temperature(self) -> float:
         return self.params.tokenmask_temperature
 
-    def _change(self, tokens: list[str], chosen: set[int], side: str, dice: HashDice) -> Change:
+    def _change(self, tokens: list[str], chosen: set[int], side: str, rng: SampleRng) -> Change:
         changed = tokens.copy()
         for position in chosen:
             changed[position] = self.params.mask_token
@@ -174,9 +175,9 @@ class SwitchOutProcessor(TokenNoise):
     def _temperature(self) -> float:
         return self.params.switchout_temperature
 
-    def _change(self, tokens: list[str], chosen: set[int], side: str, dice: HashDice) -> Change:
+    def _change(self, tokens: list[str], chosen: set[int], side: str, rng: SampleRng) -> Change:
         changed = tokens.copy()
         for position in sorted(chosen):
             while changed[position] == tokens[position]:
-                changed[position] = dice.choice(self._vocabs[side].value)
+                changed[position] = rng.choice(self._vocabs[side].value)
         return changed, None

@@ -10,7 +10,8 @@ from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
 
-from .draws import HashDice
+from mmproc.core.rng import SampleRng
+
 from .subwords import Span
 
 _SPACE = "▁"
@@ -33,14 +34,14 @@ class PieceSampler:
         self._lattice = lru_cache(_REMEMBERED)(self._find_lattice)
         self._next_merge = lru_cache(_REMEMBERED)(self._find_next_merge)
 
-    def sample(self, text: str, best: list[str], dice: HashDice) -> list[str]:
+    def sample(self, text: str, best: list[str], rng: SampleRng) -> list[str]:
         """Another split of the same characters as `best`, which is the model's split of `text`."""
         if self._nbest > 1 and not self._is_bpe:
-            return self._one_of_the_best(text, dice) if best else best
+            return self._one_of_the_best(text, rng) if best else best
         split = self._merge_with_dropout if self._is_bpe else self._walk_lattice
         pieces: list[str] = []
         for word, is_ordinary in self._words(best):
-            pieces += split(word, dice.random) if is_ordinary else [word]
+            pieces += split(word, rng.random) if is_ordinary else [word]
         return pieces
 
     def _words(self, pieces: list[str]) -> Iterator[tuple[str, bool]]:
@@ -58,10 +59,10 @@ class PieceSampler:
         if word:
             yield word, True
 
-    def _one_of_the_best(self, text: str, dice: HashDice) -> list[str]:
+    def _one_of_the_best(self, text: str, rng: SampleRng) -> list[str]:
         splits = self._model.nbest_encode(text, nbest_size=self._nbest, out_type=str)
         scores = [self._alpha * sum(self._scores.get(piece, 0) for piece in split) for split in splits]
-        return splits[bisect(_odds(scores)[0], dice.random())]
+        return splits[bisect(_odds(scores)[0], rng.random())]
 
     def _walk_lattice(self, word: str, uniform: Callable[[], float]) -> list[str]:
         lattice, pieces, start = self._lattice(word), [], 0

@@ -9,15 +9,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from ...core.errors import ConfigError, config_path
-from ...core.extras import import_extra
-from ...core.files import find_asset
-from ...core.params import param
-from ...core.processor import Columns
-from ...core.registry import registry
-from ...core.stats import MarkedTokens
-from .assets import Loaded, listed_tokens
-from .draws import HashDice
+from mmproc.core.config.params import param
+from mmproc.core.errors import ConfigError, config_path
+from mmproc.core.extras import import_extra
+from mmproc.core.files import find_asset
+from mmproc.core.processor.columns import Columns
+from mmproc.core.registry import registry
+from mmproc.core.rng import SampleRng
+from mmproc.core.stats import MarkedTokens
+
+from .assets import Reloadable, listed_tokens
 from .piece_sampling import PieceSampler, resplit_spans
 from .sides import SIDES, Edit, Edits, sides_in, text_of
 from .subwords import Span, SubwordTokenizer, check_ids, count_split, piece_places
@@ -64,7 +65,7 @@ class SentencePieceProcessor(SubwordTokenizer):
     def _setting(self, side: str, name: str) -> Any:
         return getattr(self.params, f"{side}_{name}")
 
-    def _load(self, side: str) -> Loaded[Model]:
+    def _load(self, side: str) -> Reloadable[Model]:
         vocab, threshold = self._setting(side, "subword_vocab"), self._setting(side, "vocab_threshold")
         if threshold and not vocab:
             raise ConfigError(f"is required with `{side}_vocab_threshold`", f"{side}_subword_vocab")
@@ -73,7 +74,7 @@ class SentencePieceProcessor(SubwordTokenizer):
         model_file = find_asset(name, self.data_dir, f"{side}_subword_model")
         with config_path(f"{side}_subword_vocab" if vocab else f"{side}_subword_model"):
             nbest, alpha = self._setting(side, "subword_nbest"), self._setting(side, "subword_alpha")
-            return Loaded(_read_model, model_file, vocab_file, threshold, nbest, alpha)
+            return Reloadable(_read_model, model_file, vocab_file, threshold, nbest, alpha)
 
     @property
     def deterministic(self) -> bool:  # type: ignore[override]
@@ -109,7 +110,7 @@ class SentencePieceProcessor(SubwordTokenizer):
         splits: list[Split] = [(each["pieces"], each["offsets"]) if with_spans else (each, []) for each in results]
         if sampler and self.training and seeds:
             for row, (best, spans) in enumerate(splits):
-                pieces = sampler.sample(texts[row], best, HashDice(seeds[row], side))
+                pieces = sampler.sample(texts[row], best, SampleRng(seeds[row], side))
                 splits[row] = pieces, resplit_spans(best, spans, pieces) if with_spans else []
         for row in [row for row, text in enumerate(texts) if _END in text]:
             splits[row] = self._split_at_ends(texts[row], seeds[row] if seeds else None, side, with_spans)
@@ -117,8 +118,8 @@ class SentencePieceProcessor(SubwordTokenizer):
 
     def _split_at_ends(self, text: str, seed: int | None, side: str, with_spans: bool) -> Split:
         """The library would cut an end token into pieces."""
-        parts, dice = text.split(_END), HashDice(seed or 0)
-        seeds = None if seed is None else [dice.getrandbits(64) for _ in parts]
+        parts, rng = text.split(_END), SampleRng(seed or 0)
+        seeds = None if seed is None else [rng.getrandbits(64) for _ in parts]
         all_pieces: list[str] = []
         all_spans: list[Span] = []
         offset = 0

@@ -1,29 +1,29 @@
 """The sides of a sample, `src` and `tgt`, and the base of the processors that rewrite them."""
 
 import copy
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from ...core.errors import BadSample, DataError
-from ...core.processor import BaseProcessor, Columns, Reads
-from ...core.stage import Stage
+import torch
+
+from mmproc.core.errors import BadSample, DataError
+from mmproc.core.pipeline.stage import Stage
+from mmproc.core.processor.base import BaseProcessor
+from mmproc.core.processor.columns import Columns
+from mmproc.core.processor.traits import Reads
+from mmproc.core.text import split_words
+
 from .alignment import Moves, realigned
-from .draws import sample_seeds
 
 SIDES = ("src", "tgt")
 Side = str | Sequence[str]
-
-WORD = re.compile(r"[^ \t\n\r\f\v]+")
-"""A no-break space is part of a word, as it is for the tools that write alignments."""
 
 
 def tokens_of(side: Any) -> list[str]:
     """A string's words, or a list's tokens. The result may be the sample's own list."""
     if isinstance(side, str):
-        # The only printable white space is the plain space.
-        return side.split() if side.isprintable() else WORD.findall(side)
+        return split_words(side)
     if isinstance(side, list | tuple) and all(issubclass(kind, str) for kind in set(map(type, side))):
         return side if isinstance(side, list) else list(side)
     raise BadSample(f"a side must be a string or a list of strings, not {side!r:.80}", "bad text")
@@ -58,7 +58,6 @@ class SideProcessor(BaseProcessor):
     """Rewrites `src`, and `tgt` and `align` where a sample has them. So which keys it writes is not declared."""
 
     thread_safe = True
-    worth_caching = False
     reads: Reads = ("src", ("tgt", "src"), ("align", "src"))
     moves_tokens: ClassVar[bool] = True
     """False if every token keeps its position."""
@@ -105,7 +104,7 @@ class SideProcessor(BaseProcessor):
     def _edit(self, value: Side, side: str, seed: int, counts: Counter[str]) -> Edit | None:
         raise NotImplementedError
 
-    def while_measuring(self, stage: Stage, after_noise: bool) -> Stage:
+    def stage_for_lengths(self, stage: Stage, after_noise: bool) -> Stage:
         """What runs in place of its `stage` while a loader measures lengths: the same, without the random part."""
         steady = copy.copy(self)
         steady.training = False
@@ -120,3 +119,8 @@ def _follow(alignment: Any, sides: dict[str, Any], edits: Edits, row: int) -> An
         if side in lengths and (edit := column[row]) and edit.moves is not None
     }
     return realigned(alignment, lengths, moves)
+
+
+def sample_seeds(columns: Columns) -> list[int]:
+    """The pipeline's, or in a direct call, seeds from torch's global generator."""
+    return columns.seeds or torch.randint(1 << 62, (columns.size,), device="cpu").tolist()

@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ...core.errors import DataError
+from mmproc.core.errors import DataError
+from mmproc.core.text import WORD
+
 from .alignment import Places
-from .sides import WORD, Side, SideProcessor, tokens_of
+from .sides import Side, SideProcessor, tokens_of
 
 Span = tuple[int, int]
 
@@ -16,7 +18,7 @@ Span = tuple[int, int]
 class SubwordTokenizer(SideProcessor):
     """Splits each side into a list of pieces. A link between two words becomes links between all their pieces."""
 
-    count_tokens = None
+    count_tokens = None  # type: ignore[assignment]
     """`mmproc check` has the counters `words` and `subwords`, and need not split each text twice."""
 
     def reverse(self, prediction: Any, side: str = "tgt") -> str:

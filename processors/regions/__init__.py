@@ -1,3 +1,1 @@
 """Boxes and region features."""
-
-from . import boxes, features  # noqa: F401 (registers them)

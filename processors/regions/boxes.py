@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.build import ProcessorSpec, build_processor
-from ...core.errors import BadSample, DataError, config_path
-from ...core.params import param
-from ...core.processor import BaseProcessor, claim
-from ...core.registry import registry
-from ...core.sample import Sample
-from ..arrays import as_boxes, value_of
+from mmproc.core.config.params import param
+from mmproc.core.errors import BadSample, DataError, config_path
+from mmproc.core.processor.base import BaseProcessor
+from mmproc.core.processor.build import ProcessorSpec, build_processor
+from mmproc.core.processor.traits import trait
+from mmproc.core.registry import registry
+from mmproc.core.sample import Sample
+from mmproc.processors.arrays import as_boxes, value_of
 
 
 @registry.register_processor("bbox")
@@ -28,7 +29,6 @@ class BBoxProcessor(BaseProcessor):
         max_length: int = param("Extra boxes are dropped, and missing ones are zero.", 50, minimum=0)
         preprocessor: ProcessorSpec | None = param("A processor that is called on the list first.", None)
 
-    worth_caching = False
     reads = ("info",)
     writes = ("bbox",)
 
@@ -41,7 +41,7 @@ class BBoxProcessor(BaseProcessor):
 
     @property
     def deterministic(self) -> bool:  # type: ignore[override]
-        return self.preprocessor is None or bool(claim(self.preprocessor, "deterministic"))
+        return self.preprocessor is None or bool(trait(self.preprocessor, "deterministic"))
 
     @property
     def thread_safe(self) -> bool:  # type: ignore[override]
@@ -91,7 +91,6 @@ class TransformerBboxProcessor(BaseProcessor):
         image_height_key: str = param("The key of the image's height.", "image_height")
 
     deterministic = thread_safe = True
-    worth_caching = False
     writes = ("bbox",)
 
     @property

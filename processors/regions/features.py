@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.errors import DataError
-from ...core.params import param
-from ...core.processor import BaseProcessor, Columns, keys_read
-from ...core.registry import registry
-from ..arrays import ValueProcessor, as_tensor, cut_or_padded
+from mmproc.core.config.params import param
+from mmproc.core.errors import DataError
+from mmproc.core.processor.base import BaseProcessor
+from mmproc.core.processor.columns import Columns, keys_read
+from mmproc.core.registry import registry
+from mmproc.processors.arrays import ValueProcessor, as_tensor, cut_or_padded
 
 
 @registry.register_processor("copy")

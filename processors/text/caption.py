@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ...core.errors import DataError, config_path
-from ...core.params import param
-from ...core.processor import BaseProcessor
-from ...core.registry import registry
+from mmproc.core.config.params import param
+from mmproc.core.errors import DataError, config_path
+from mmproc.core.processor.base import BaseProcessor
+from mmproc.core.registry import registry
+
 from .vocabulary import Vocab, VocabParams
 
 
@@ -19,7 +20,7 @@ class CaptionProcessor(BaseProcessor):
         vocab: VocabParams = param("The vocabulary.")
 
     deterministic = thread_safe = True
-    runs_by_default = worth_caching = False
+    runs_by_default = False
 
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)

@@ -3,8 +3,10 @@
 import re
 from typing import Any
 
-from ...core.registry import registry
-from .simple import TextToText, clean_word
+from mmproc.core.registry import registry
+from mmproc.core.text import clean_word
+
+from .simple import TextToText
 
 _PUNCTUATION = frozenset(';/[]"{}()=+\\_-><@`!')
 _FULL_STOP = re.compile(r"\.(?!\d)")

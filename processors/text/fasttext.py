@@ -1,17 +1,21 @@
 """Tokens or sentences to fastText vectors."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
-from ...core.errors import config_path
-from ...core.files import PathLike, find_asset
-from ...core.params import param
-from ...core.processor import BaseProcessor, Columns, missing_key
-from ...core.registry import registry
+from mmproc.core.config.params import param
+from mmproc.core.errors import MissingFileError, config_path
+from mmproc.core.files import find_asset
+from mmproc.core.processor.base import BaseProcessor
+from mmproc.core.processor.columns import Columns, missing_key
+from mmproc.core.registry import registry
+from mmproc.core.storage import PathLike
+
 from .fasttext_model import FastTextModel, open_model
 from .simple import texts_in
 from .vocab import TokenParams, VocabProcessor
@@ -34,6 +38,9 @@ class FastTextProcessor(VocabProcessor):
             self.model_file = str(find_asset(self.model_file, self.data_dir, "model_file"))
             with config_path("model_file"):
                 self._load_fasttext_model(self.model_file)
+        else:
+            with suppress(MissingFileError):  # If the file is there already, it becomes a dependency.
+                find_asset(self.model_file, self.data_dir)
 
     @cached_property
     def model(self) -> FastTextModel:
@@ -60,7 +67,7 @@ class FastTextSentenceVectorProcessor(FastTextProcessor):
     deterministic = thread_safe = True
     reads = (("text", "tokens"),)
     writes = ("text",)
-    padding = mark_tokens = count_tokens = None  # type: ignore[assignment]
+    padding = mark_tokens = None  # type: ignore[assignment]
 
     __call__ = BaseProcessor.__call__
 

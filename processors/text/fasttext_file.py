@@ -14,14 +14,14 @@ from typing import NoReturn
 
 import numpy as np
 
-from ...core.errors import DataError, located
+from mmproc.core.errors import DataError, located
 
 MAGIC = struct.pack("<i", 793712314)
 _HEADER = struct.Struct("<2i12id3i2q")
 _DENSE = struct.Struct("<?2q")
 _ENTRY = re.compile(rb"([^\0]*+)\0.{9}", re.DOTALL)
 _ENTRY_TAIL = 10
-_ENTRIES_AT_ONCE = 1 << 15
+_ENTRIES_CHUNK_SIZE = 1 << 15
 _SUPERVISED = 3
 _LOSSES = (1, 2, 3, 4)
 _LONGEST_NGRAM = 100
@@ -97,7 +97,7 @@ class FastTextFile:
         """The dictionary's words in blocks, each with the offset at which it ends."""
         start, left = _HEADER.size, self._entries
         while left:
-            count = min(left, _ENTRIES_AT_ONCE)
+            count = min(left, _ENTRIES_CHUNK_SIZE)
             block = re.compile(rb"(?:[^\0]*+\0.{9}){%d}+" % count, re.DOTALL).match(self._bytes, start, limit)
             if block is None:
                 self._refuse_damaged("it ends inside its dictionary")

@@ -14,24 +14,25 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
-from ...core.errors import DataError
-from ...core.files import signature
+from mmproc.core.errors import DataError
+from mmproc.core.storage import storage
+
 from .fasttext_file import FastTextFile
 from .fasttext_ngrams import END, word_ngram_rows, word_rows
 
-MOST_REMEMBERED_BYTES = 1 << 26
+MAX_REMEMBERED_BYTES = 1 << 26
 """The limit on remembered word vectors, per model and process."""
 
 _LABEL = b"__label__"
-_ROWS_AT_ONCE = 1 << 11
-_WORDS_AT_ONCE = 1 << 12
+_ROWS_CHUNK_SIZE = 1 << 11
+_WORDS_CHUNK_SIZE = 1 << 12
 
 _open_models: "WeakValueDictionary[Any, FastTextModel]" = WeakValueDictionary()
 
 
 def open_model(path: Path) -> "FastTextModel":
     """One object per file, so that splits and processors share what it remembers."""
-    key = path.resolve(), signature(path)
+    key = path.resolve(), storage.signature(path)
     return _open_models.get(key) or _open_models.setdefault(key, FastTextModel(path))
 
 
@@ -56,7 +57,7 @@ class FastTextModel:
     def _start_afresh(self) -> None:
         self._lock = threading.Lock()
         # A remembered word costs its vector and about 150 bytes of bookkeeping.
-        self._capacity = max(MOST_REMEMBERED_BYTES // (4 * self.file.dim + 150), 1)
+        self._capacity = max(MAX_REMEMBERED_BYTES // (4 * self.file.dim + 150), 1)
         self._memory = _Memory(0, self.file.dim)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -155,8 +156,8 @@ class FastTextModel:
             memory = _Memory(max(self._capacity, len(new)), self.file.dim)
             if len(new) <= self._capacity:
                 self._memory = memory
-        for start in range(0, len(new), _WORDS_AT_ONCE):
-            self._learn(memory, new[start : start + _WORDS_AT_ONCE])
+        for start in range(0, len(new), _WORDS_CHUNK_SIZE):
+            self._learn(memory, new[start : start + _WORDS_CHUNK_SIZE])
         return memory, np.fromiter(map(memory.slots.__getitem__, words), np.int64, len(words))
 
     def _learn(self, memory: _Memory, words: list[bytes]) -> None:
@@ -178,8 +179,8 @@ class FastTextModel:
         """The sum of each run of `counts` rows of the model, added in order so that it rounds as fastText's does."""
         bounds = np.append(0, np.cumsum(counts))
         sums = np.zeros((len(counts), self.file.dim), np.float32)
-        for start in range(0, len(rows), _ROWS_AT_ONCE):
-            block = self.file.rows(rows[start : start + _ROWS_AT_ONCE])
+        for start in range(0, len(rows), _ROWS_CHUNK_SIZE):
+            block = self.file.rows(rows[start : start + _ROWS_CHUNK_SIZE])
             first, last = np.searchsorted(bounds, (start, start + len(block) - 1), "right") - 1
             block[0] += sums[first]  # That run may have begun in the block before.
             runs = (bounds[first : last + 2] - start).clip(0, len(block))

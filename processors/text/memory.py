@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-MOST_BYTES = 1 << 25
+MAX_BYTES = 1 << 25
 _LONGEST_WORD = 64
 # What a dict entry and its two objects cost beyond their contents.
 _OVERHEAD = 160
 
 
-class WordMemory(dict[str, bytes]):
+class WordCache(dict[str, bytes]):
     """`memory[word]` is `compute(word)`. When it is full it starts afresh. Threads may share it."""
 
     def __init__(self, compute: Callable[[str], bytes]) -> None:
@@ -18,7 +18,7 @@ class WordMemory(dict[str, bytes]):
     def __missing__(self, word: str) -> bytes:
         value = self._compute(word)
         if len(word) <= _LONGEST_WORD:
-            if self._bytes > MOST_BYTES:
+            if self._bytes > MAX_BYTES:
                 self.clear()
                 self._bytes = 0
             self._bytes += 4 * len(word) + len(value) + _OVERHEAD

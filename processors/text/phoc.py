@@ -7,8 +7,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from ...core.registry import registry
-from .memory import WordMemory
+from mmproc.core.registry import registry
+
+from .memory import WordCache
 from .vocab import TokenParams, VocabProcessor
 
 WIDTH = 604
@@ -44,7 +45,7 @@ def _histogram(token: str) -> bytes:
     return bytes(entries)
 
 
-_remembered = WordMemory(_histogram)
+_remembered = WordCache(_histogram)
 
 
 @registry.register_processor("phoc")

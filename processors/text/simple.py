@@ -5,10 +5,12 @@ import string
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ...core.chunk import Column
-from ...core.errors import BadSample, DataError
-from ...core.processor import BaseProcessor, Columns, missing_key
-from ...core.registry import registry
+from mmproc.core.chunk import Column
+from mmproc.core.errors import BadSample, DataError
+from mmproc.core.processor.base import BaseProcessor
+from mmproc.core.processor.columns import Columns, missing_key
+from mmproc.core.registry import registry
+from mmproc.core.text import clean_word
 
 _DELETED = (",", "?")
 _SPACED = ("'s",)
@@ -40,13 +42,6 @@ def _input_text(item: Mapping[str, Any]) -> str:
         raise missing_key(["text"], item)
     text = item["text"]
     return text if isinstance(text, str) else strings([text])[0]
-
-
-def clean_word(text: str, remove: Iterable[str] = _DELETED) -> str:
-    text = text.lower()
-    for unwanted in remove:
-        text = text.replace(unwanted, "")
-    return text.replace("'s", " 's").strip()
 
 
 def _prepared(text: str, keep: Iterable[str], remove: Iterable[str]) -> str:
@@ -84,7 +79,6 @@ class TextToText(BaseProcessor):
     """A function of one string, from `text` to `text`."""
 
     deterministic = thread_safe = True
-    worth_caching = False
     reads = writes = ("text",)
 
     def __call__(self, item: Any, *args: Any, **kwargs: Any) -> Any:

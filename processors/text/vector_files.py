@@ -10,24 +10,27 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
-from ...core.downloads import ALIASES
-from ...core.errors import DataError
-from ...core.files import PathLike, asset_places, cache_folder, first_existing, signature, written_whole
-from ...core.iteration import groups_of
-from ...core.needs import NeededFile, needs
+from mmproc.core.dependencies import note_file
+from mmproc.core.downloads import ALIASES
+from mmproc.core.errors import DataError
+from mmproc.core.files import asset_places, cache_folder, first_existing
+from mmproc.core.iteration import groups_of
+from mmproc.core.storage import PathLike, storage
+from mmproc.core.writing import atomic_write
+
 from .fasttext_file import MAGIC
 
 SPECIAL_LEVELS = (0.0, 0.1, 0.2, 0.3)
 """What fills the vectors of the four special tokens."""
 
 _FORMAT_VERSION = 1
-_LINES_AT_ONCE = 4096
+_LINES_CHUNK_SIZE = 4096
 
 Line = tuple[int, bytes]
 Vectors = tuple[list[str], np.ndarray]
 
 
-def find_embedding(name: str, data_dir: PathLike | None, *keys: object) -> Path:
+def find_embedding(name: str, data_dir: PathLike | None, *keys: object, affects_samples: bool = True) -> Path:
     """`name` is a file, or a torchtext alias such as `glove.6B.300d`."""
     if name in ALIASES:
         names = [ALIASES[name]]
@@ -35,7 +38,7 @@ def find_embedding(name: str, data_dir: PathLike | None, *keys: object) -> Path:
         names = [name] if name.lower().endswith((".txt", ".vec", ".bin")) else [f"{name}.txt", name]
     files = {place: file for file in names for place in asset_places(file, data_dir)}
     found = first_existing(list(files), *keys)
-    needs().files.append(NeededFile(files[found], found, given_as=name))
+    note_file(files[found], found, given_as=name, affects_samples=affects_samples)
     return found
 
 
@@ -45,15 +48,15 @@ def special_rows(width: int) -> np.ndarray:
 
 def load_vectors(path: Path) -> Vectors:
     """The file's words, and a matrix of the four special rows followed by theirs."""
-    key = xxh3_128_hexdigest(repr((_FORMAT_VERSION, path.resolve(), signature(path))).encode())
+    key = xxh3_128_hexdigest(repr((_FORMAT_VERSION, path.resolve(), storage.signature(path))).encode())
     stored = cache_folder() / "vectors" / f"{path.stem}-{key}.npy"
     with suppress(OSError, ValueError, EOFError):
         return _mapped(stored)
     words, matrix = _parse(path)
     try:
-        with written_whole(stored.with_suffix(".json")) as stream:
+        with atomic_write(stored.with_suffix(".json")) as stream:
             stream.write(json.dumps(words).encode())
-        with written_whole(stored) as stream:
+        with atomic_write(stored) as stream:
             np.save(stream, matrix)
         return _mapped(stored)
     except OSError:  # A read-only or full cache folder costs only the next start's time.
@@ -92,7 +95,7 @@ def _parse(path: Path) -> Vectors:
 
         words: list[str] = []
         remaining = chain(head, lines)
-        blocks = [_parse_block(block, width, words, path) for block in groups_of(remaining, _LINES_AT_ONCE)]
+        blocks = [_parse_block(block, width, words, path) for block in groups_of(remaining, _LINES_CHUNK_SIZE)]
     return _assembled(path, promised, words, blocks)
 
 

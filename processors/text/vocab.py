@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.build import ProcessorSpec, build_processor
-from ...core.errors import DataError, config_path
-from ...core.params import param
-from ...core.processor import BaseProcessor, Columns, Padding, Reads, claim, missing_key
-from ...core.registry import registry
-from ...core.stats import MarkedTokens, TokenCounts
+from mmproc.core.config.params import param
+from mmproc.core.errors import DataError, config_path
+from mmproc.core.processor.base import BaseProcessor
+from mmproc.core.processor.build import ProcessorSpec, build_processor
+from mmproc.core.processor.columns import Columns, missing_key
+from mmproc.core.processor.traits import Padding, Reads, trait
+from mmproc.core.registry import registry
+from mmproc.core.stats import MarkedTokens
+
 from .simple import TextToText
 from .vocabulary import Vocab, VocabParams
 
@@ -37,8 +40,7 @@ class VocabProcessor(BaseProcessor):
 
     PAD_TOKEN = Vocab.PAD_TOKEN
     PAD_INDEX = Vocab.PAD_INDEX
-    lacks_hooks = ("_pad_tokens", "_init_extras")
-    worth_caching = False
+    unsupported_hooks = ("_pad_tokens", "_init_extras")
     reads: Reads = (("tokens", "text"),)
     writes: Sequence[str] = ("text", "tokens", "length")
     padding: Padding | None = Padding(("text", "tokens"), "length")
@@ -50,7 +52,7 @@ class VocabProcessor(BaseProcessor):
         if self.params.preprocessor:
             with config_path("preprocessor"):
                 self.preprocessor = build_processor(self.params.preprocessor, self.data_dir, training=self.training)
-        is_plain = isinstance(self.preprocessor, TextToText) and claim(self.preprocessor, "process_batch")
+        is_plain = isinstance(self.preprocessor, TextToText) and trait(self.preprocessor, "process_batch")
         self._plain_preprocessor = self.preprocessor if is_plain else None
         self._init_lookup()
 
@@ -60,11 +62,11 @@ class VocabProcessor(BaseProcessor):
 
     @property
     def deterministic(self) -> bool:  # type: ignore[override]
-        return self.preprocessor is None or bool(claim(self.preprocessor, "deterministic"))
+        return self.preprocessor is None or bool(trait(self.preprocessor, "deterministic"))
 
     @property
     def thread_safe(self) -> bool:  # type: ignore[override]
-        return self.deterministic and (self.preprocessor is None or bool(claim(self.preprocessor, "thread_safe")))
+        return self.deterministic and (self.preprocessor is None or bool(trait(self.preprocessor, "thread_safe")))
 
     def get_vocab_size(self) -> int | None:
         return self.vocab.get_size()
@@ -95,10 +97,7 @@ class VocabProcessor(BaseProcessor):
         return self._process_columns if self.preprocessor is self._plain_preprocessor else None
 
     def _process_columns(self, columns: Columns) -> Mapping[str, Any]:
-        rows = self._token_rows(columns)
-        limit = self.max_length
-        if limit is not None and max(map(len, rows)) > limit:
-            rows = [row[:limit] for row in rows]
+        rows, limit = self.entries_in(columns), self.max_length
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
         encoded = self._encode(list(chain.from_iterable(rows)))
         if limit is None:
@@ -110,6 +109,11 @@ class VocabProcessor(BaseProcessor):
         if "tokens" not in self.writes:
             return {"text": text}
         return {"text": text, "tokens": self._padded(rows), "length": torch.from_numpy(lengths)}
+
+    def entries_in(self, columns: Columns) -> list[list[str]]:
+        """For each sample in `columns`, the tokens that are looked up."""
+        rows, limit = self._token_rows(columns), self.max_length
+        return rows if limit is None or max(map(len, rows)) <= limit else [row[:limit] for row in rows]
 
     def _token_rows(self, columns: Columns) -> list[list[str]]:
         if "tokens" in columns:
@@ -137,9 +141,6 @@ class VocabProcessor(BaseProcessor):
         known = vocab.stoi if vocab is not None and vocab.type != "model" else None
         unknown = [] if known is None else [place for place, token in enumerate(tokens) if token not in known]
         return [MarkedTokens(tokens, unknown, range(self.max_length or len(tokens), len(tokens)), self.max_length)]
-
-    def count_tokens(self, item: Mapping[str, Any]) -> TokenCounts:
-        return TokenCounts.of(self.mark_tokens(item))
 
     def _encode(self, tokens: list[str]) -> np.ndarray:
         """A row for each token."""

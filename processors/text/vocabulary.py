@@ -1,6 +1,7 @@
 """Word vocabularies, with MMF's numbering."""
 
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,10 +10,12 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from ...core.errors import ConfigError, DataError, located
-from ...core.files import PathLike, find_asset, find_data
-from ...core.needs import needs
-from ...core.params import param
+from mmproc.core.config.params import param
+from mmproc.core.errors import ConfigError, DataError, MissingFileError, located
+from mmproc.core.files import find_asset, find_data
+from mmproc.core.storage import PathLike
+
+from .counting import ANY_WORD, CountingIndex, counting_key
 from .fasttext_model import FastTextModel, open_model
 from .vector_files import find_embedding, load_vectors, special_rows
 
@@ -83,7 +86,10 @@ class Vocab:
         # The seed of torch.manual_seed, without using up any of the caller's draws.
         self._seed = torch.initial_seed()
         self._listed: list[str] = []
-        if "vocab_file" in _REQUIRED_KEYS[self.type]:
+        self._counting_key = counting_key(params.vocab_file)
+        if self._counting_key:
+            self._listed = [ANY_WORD]
+        elif "vocab_file" in _REQUIRED_KEYS[self.type]:
             self._listed = read_lines(find_data(str(params.vocab_file), data_dir, "vocab_file"))
             if not any(self._listed):
                 raise ConfigError(f"{params.vocab_file} has no words", "vocab_file")
@@ -91,7 +97,8 @@ class Vocab:
             self._array_file = find_data(str(params.embedding_file), data_dir, "embedding_file")
             self._custom_rows()
         elif self.type == "intersected":
-            needs().later.append(lambda: self._embedding_path)
+            with suppress(MissingFileError):  # Only a model needs the vectors, but a bundle takes them along.
+                find_embedding(str(params.embedding_name), data_dir, affects_samples=False)
         elif self.type == "pretrained":
             self.load_vectors()
         elif self.type == "model":
@@ -128,7 +135,7 @@ class Vocab:
             return WordVectors(self.model)
         index = WordIndex((word, i) for i, word in self.itos.items())
         index.update((word, i) for i, word in enumerate(SPECIALS))
-        return index
+        return CountingIndex(index, self._counting_key) if self._counting_key else index
 
     @cached_property
     def vectors(self) -> Any:

@@ -8,14 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.chunk import Column
-from ...core.errors import BadSample, config_path
-from ...core.params import param
-from ...core.processor import BaseProcessor, Columns, Padding, Reads, keys_read
-from ...core.stats import MarkedTokens, TokenCounts
-from ..text.simple import texts_in
+from mmproc.core.chunk import Column
+from mmproc.core.config.params import param
+from mmproc.core.errors import BadSample, config_path
+from mmproc.core.processor.base import BaseProcessor
+from mmproc.core.processor.columns import Columns, keys_read
+from mmproc.core.processor.traits import Padding, Reads
+from mmproc.core.rng import SampleRng
+from mmproc.core.stats import MarkedTokens
+from mmproc.processors.text.simple import texts_in
+
 from .engine import Encoded, Engine, TokenizerConfig, build_engine
-from .masking import NO_LABEL, uniforms
+from .masking import NO_LABEL
 from .pieces import packed
 
 TENSORS = ("input_ids", "input_mask", "segment_ids", "lm_label_ids")
@@ -57,9 +61,8 @@ def is_correct(columns: Columns) -> torch.Tensor:
 class TokenizerProcessor(BaseProcessor):
     """Splits, cuts, masks and pads. A subclass that splits its own way overrides `tokenize`."""
 
-    lacks_hooks = ("_truncate_seq_pair", "_random_word", "_convert_to_indices", "_convert_tokens_to_ids")
+    unsupported_hooks = ("_truncate_seq_pair", "_random_word", "_convert_to_indices", "_convert_tokens_to_ids")
     thread_safe = True
-    worth_caching = False
     reads: Reads = reads_of(ANY_TEXT, "text_b")
     writes: Sequence[str] = (*TENSORS, "tokens", "text")
     padding: Padding | None = Padding(TENSORS, "input_mask")
@@ -69,8 +72,6 @@ class TokenizerProcessor(BaseProcessor):
         self.max_seq_length: int = self.params.max_seq_length
         self.mask_probability: float = self.params.mask_probability
         self.engine = self._build_engine()
-        # A cache notices a new revision of the model by this attribute.
-        self.tokenizer_file = self.engine.file
         with config_path("mask_probability"):
             self._masker = self.engine.masker() if self.mask_probability else None
 
@@ -99,14 +100,11 @@ class TokenizerProcessor(BaseProcessor):
         cut_off = [*range(kept, len(first)), *range(len(first) + second_kept, len(pieces))]
         return [MarkedTokens(pieces, unknown, cut_off, limit, self.engine.marker_count(is_pair=second_kept > 0))]
 
-    def count_tokens(self, item: Mapping[str, Any]) -> TokenCounts:
-        return TokenCounts.of(self.mark_tokens(item))
-
     def process_batch(self, columns: Columns) -> Mapping[str, Any]:
         encoded = self._encode(self._first_texts(columns), columns.get("text_b"))
         ids, labels = encoded.ids, np.full_like(encoded.ids, NO_LABEL)
         if self._masker is not None:
-            draws = uniforms(seeds_of(columns), 2 * ids.shape[1]).reshape(*ids.shape, 2)
+            draws = SampleRng.uniforms(seeds_of(columns), 2 * ids.shape[1]).reshape(*ids.shape, 2)
             ids, chosen = self._masker(ids, encoded.real, draws, self.mask_probability)
             labels[chosen] = encoded.ids[chosen]
         masked = encoded._replace(ids=ids)

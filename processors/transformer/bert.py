@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.errors import BadSample
-from ...core.params import param
-from ...core.processor import BaseProcessor, Columns
-from ...core.registry import registry
-from ...core.stats import MarkedTokens, TokenCounts
-from ...core.structured.sequences import grouped
+from mmproc.core.config.params import param
+from mmproc.core.errors import BadSample
+from mmproc.core.iteration import grouped
+from mmproc.core.processor.base import BaseProcessor
+from mmproc.core.processor.columns import Columns
+from mmproc.core.registry import registry
+from mmproc.core.stats import MarkedTokens
+
 from .base import TENSORS, TokenizerParams, TokenizerProcessor, is_correct, probability_param, reads_of
 from .engine import Encoded
 
@@ -63,7 +65,6 @@ class MultiSentenceBertTokenizer(BaseProcessor):
         fusion: str = param("`concat` joins the sentences' tensors end to end. Anything else stacks them.", "concat")
 
     thread_safe = True
-    worth_caching = False
     reads = ("text",)
     writes = BertTokenizer.writes
 
@@ -85,9 +86,6 @@ class MultiSentenceBertTokenizer(BaseProcessor):
     def mark_tokens(self, item: Mapping[str, Any]) -> list[MarkedTokens]:
         sentences = item["text"] if isinstance(item["text"], list | tuple) else [item["text"]]
         return [marked for sentence in sentences for marked in self.tokenizer.mark_tokens({"text": sentence})]
-
-    def count_tokens(self, item: Mapping[str, Any]) -> TokenCounts:
-        return TokenCounts.of(self.mark_tokens(item))
 
     def process_batch(self, columns: Columns) -> Mapping[str, Any]:
         groups = [text if isinstance(text, list | tuple) else [text] for text in columns["text"]]

@@ -8,10 +8,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from ...core.errors import ConfigError, config_path, located
-from ...core.files import PathLike
-from ...core.params import param
-from ...core.structured.sequences import grouped
+from mmproc.core.config.params import param
+from mmproc.core.errors import ConfigError, config_path, located
+from mmproc.core.iteration import grouped
+from mmproc.core.storage import PathLike
+
 from .loading import find_tokenizer, read_tokenizer
 from .masking import Masker
 from .pieces import ID_BYTES, Splitter, packed

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...core.errors import ConfigError, MissingFileError, nearest
-from ...core.files import PathLike, SealedFolder, asset_places
-from ...core.needs import NeededFile, needs
+from mmproc.core.dependencies import note_file
+from mmproc.core.errors import ConfigError, MissingFileError, nearest
+from mmproc.core.files import SealedFolder, asset_places
+from mmproc.core.storage import PathLike
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -34,7 +35,7 @@ def find_model(name: PathLike, data_dir: PathLike | None, files: Sequence[str], 
     if found is None and isinstance(data_dir, SealedFolder):
         raise MissingFileError(f"{str(name)!r} is not in {data_dir}", *keys)
     found = found or _download(name, files, places, *keys)
-    needs().files.append(NeededFile(str(name), found, files))
+    note_file(str(name), found, companions=files)
     return found
 
 

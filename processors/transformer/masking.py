@@ -1,21 +1,10 @@
 """BERT's masking: of the chosen tokens, 80% become the mask token, 10% a random one, and 10% stay."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
 NO_LABEL = -1
-
-
-def uniforms(seeds: Sequence[int], count: int) -> np.ndarray:
-    """The first `count` numbers in [0, 1) of each seed's SplitMix64 stream, for a whole batch at once."""
-    steps = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    state = np.array(seeds, np.uint64)[:, None] + steps
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        state ^= state >> np.uint64(shift)
-        state *= np.uint64(factor)
-    state ^= state >> np.uint64(31)
-    return (state >> np.uint64(11)).view(np.int64) * 2.0**-53
 
 
 class Masker:

@@ -7,8 +7,8 @@ from array import array
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ...core.errors import BadSample
-from ..text.memory import WordMemory
+from mmproc.core.errors import BadSample
+from mmproc.processors.text.memory import WordCache
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -36,7 +36,7 @@ class Splitter:
         from tokenizers.pre_tokenizers import BertPreTokenizer, ByteLevel
 
         self._encode = partial(_encode, tokenizer)
-        self._memory = WordMemory(self._encode)
+        self._memory = WordCache(self._encode)
         normalizer, cutter = tokenizer.normalizer, tokenizer.pre_tokenizer
         added = tokenizer.get_added_tokens_decoder().values()
         spellings = [token.content for token in added]

@@ -7,18 +7,20 @@ from typing import Any, ClassVar
 
 import torch
 
-from ...core.errors import ConfigError, MissingFileError, config_path
-from ...core.extras import import_extra
-from ...core.params import param
-from ...core.processor import BaseProcessor, Columns, keys_read
-from ...core.registry import registry
-from ..text.simple import texts_in
+from mmproc.core.config.params import param
+from mmproc.core.errors import ConfigError, MissingFileError, config_path
+from mmproc.core.extras import import_extra
+from mmproc.core.processor.base import BaseProcessor
+from mmproc.core.processor.columns import Columns, keys_read
+from mmproc.core.registry import registry
+from mmproc.processors.text.simple import texts_in
+
 from .engine import Engine, TokenizerOptions
 from .loading import TOKENIZER_FILES, find_model, read_settings, tokenizer_in
 
 _FILES = (*TOKENIZER_FILES, "*config.json", "modules.json", "model*.safetensors", "model.safetensors.index.json")
 # Texts go through the model in groups of like length, with about this many ids in each.
-_IDS_AT_ONCE = 512
+_IDS_CHUNK_SIZE = 512
 _POOLINGS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls", "pooling_mode_max_tokens": "max"}
 
 
@@ -38,8 +40,8 @@ class Encoder:
         self._lower_case = settings.get("do_lower_case", False)
         # RoBERTa's positions start after its padding id.
         skipped = getattr(getattr(self.model, "embeddings", None), "padding_idx", -1) + 1
-        self.most_ids: int = self.model.config.max_position_embeddings - skipped
-        self.usual_ids: int = min(settings.get("max_seq_length") or self.most_ids, self.most_ids)
+        self.max_ids: int = self.model.config.max_position_embeddings - skipped
+        self.usual_ids: int = min(settings.get("max_seq_length") or self.max_ids, self.max_ids)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Encoder, (self.folder,)
@@ -88,7 +90,7 @@ class Encoder:
         done = 0
         while done < len(texts):
             width = int(lengths[done])
-            rows = longest_first[done : done + max(_IDS_AT_ONCE // width, 1)]
+            rows = longest_first[done : done + max(_IDS_CHUNK_SIZE // width, 1)]
             groups.append(self._pooled(ids[rows, :width], real[rows, :width]))
             done += len(rows)
         vectors = torch.cat(groups)[longest_first.argsort()]
@@ -123,15 +125,17 @@ class TransformerSentenceVectorProcessor(BaseProcessor):
         super().__init__(config, *args, **kwargs)
         _transformers()  # Before a download that would be of no use without it.
         with config_path("model"):
-            # By this attribute and `pooling`, a cache notices another revision of the model.
             self.model_folder = find_model(self.params.model, self.data_dir, _FILES)
             if not self.model_folder.is_dir():
                 raise ConfigError(f"{self.model_folder} is a file, but the model's folder is needed")
             self.encoder = Encoder(self.model_folder)
-        self.pooling = self.encoder.pooling
         self.max_seq_length: int = self.params.max_seq_length or self.encoder.usual_ids
-        if self.max_seq_length > self.encoder.most_ids:
-            raise ConfigError(f"the model takes at most {self.encoder.most_ids} ids", "max_seq_length")
+        if self.max_seq_length > self.encoder.max_ids:
+            raise ConfigError(f"the model takes at most {self.encoder.max_ids} ids", "max_seq_length")
+
+    @property
+    def cache_key(self) -> tuple[int, str]:
+        return self.max_seq_length, self.encoder.pooling
 
     def get_vocab_size(self) -> None:
         return None

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.build import BatchProcessor
-from ...core.errors import ConfigError, DataError, config_path
-from ...core.params import param
-from ...core.processor import keys_read
-from ...core.registry import registry
+from mmproc.core.config.params import param
+from mmproc.core.errors import ConfigError, DataError, config_path
+from mmproc.core.processor.build import BatchProcessor
+from mmproc.core.processor.columns import keys_read
+from mmproc.core.registry import registry
+
 from .base import probability_param
 from .engine import TokenizerConfig, build_engine
 from .masking import NO_LABEL, Masker

@@ -8,24 +8,17 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from ...core.errors import BadSample, config_path, located
-from ...core.params import param
-from ...core.processor import Columns, Padding, Reads
-from ...core.registry import registry
-from ..text.simple import texts_in
-from .base import (
-    ANY_TEXT,
-    TENSORS,
-    TokenizerProcessor,
-    is_correct,
-    length_param,
-    probability_param,
-    reads_of,
-    seeds_of,
-)
+from mmproc.core.config.params import param
+from mmproc.core.errors import BadSample, config_path, located
+from mmproc.core.processor.columns import Columns
+from mmproc.core.processor.traits import Padding, Reads
+from mmproc.core.registry import registry
+from mmproc.core.rng import SampleRng
+from mmproc.processors.text.simple import texts_in
+
+from .base import ANY_TEXT, TENSORS, TokenizerProcessor, is_correct, length_param, probability_param, reads_of, seeds_of
 from .engine import Encoded, Engine, TokenizerOptions
 from .loading import find_tokenizer
-from .masking import uniforms
 
 _CORRUPT = ("input_ids_corrupt", "input_mask_corrupt", "segment_ids_corrupt", "contrastive_label")
 _POOLS = ("random_captions", "random_labels")
@@ -49,7 +42,7 @@ class VILTTextTokenizer(TokenizerProcessor):
     class Params(PretrainedParams):
         pass
 
-    bare_param: ClassVar = "from_pretrained"
+    bare_param = "from_pretrained"
 
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__({self.bare_param: config} if isinstance(config, str) else config, *args, **kwargs)
@@ -134,7 +127,7 @@ class VinVLTextTokenizer(_KeepsUnmasked):
                 if not isinstance(pool, list | tuple) or not pool:
                     raise BadSample(f"`{key}` must be a list of one text or more, not {pool!r:.80}", f"bad {key}")
         # Other seeds than the masking's, so that the two have nothing to do with each other.
-        luck, pick = uniforms([seed ^ 1 for seed in seeds_of(columns)], 2).T
+        luck, pick = SampleRng.uniforms([seed ^ 1 for seed in seeds_of(columns)], 2).T
         chance = self.params.corrupt_probability
         labels = np.where(luck < chance * self.params.corrupt_caption_probability, 1, np.where(luck < chance, 2, 0))
         for row, label in enumerate(labels.tolist()):

@@ -1,3 +1,1 @@
 """Video and audio clips."""
-
-from . import audio, chain, clips  # noqa: F401 (registers them)

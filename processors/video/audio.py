@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from ...core.errors import DataError
-from ...core.params import param
-from ...core.registry import registry
-from ..arrays import ValueProcessor, as_tensor, cut_or_padded
+from mmproc.core.config.params import param
+from mmproc.core.errors import DataError
+from mmproc.core.registry import registry
+from mmproc.processors.arrays import ValueProcessor, as_tensor, cut_or_padded
 
 
 @registry.register_processor("truncate_or_pad")

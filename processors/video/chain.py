@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ...core.errors import config_path
-from ...core.params import param
-from ...core.registry import registry
-from ..image.bridge import Chain
+from mmproc.core.config.params import param
+from mmproc.core.errors import config_path
+from mmproc.core.registry import registry
+from mmproc.processors.image.chain.base import Chain
+
 from .clips import as_clip
 
 
@@ -23,7 +24,8 @@ class VideoTransforms(Chain):
 
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
-        from ..image.plan import Plan
+        from mmproc.processors.image.chain.plan import Plan
+
         from .steps import VideoStepBuilder
 
         with config_path("transforms"):

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ...core.errors import BadSample, ConfigError, DataError
-from ...core.params import param
-from ...core.registry import registry
-from ..arrays import MeanStd, ValueProcessor, as_tensor, normalized
+from mmproc.core.config.params import param
+from mmproc.core.errors import BadSample, ConfigError, DataError
+from mmproc.core.registry import registry
+from mmproc.processors.arrays import MeanStd, ValueProcessor, as_tensor, normalized
 
 
 def as_clip(value: Any) -> torch.Tensor:

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
-from ...core.registry import registry
-from ..image.adapters import Wrapper
-from ..image.steps import StepBuilder, StepSpec, native_name
+from mmproc.core.registry import registry
+from mmproc.processors.image.chain.adapters import Wrapper
+from mmproc.processors.image.chain.builder import StepBuilder, StepSpec
+from mmproc.processors.image.chain.native import native_name
+
 from .clips import channels_first
 
 

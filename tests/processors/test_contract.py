@@ -9,10 +9,10 @@ import pytest
 import mmproc.processors
 from mmproc import ConfigError, build_processor, registry
 from mmproc.core.chunk import Chunk, columns_of
-from mmproc.core.pipeline import Pipeline
-from mmproc.core.randomness import Draws, borrowed_globals, seed_globals
+from mmproc.core.pipeline.pipeline import Pipeline
+from mmproc.core.pipeline.stage import Stage
 from mmproc.core.registry import is_built_in
-from mmproc.core.stage import Stage
+from mmproc.core.rng import SeedContext, preserve_global_rngs, seed_global_rngs
 from support import GOLDEN, assert_same, chain
 from support.cases import all_cases
 
@@ -27,14 +27,14 @@ def case(request, tmp_path):
 
 
 def calls(processor, inputs, seed=0):
-    with borrowed_globals():
-        seed_globals(seed)
+    with preserve_global_rngs():
+        seed_global_rngs(seed)
         return [processor(item) for item in inputs]
 
 
 def staged(processor, inputs, indices):
     """The samples that a pipeline keeps, by index."""
-    chunk = Chunk(list(indices), *columns_of([inputs[i] for i in indices]), Draws(5, 1))
+    chunk = Chunk(list(indices), *columns_of([inputs[i] for i in indices]), SeedContext(5, 1))
     chunk = Pipeline([Stage("stage", processor)]).run(chunk)
     return dict(zip(chunk.indices, chunk.rows(), strict=True))
 
@@ -83,7 +83,7 @@ def test_its_batch_path_equals_its_loop_and_its_claims_hold(case):
         assert_same(together, {i: {**case.inputs[i], **results[i]} for i in indices if results[i] is not None}, 1e-6)
     if stage.writes is not None:
         assert all(set(row) - set(case.inputs[i]) <= set(stage.writes) <= set(row) for i, row in together.items())
-    if not stage.uses_globals:
+    if not stage.uses_global_rngs:
         assert_same(calls(lambda _: staged(processor, case.inputs, indices), [None], seed=9), [together])
 
 

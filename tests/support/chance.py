@@ -3,12 +3,12 @@
 import math
 from collections import Counter
 
-from mmproc.core.randomness import borrowed_globals, seed_globals
+from mmproc.core.rng import preserve_global_rngs, seed_global_rngs
 
 
 def seeded(seed, action, *args):
-    with borrowed_globals():
-        seed_globals(seed)
+    with preserve_global_rngs():
+        seed_global_rngs(seed)
         return action(*args)
 
 

@@ -9,7 +9,8 @@ import numpy as np
 import yaml
 from PIL import Image
 
-from mmproc.preview.samples import story_of
+from mmproc.datasets.dataset.views import unwrap
+from mmproc.tools.preview.samples import story_of
 from support import write_jsonl
 
 
@@ -38,7 +39,9 @@ def text_of(page, section=None):
 
 def variants(dataset, key, index=0, draws=1):
     """What the last step that changed a field shows of it."""
-    return [found for step in story_of(dataset, index, draws).steps for name, found in step.fields if name == key][-1]
+    return [
+        found for step in story_of(unwrap(dataset), index, draws).steps for name, found in step.fields if name == key
+    ][-1]
 
 
 def pixels_of(picture):

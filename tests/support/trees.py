@@ -28,7 +28,7 @@ class Picture(TensorData):
 
 
 @dataclass
-class Scene(TensorData):
+class DetectionSample(TensorData):
     """The indices come before their group, and lie four levels down."""
 
     id: torch.Tensor
@@ -65,7 +65,7 @@ def scene(number, most=4, width=3):
     }
     anchors = [Indices(pointers(*shape), into="regions", fixed=True) for shape in ((), (2, 3))]
     words = [draw(9, size()) for _ in range(size())]
-    return Scene(
+    return DetectionSample(
         torch.tensor(number),
         f"scene {number}",
         {"near": Layer(relations, anchors)},

@@ -3,11 +3,14 @@
 import ipaddress
 import json
 import logging
+import socketserver
+import threading
 
 import numpy as np
 import psutil
 import pytest
 import ray
+import requests
 import yaml
 
 from mmproc import ConfigError, ProcessorError, build_dataset, build_loader, load_config
@@ -33,13 +36,29 @@ class Fateful(BaseProcessor):
 """
 
 
+class Proxy(socketserver.StreamRequestHandler):
+    """Notes each HTTP request and sends it nowhere."""
+
+    def handle(self):
+        self.server.requests.append(self.rfile.readline().decode().strip())
+        self.wfile.write(b"HTTP/1.0 404 Not Found\r\n\r\n")
+
+
 @pytest.fixture(scope="module", autouse=True)
-def local_ray(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
+def http_requests(tmp_path_factory):
+    """Starts Ray, all of whose HTTP requests go to a server on loopback. So a probe would show, and reach nobody."""
+    with pytest.MonkeyPatch.context() as patch, socketserver.TCPServer(("127.0.0.1", 0), Proxy) as proxy:
+        proxy.requests = []
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        for name in ("http_proxy", "HTTP_PROXY"):
+            patch.setenv(name, f"http://127.0.0.1:{proxy.server_address[1]}")
+        for name in ("no_proxy", "NO_PROXY"):
+            patch.setenv(name, "127.0.0.1,localhost,::1")
         patch.delenv("RAY_ADDRESS", raising=False)
         patch.chdir(tmp_path_factory.mktemp("ray"))  # Ray puts this folder on its workers' path.
         with connected(num_cpus=2, object_store_memory=200 << 20, logging_level=logging.WARNING):
-            yield
+            yield proxy.requests
+        proxy.shutdown()
 
 
 @pytest.fixture(scope="module")
@@ -151,3 +170,9 @@ def test_what_cannot_be_shared_out_is_refused(config):
         RayStage(dataset_in(config.parent, stream=True))
     with pytest.raises(ConfigError, match="no records of its own"):
         RayStage(BatchTransform({"p": "simple_word"}))()
+
+
+def test_ray_has_asked_no_cloud_for_its_metadata(http_requests):
+    """It comes last, so that it covers all the work above. The one request shows that a probe would be seen."""
+    assert ray.get(ray.remote(lambda: requests.get("http://127.0.0.2:9/control").status_code).remote()) == 404
+    assert http_requests == ["GET http://127.0.0.2:9/control HTTP/1.1"]

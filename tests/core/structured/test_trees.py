@@ -14,7 +14,7 @@ from mmproc import DataError, Flat, Indices, Padded, Sample, SampleList, Sequenc
 from mmproc.commands.run import describe_fields
 from mmproc.core.sample import label_batch
 from support import ROOT, assert_same
-from support.trees import Scene, check_pointers, scene
+from support.trees import DetectionSample, check_pointers, scene
 
 
 def tensors_in(tree):
@@ -31,7 +31,7 @@ def test_splitting_undoes_collating_and_indices_select_the_same_rows(seed):
     numbers = random.Random(seed).sample(range(1000), 1 + seed % 7)
     examples = [scene(number, most=seed % 5) for number in numbers]
     batch = collate(examples)
-    assert type(batch) is Scene and batch.batch_size == len(examples) and batch.layers["near"].note is None
+    assert type(batch) is DetectionSample and batch.batch_size == len(examples) and batch.layers["near"].note is None
     check_pointers(batch, examples)
     assert batch.uncollate() == examples == [scene(number, most=seed % 5) for number in numbers]
     assert collate(batch.uncollate(), seed=1) == collate(examples, seed=1)

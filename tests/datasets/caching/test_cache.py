@@ -5,18 +5,19 @@ import random
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from mmproc import Sample, build_loader, registry
-from mmproc.datasets import encoding
-from mmproc.datasets.caching import fingerprint
+from mmproc.core import encoding
+from mmproc.core.images.decoding import ImageFile
+from mmproc.core.processor import records
 from mmproc.datasets.caching.store import Store
 from mmproc.processors import BaseProcessor
-from mmproc.processors.image.decoding import ImageFile
-from support import NORMALIZE, assert_same, chain, dataset_in, differ, noise, spec
+from support import NORMALIZE, assert_same, chain, dataset_in, dataset_of, differ, noise, spec
 
 CACHE = {"dir": ".cache"}
 EVAL = chain(spec("Resize", size=24), spec("CenterCrop", size=20), "ToTensor", NORMALIZE)
@@ -34,7 +35,7 @@ def helper(text):
 
 @registry.register_processor("costly", replace=True)
 class Costly(BaseProcessor):
-    deterministic = True
+    deterministic, cache_key = True, 1
 
     def __call__(self, item):
         CALLS.append(item["id"])
@@ -99,10 +100,10 @@ def test_other_params_and_library_versions_get_other_entries(photos, decodes, mo
     bicubic = {"p": chain(spec("Resize", size=24, interpolation="bicubic"), *EVAL["params"]["transforms"][1:])}
     assert_same(epochs(photos, bicubic), epochs(photos, bicubic, cache=None))
     decodes.clear()
-    monkeypatch.setattr(fingerprint, "version", lambda name: "99")
-    fingerprint.environment.cache_clear()
+    monkeypatch.setattr(records, "version", lambda name: "99")
+    records.environment_digest.cache_clear()
     epochs(photos, {"p": EVAL})
-    fingerprint.environment.cache_clear()
+    records.environment_digest.cache_clear()
     assert len(decodes) == 12
 
 
@@ -129,31 +130,64 @@ def test_a_deterministic_stage_runs_once_until_anything_it_depends_on_changes(ph
     assert calls() == 2
 
 
-def test_a_notebook_class_is_told_apart_by_its_code_and_constants():
-    def of(body, factor=2):
-        scope = {"__name__": "notebook", "BaseProcessor": BaseProcessor, "FACTOR": factor}
-        exec(f"class Mine(BaseProcessor):\n def __call__(self, item): return {body}", scope)
-        return fingerprint.processor_fingerprint(scope["Mine"](), {}, None)
+class Scaled(BaseProcessor):
+    deterministic, scale, calls = True, 1, 0
 
-    assert of("item * FACTOR") == of("item * FACTOR")
-    assert (
-        len(
-            {
-                of("item * FACTOR"),
-                of("item + FACTOR"),
-                of("item * FACTOR", 3),
-                of("item in {1, 2}"),
-                of("item in {1, 3}"),
-            }
-        )
-        == 5
-    )
+    def __call__(self, item):
+        self.calls += 1
+        return {"n": item["id"] * self.scale}
+
+
+class KeyedScaled(Scaled):
+    deterministic = True
+    cache_key = property(lambda self: self.scale)
+
+
+@pytest.mark.parametrize(("cls", "calls"), [(Scaled, 12), (KeyedScaled, 0)])
+def test_a_changed_attribute_never_reaches_a_later_run(photos, cls, calls):
+    registry.register_processor("scaled")(cls)
+    for scales in ((10, 1), (1,), (10,)):
+        dataset = dataset_in(photos, processors={"p": "scaled"}, cache=CACHE)
+        for dataset.p.scale in scales:
+            assert [sample.n for sample in dataset] == [i * dataset.p.scale for i in range(12)]
+    assert dataset.p.calls == calls
+
+
+def test_files_that_records_name_and_files_deep_in_a_folder_count(tmp_path):
+    @registry.register_processor("reading")
+    class Reading(BaseProcessor):
+        deterministic, cache_key, file_inputs, calls = True, 1, ["path"], 0
+
+        def __call__(self, item):
+            self.calls += 1
+            return {"both": Path(item["path"]).read_text() + (tmp_path / self.config.model / "sub/x").read_text()}
+
+    def run():
+        processors = {"p": spec("reading", model="model") | {"inputs": {"path": "mask"}}}
+        dataset = dataset_of([{"mask": str(mask)}], data_dir=str(tmp_path), processors=processors, cache=CACHE)
+        return dataset[0].both, dataset.p.calls
+
+    mask, deep = tmp_path / "mask", tmp_path / "model/sub/x"
+    deep.parent.mkdir(parents=True)
+    for texts in ("ab", "cb", "cd"):
+        mask.write_text(texts[0])
+        deep.write_text(texts[1])
+        assert [run(), run()] == [(texts, 1), (texts, 0)]
+
+
+def test_a_comment_in_our_source_is_no_change(monkeypatch):
+    def with_edit(edit):
+        monkeypatch.setattr(Path, "read_bytes", lambda path: edit(path.read_text().encode()))
+        return records.environment_digest.__wrapped__()
+
+    commented = with_edit(lambda source: b"# new\n" + source.replace(b" torch\n", b" torch  # too\n"))
+    assert commented == with_edit(bytes) != with_edit(lambda source: source.replace(b"255", b"254"))
 
 
 def test_counts_and_stages_after_a_random_one_are_not_cached(photos):
     @registry.register_processor("counting")
     class Counting(BaseProcessor):
-        deterministic = True
+        deterministic, cache_key = True, 1
 
         def __call__(self, item):
             self.count("seen")
@@ -288,7 +322,7 @@ def test_what_a_processor_imports_from_the_users_other_files_counts(tmp_path, mo
         (tmp_path / "imported.py").write_text(helpers.format(n=n))
         importlib.invalidate_caches()
         try:
-            return fingerprint.processor_fingerprint(importlib.import_module("importing").Mine(), {}, None)
+            return records.code_digest(importlib.import_module("importing").Mine)
         finally:
             del sys.modules["importing"], sys.modules["imported"]
 

@@ -133,7 +133,7 @@ def test_changed_records_are_refused(folder, stream):
 
 
 @pytest.mark.parametrize(
-    ("state", "reason"), [({}, "not the state"), ({"version": 2}, "later mmproc"), ({"version": 1}, "damaged")]
+    ("state", "reason"), [({}, "not the state"), ({"version": 3}, "later mmproc"), ({"version": 1}, "damaged")]
 )
 def test_other_states_are_refused(folder, state, reason):
     with pytest.raises(ConfigError, match=reason):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from mmproc import ConfigError, MMProcError, ProcessorError, build_loader, registry
+from mmproc import ConfigError, MMProcError, ProcessorError, build_loader, build_processor, registry
 from support import TINY_MODEL, assert_same, chain, dataset_in, dataset_of, differ, ids, noise, numbered, spec
 from support.users import FussyError
 
@@ -21,6 +21,7 @@ SAFE = {
 JITTER = spec("RandomChoice", transforms=[spec("ColorJitter", hue=0.3), "RandomInvert"])
 UNSAFE = {"image_processor": chain(*CROP, JITTER, "ToTensor"), "draw": {"type": "draw_from_all"}}
 WORKERS = [{}, {"num_workers": 2}, {"num_workers": 2, "worker_type": "processes"}]
+WORKERS.append(WORKERS[-1] | {"persistent_workers": True})
 
 
 def two_epochs(dataset, **options):
@@ -125,17 +126,27 @@ def test_leaving_an_epoch_early_moves_to_the_next(photos, options):
         next(stale)
 
 
-def test_workers_stay_between_epochs_until_the_dataset_changes():
-    dataset = numbered(4, filter=spec("drop_ids", ids=[0]))
-    loader = build_loader(dataset, 4, num_workers=1)
-
-    def epoch():
-        return [batch.id.tolist() for batch in loader], {child.pid for child in multiprocessing.active_children()}
-
-    first = epoch()
-    assert epoch() == first
+@pytest.mark.parametrize("persistent", [False, True])
+def test_processes_start_anew_each_epoch_unless_they_are_persistent(persistent):
+    gc.collect()
+    others, dataset = set(multiprocessing.active_children()), numbered(4, filter=spec("drop_ids", ids=[0]))
+    loader = build_loader(dataset, 4, num_workers=1, persistent_workers=persistent)
+    assert ids(loader) == [[1, 2, 3]]
+    workers = set(multiprocessing.active_children()) - others
     dataset.filter.config.ids = [1]
-    assert epoch()[0] == [[0, 2, 3]]
+    assert ids(loader) == ([[1, 2, 3]] if persistent else [[0, 2, 3]])
+    assert set(multiprocessing.active_children()) - others == workers and len(workers) == persistent
+
+
+def test_a_member_that_is_unsafe_in_threads_may_be_put_in_between_epochs():
+    dataset = numbered(4, p="simple_word")
+    loader = build_loader(dataset, 2, num_workers=2)
+    assert len(list(loader)) == 2 and loader.workers.kind == "threads"
+    dataset.p = build_processor("draw_from_all")
+    expected = build_loader(dataset, 2)
+    expected.set_epoch(1)
+    assert_same(list(loader), list(expected))
+    assert loader.workers.kind == "processes"
 
 
 LEVEL = 0
@@ -146,7 +157,11 @@ class Curriculum:
     level = 0
 
     def __call__(self, item):
-        return {"id": self.level + LEVEL}
+        return {"id": self.level + level_by_helper()}
+
+
+def level_by_helper():
+    return LEVEL
 
 
 def test_workers_see_class_attributes_and_globals_that_change_by_epoch(monkeypatch):

@@ -5,9 +5,9 @@ import torch
 from PIL import Image
 
 from mmproc import ConfigError, build_loader
-from mmproc.core.randomness import Draws
+from mmproc.core.images.decoding import ImageFile
+from mmproc.core.rng import SeedContext
 from mmproc.core.stats import Stats
-from mmproc.processors.image.decoding import ImageFile
 from support import assert_same, chain, dataset_in, dataset_of, write_photos
 
 datasets = pytest.importorskip("datasets", minversion="3")
@@ -27,7 +27,7 @@ def table(tmp_path):
 
 def first_image(dataset, key="image"):
     first = [0] if hasattr(dataset.records, "read") else [next(dataset.records.scan(0))]
-    return dataset.reader.read(first, Draws(), Stats()).columns[key][0]
+    return dataset.reader.read(first, SeedContext(), Stats()).columns[key][0]
 
 
 FORMS = {

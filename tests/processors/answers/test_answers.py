@@ -9,7 +9,7 @@ import torch
 
 from mmproc import ConfigError, DataError, build_loader, registry
 from mmproc.processors import BaseProcessor
-from mmproc.processors.answers import VQAAnswerProcessor
+from mmproc.processors.answers.vqa import VQAAnswerProcessor
 from support import GOLDEN, assert_same, dataset_of, make, spec
 
 VQA = {"vocab_file": str(GOLDEN / "answers.txt"), "preprocessor": {"type": "simple_word"}}

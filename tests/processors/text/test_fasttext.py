@@ -97,7 +97,7 @@ def test_nothing_after_a_newline_or_end_token_is_lost(corpus, name):
 def test_vectors_do_not_depend_on_what_is_remembered(monkeypatch):
     texts = sentences(600) + ODD
     expected = FastTextModel(TINY_MODEL).sentence_vectors(texts)
-    monkeypatch.setattr(fasttext_model, "MOST_REMEMBERED_BYTES", 8000)
+    monkeypatch.setattr(fasttext_model, "MAX_REMEMBERED_BYTES", 8000)
     model = FastTextModel(TINY_MODEL)
     with ThreadPoolExecutor(4) as pool:
         assert torch.equal(torch.cat(list(pool.map(lambda text: model.sentence_vectors([text]), texts))), expected)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from mmproc import ConfigError, DataError, build_loader
-from mmproc.processors.transformer.masking import uniforms
+from mmproc.core.rng import SampleRng
 from support import assert_same, dataset_of, differ, make, numbered_records, spec, vocab_spec
 from support.tiny_models import PIECES, SPECIALS, tiny_bert
 
@@ -29,7 +29,9 @@ def masking_dataset(folder, level, count, probability=0.3):
 
 def test_the_streams_are_splitmix64():
     # The generator's published first outputs for the seed 1234567.
-    assert uniforms([1234567], 2)[0].tolist() == [(n >> 11) / 2**53 for n in (6457827717110365317, 3203168211198807973)]
+    assert SampleRng.uniforms([1234567], 2)[0].tolist() == [
+        (n >> 11) / 2**53 for n in (6457827717110365317, 3203168211198807973)
+    ]
 
 
 @pytest.mark.parametrize("level", ["sample", "batch"])

@@ -10,9 +10,10 @@ from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
 from mmproc import ConfigError, DataError, build_loader
 from mmproc.processors.text import memory
-from mmproc.processors.transformer import BertTokenizer, UNITERTextTokenizer
+from mmproc.processors.transformer.bert import BertTokenizer
 from mmproc.processors.transformer.loading import find_tokenizer, read_tokenizer
 from mmproc.processors.transformer.pieces import Splitter, packed
+from mmproc.processors.transformer.vision_language import UNITERTextTokenizer
 from support import assert_same, dataset_of, make, numbered_records, public, spec
 from support.tiny_models import PIECES, tiny_bert
 
@@ -63,8 +64,8 @@ def test_pieces_that_span_spaces_are_not_remembered_by_word():
 
 
 def test_what_is_remembered_is_bounded(monkeypatch):
-    monkeypatch.setattr(memory, "MOST_BYTES", 10_000)
-    words = memory.WordMemory(str.encode)
+    monkeypatch.setattr(memory, "MAX_BYTES", 10_000)
+    words = memory.WordCache(str.encode)
     assert all(words[str(i)] == b"%d" % i and len(words) < 100 for i in range(2000))
     assert words["x" * 1000] and "x" * 1000 not in words
 

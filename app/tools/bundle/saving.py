@@ -1,0 +1,146 @@
+"""Saving a bundle, and trying it against its dataset before it counts as saved."""
+
+import shutil
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mmproc.core.config.values import to_plain
+from mmproc.core.dependencies import FileDependency
+from mmproc.core.errors import ConfigError
+from mmproc.core.files import find_data, under
+from mmproc.core.processor.records import dependencies_of
+from mmproc.core.rng import preserve_global_rngs
+from mmproc.core.storage import PathLike
+from mmproc.core.writing import require_new_folder
+from mmproc.datasets.dataset.base import BaseDataset
+from mmproc.datasets.dataset.protocol import LeafView, files_of_processors
+from mmproc.datasets.dataset.views import unwrap
+from mmproc.datasets.sampling.partitions import trial_samples
+
+from .folder import CONFIG, FILES, MANIFEST, Description, listing, origin_of
+from .inputs import KeyRecorder
+from .packing import Packer, with_paths
+from .verification import refuse_augmentation, result_of, verify
+
+_KEPT_KEYS = ("processors", "pipeline", "batch_processors", "collate", "decode", "training", "seed")
+_TRIAL_SAMPLES = 8
+
+
+def save_bundle(
+    dataset: BaseDataset, folder: PathLike, *, files: Iterable[PathLike] = (), allow_random: bool = False
+) -> Path:
+    """Save a dataset's processors with their files, to ship with a model. Returns the folder.
+
+    The bundle is loaded and compared with the dataset on a few samples before it counts as saved.
+
+    Args:
+        dataset: An evaluation split from `build_dataset`.
+        folder: A new or empty folder.
+        files: More files or folders under `data_dir`, which your own processors open and no param names.
+        allow_random: Save random augmentation too, which is otherwise refused.
+    """
+    if not isinstance(dataset, BaseDataset):
+        raise ConfigError(f"a bundle is saved from a dataset that `build_dataset` made, not from {dataset!r:.80}")
+    folder = under(None, folder)
+    require_new_folder(folder)
+    existed = folder.exists()
+    (folder / FILES).mkdir(parents=True)
+    try:
+        with preserve_global_rngs():
+            description = _fill(folder, dataset, [files] if isinstance(files, str | Path) else files, allow_random)
+        # The manifest is written last, so that a folder which was left half written is no bundle.
+        MANIFEST.write(folder, {"mmproc": version("mmproc")} | asdict(description))
+    except BaseException:
+        shutil.rmtree(folder / FILES)
+        (folder / CONFIG).unlink(missing_ok=True)
+        if not existed:
+            folder.rmdir()
+        raise
+    return folder
+
+
+def _fill(folder: Path, dataset: BaseDataset, more_files: Iterable[PathLike], allow_random: bool) -> Description:
+    [view] = unwrap(dataset).leaves
+    samples, recorder = trial_samples(view, _TRIAL_SAMPLES), KeyRecorder()
+    if not allow_random:
+        refuse_augmentation(view, samples)
+    for sample in samples if view.source is not None else ():
+        result_of(view, sample, observer=recorder)
+
+    more = [FileDependency(str(n), find_data(n, dataset.data_dir, "files", folders_too=True)) for n in more_files]
+    packer, needed = Packer(folder / FILES), _unchanged_files(view)
+    places = list(map(packer.add, (*needed, *more)))
+    config = to_plain(dataset.config)
+    block = {key: config[key] for key in _KEPT_KEYS if config.get(key) is not None}
+    _write_config(folder / CONFIG, dataset, with_paths(block, packer.renamed))
+    opened_as_named = [file.name for file in needed if file.is_users and file.path == under(None, file.name)]
+    records = list(map(dependencies_of, view.processors.values()))
+    description = Description(
+        split=dataset.dataset_type,
+        files=listing(folder),
+        classes={name: origin_of(cls) for record in records for name, cls in record.classes.items()},
+        full_paths=sorted({packer.renamed.get(name, name) for name in opened_as_named}),
+        stage_keys=recorder.stage_keys,
+        own_getitem=type(dataset).__name__ if dataset.has_own_getitem else None,
+    )
+    verify(folder, description, view, samples)
+    for file, place in zip(needed, places, strict=False):
+        is_in_doubt = not (file.is_declared or Path(file.name).anchor or file.path in [each.path for each in more])
+        if is_in_doubt and place.is_dir():
+            _require_use(file, place, partial(verify, folder, description, view, samples))
+    return description
+
+
+def _unchanged_files(view: LeafView) -> list[FileDependency]:
+    """The files that the processors were built with. It refuses if the config or the disk now has something else."""
+    specs = view.members.specs | view.members.batch_specs if view.members else {}
+    for name, processor in view.processors.items():
+        if (built := dependencies_of(processor).spec) and built[0] != specs[name].type:
+            raise ConfigError(
+                f"{name!r} was replaced after the dataset was built, but a bundle is built from the config"
+            )
+    files = files_of_processors(view)
+    for file in files:
+        if file.affects_samples and file.has_changed():
+            advice = "" if file.is_declared else " If no processor reads it, set `file_dependencies` on your class."
+            raise ConfigError(
+                f"{file.path} has changed since the dataset was built, so the bundle would not give the dataset's "
+                f"results. Put the old file back, or build the dataset again.{advice}"
+            )
+    return files
+
+
+def _require_use(file: FileDependency, place: Path, verify_bundle: Callable[[], None]) -> None:
+    """A value such as `train` may equal a folder's name by chance, and that folder must not be shipped."""
+    hidden = place.rename(place.with_name(f".{place.name}.hidden"))
+    try:
+        verify_bundle()
+    except Exception:
+        return
+    finally:
+        hidden.rename(place)
+    raise ConfigError(
+        f"a param of your processor is {file.name!r}, which is also a folder, but the bundle works without that. "
+        "If the processor reads it, list it in `files` (in the command, with --file). If not, set "
+        "`file_dependencies = ()` on its class."
+    )
+
+
+def _write_config(file: Path, dataset: BaseDataset, block: dict[str, Any]) -> None:
+    if not dataset.has_own_getitem and (names := dataset.fields.names):
+        dtypes = dataset.fields.dtypes
+        block = {"fields": {key: {"dtype": dtypes[key]} if key in dtypes else key for key in names}} | block
+    try:
+        text = yaml.safe_dump({"dataset_config": {dataset.dataset_name: block}}, sort_keys=False, allow_unicode=True)
+    except yaml.representer.RepresenterError as error:
+        raise ConfigError(
+            f"the config holds the Python object {error.args[1]!r:.80}, and a bundle holds no code. "
+            "Register it as a processor, and name that."
+        ) from None
+    file.write_bytes(text.encode())

@@ -1,0 +1,71 @@
+"""A pass over a whole dataset that stops at no fault, and counts unknown and cut-off tokens on the way."""
+
+import sys
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from mmproc.core.chunk import Chunk
+from mmproc.core.config.values import escaped
+from mmproc.core.errors import DataError
+from mmproc.core.pipeline.observing import look_at_inputs
+from mmproc.core.pipeline.pipeline import Observer
+from mmproc.core.pipeline.stage import Stage
+from mmproc.core.processor.traits import token_counter
+from mmproc.core.stats import Stats, TokenCounts
+from mmproc.datasets.config.splits import find_entry, with_split_overrides
+from mmproc.datasets.dataset.build import build_dataset
+from mmproc.datasets.dataset.protocol import DatasetView
+from mmproc.datasets.dataset.views import unwrap
+from mmproc.datasets.loading.assembly import BatchAssembler, TaskResult
+from mmproc.datasets.loading.passes import DatasetPass, ShowProgress, workers_for
+from mmproc.datasets.sampling.partitions import batch_count, tasks_in_order
+from mmproc.datasets.sampling.schedule import Task
+
+
+def build_lenient(config: Any, name: str | None, split: str) -> DatasetView:
+    """The dataset without its cache, and skipping every fault."""
+    name, block = find_entry(config, name)
+    entry = with_split_overrides(block, split) | {"on_error": "skip", "max_errors": sys.maxsize, "cache": None}
+    return unwrap(build_dataset({"dataset_config": {name: escaped(entry)}}, name, split))
+
+
+@dataclass
+class _TokenCounter(Observer):
+    counts: dict[str, TokenCounts] = field(default_factory=dict)
+    """By member name."""
+
+    def before(self, stage: Stage, chunk: Chunk) -> Stage:
+        if count := token_counter(stage.processor):
+            look_at_inputs(stage, chunk, lambda item: _add(self.counts, stage.name, count(item)))
+        return stage
+
+
+def _add(totals: dict[str, TokenCounts], member: str, counts: TokenCounts | None) -> None:
+    if counts is not None:
+        totals[member] = totals[member].merge(counts) if member in totals else counts
+
+
+def _check_batch(view: DatasetView, assembler: BatchAssembler, task: Task) -> TaskResult:
+    chunk = view.load(task.samples, task.seeding, counter := _TokenCounter())
+    try:
+        if chunk.indices:
+            assembler(chunk)
+    except DataError as error:
+        chunk.stats.faults.append(str(error))
+    return TaskResult(counter.counts, chunk.stats)
+
+
+def check(
+    view: DatasetView, batch_size: int, workers: int, progress: ShowProgress
+) -> tuple[Stats, dict[str, TokenCounts]]:
+    """The counts and faults of one epoch, and the token counts of each member that splits text."""
+    whole, tokens = DatasetPass(view, lenient=True), dict[str, TokenCounts]()
+    job = partial(_check_batch, view, BatchAssembler.of(view))
+    results = whole.run(job, tasks_in_order(view, batch_size), workers_for(view, workers))
+    for result in progress(results, batch_count(view, batch_size)):
+        for member, counts in result.value.items():
+            _add(tokens, member, counts)
+    if not whole.stats.kept:
+        whole.stats.faults.append("no sample was kept")
+    return whole.stats, tokens

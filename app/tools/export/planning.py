@@ -1,0 +1,83 @@
+"""What an export is made from, and how large its shards are."""
+
+import math
+from importlib.metadata import version
+from typing import Any
+from uuid import uuid4
+
+import pyarrow as pa
+
+from mmproc.core.chunk import Chunk
+from mmproc.core.files import under
+from mmproc.core.processor.records import code_digest, dependencies_of
+from mmproc.core.processor.traits import trait
+from mmproc.core.rng import SeedContext
+from mmproc.core.stats import Stats
+from mmproc.core.storage import storage
+from mmproc.datasets.dataset.protocol import DatasetView, files_of_processors, short_digest, with_named_parts
+from mmproc.datasets.dataset.reader import KeepFiles
+from mmproc.datasets.sampling.partitions import trial_samples
+from mmproc.datasets.sources.formats.export.shard import SOURCE_INDEX, table_of
+from mmproc.datasets.sources.records import FileStream
+
+CODE = "the code of your processors or dataset"
+_SHARD_BYTES = 1 << 27
+_FEWEST_SHARDS = 16
+_SHARD_SAMPLES = 256, 16_384
+"""Within these bounds, unless the samples are so large that fewer fill a shard."""
+
+
+def processed(view: DatasetView, samples: list[Any], seeding: SeedContext, stats: Stats) -> Chunk:
+    return with_named_parts(view.fetch(samples, seeding, stats, KeepFiles()))
+
+
+def trial_table(view: DatasetView, seeding: SeedContext) -> pa.Table:
+    samples = trial_samples(view)
+    return table_of([processed(view, samples, seeding, Stats())] if samples else [])
+
+
+def fitting_shard_size(view: DatasetView, trial: pa.Table) -> int:
+    """A power of two that fills about 128 MiB, and leaves enough shards to share out and to resume from."""
+    least, most = _SHARD_SAMPLES
+    if view.stream is None:
+        most = min(max(len(view) // _FEWEST_SHARDS, least), most)
+    fitting = _SHARD_BYTES * len(trial) // trial.nbytes if len(trial) else least
+    return 1 << int(math.log2(max(min(fitting, most), 1)))
+
+
+def identity_of(view: DatasetView, trial: pa.Table) -> dict[str, Any]:
+    """What a continued export must have in common with its start. It is more than a loader compares."""
+    leaves = view.leaves
+    streamed = [path for leaf in leaves if isinstance(leaf.source, FileStream) for path in leaf.source.paths]
+    folders = [
+        under(leaf.data_dir, leaf.entry.images or "").resolve()
+        for leaf in leaves
+        if leaf.entry and leaf.fields and {"image", "npy"} & {*leaf.fields.dtypes.values()}
+    ]
+    files = [[c for f in files_of_processors(leaf) if f.affects_samples for c in f.checksums()] for leaf in leaves]
+    identity = view.identity("the dataset") | {
+        "the version of mmproc": version("mmproc"),
+        CODE: short_digest(code) if (code := users_code(view)) else None,
+        "a file that the processors read": short_digest(files),
+        "a streamed file": short_digest([storage.signature(path)[:2] for path in streamed]),
+        "the folder of the images or arrays": short_digest(list(map(str, folders))),
+    }
+    if any(leaf.source is None or leaf.source.fingerprint() is None for leaf in leaves):
+        # Python objects have no file to know them by. Of an iterator, not even samples can be tried.
+        known_by = trial.to_pydict() if trial_samples(view) else uuid4()
+        identity["the content of the samples, as far as it can be told,"] = short_digest(known_by)
+    return identity
+
+
+def users_code(view: DatasetView) -> list[Any]:
+    """What the records of dependencies say of the user's classes. It is empty if there are none."""
+    code: list[Any] = [code_digest(type(leaf.dataset)) for leaf in view.leaves if leaf.source is None]
+    for processor in (processor for leaf in view.leaves for processor in leaf.processors.values()):
+        if (record := dependencies_of(processor)).runs_user_code:
+            code.append((record.code, [trait(part, "cache_key") for part in (processor, *record.users_parts)]))
+    return code
+
+
+def sample_digests(view: DatasetView, trial: pa.Table) -> dict[str, str]:
+    """A user's code may depend on more than its files, so a continued export also compares a few of its results."""
+    return {str(row[SOURCE_INDEX]): short_digest(row) for row in trial.to_pylist()} if users_code(view) else {}

@@ -1,0 +1,225 @@
+"""Writing an export, and going on with one that was cut short."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mmproc.core.dependencies import digest
+from mmproc.core.errors import ConfigError, DataError
+from mmproc.core.files import under
+from mmproc.core.iteration import groups_of
+from mmproc.core.rng import SeedContext
+from mmproc.core.stats import Stats
+from mmproc.core.storage import PathLike
+from mmproc.core.writing import require_new_folder
+from mmproc.datasets.dataset.protocol import DatasetView
+from mmproc.datasets.dataset.views import unwrap
+from mmproc.datasets.loading.assembly import TaskResult
+from mmproc.datasets.loading.passes import DatasetPass, processes
+from mmproc.datasets.loading.state import first_difference
+from mmproc.datasets.loading.workers import Workers
+from mmproc.datasets.sampling.grouping import require_count
+from mmproc.datasets.sampling.partitions import partition_tasks
+from mmproc.datasets.sampling.schedule import Task
+from mmproc.datasets.sources.formats.export.folder import MANIFEST, is_left_over, is_shard, place_of, shard_name
+from mmproc.datasets.sources.formats.export.shard import (
+    align_types,
+    counts_of,
+    footer_of,
+    recipe_of,
+    table_of,
+    write_shard,
+)
+
+from .planning import CODE, fitting_shard_size, identity_of, processed, sample_digests, trial_table
+
+
+def export_dataset(
+    dataset: Any,
+    folder: PathLike,
+    *,
+    num_workers: int = 0,
+    batch_size: int = 64,
+    shard_size: int | None = None,
+    epoch: int = 0,
+    overwrite: bool = False,
+) -> Stats:
+    """Write the processed samples to Parquet shards, or finish an export that was cut short. Returns the counts.
+
+    Args:
+        dataset: One of our datasets, or any torch dataset.
+        folder: A new folder, or that of the export to finish. A config reads it back as its `annotations`.
+        num_workers: The number of processes. With 0, the caller does the work.
+        batch_size: How many samples go through the processors at once.
+        shard_size: Records per shard. The default fills about 128 MiB.
+        epoch: The epoch whose random numbers the samples get.
+        overwrite: Replace an export that is in the folder.
+
+    Example:
+        >>> export_dataset([{"id": 0}, {"id": 1}], "two_samples").kept
+        2
+    """
+    export = Export(dataset, folder, batch_size, shard_size, epoch, overwrite)
+    for _ in export.run(export.tasks(num_workers), num_workers):
+        pass
+    return export.stats
+
+
+class Export:
+    """Checks the folder when it is made, and writes the shards in `run`. Its arguments are `export_dataset`'s."""
+
+    def __init__(
+        self, dataset: Any, folder: PathLike, batch_size: int, shard_size: int | None, epoch: int, overwrite: bool
+    ) -> None:
+        for name, value, least in (("batch_size", batch_size, 1), ("shard_size", shard_size, 1), ("epoch", epoch, 0)):
+            require_count(name, value, least)
+        self.folder, self._view = under(None, folder), unwrap(dataset)
+        self._seeding, self._pass = self._view.seeding(epoch), DatasetPass(self._view)
+        self.stats = self._pass.stats
+        """The counts of the whole export so far, earlier runs included."""
+        self.shards: dict[str, int] = {}
+        """At the end: the size of each file that holds samples."""
+        self._names: list[str] = []
+        self.reused = 0
+        """The shards that an earlier run had written."""
+
+        earlier = self._earlier(overwrite)
+        trial = trial_table(self._view, self._seeding)  # This shows a mistake before anything is deleted.
+        shard_size = (
+            shard_size or earlier.get("made_from", {}).get("the shard size") or fitting_shard_size(self._view, trial)
+        )
+        self._identity = identity_of(self._view, trial)
+        self._identity |= {"the batch size": batch_size, "the shard size": shard_size, "the epoch": epoch}
+        self._samples = sample_digests(self._view, trial)
+        if earlier:
+            self._continue(earlier)
+        else:
+            if MANIFEST.is_in(self.folder):
+                self._clear()
+            self._write_manifest(None)
+        self._job = _ShardWriter(self._view, self.folder, shard_size, batch_size, digest(self._identity))
+
+    def _continue(self, earlier: dict[str, Any]) -> None:
+        # Version 0.1.0 also had digests of each processor's files and of built-in code. Other entries cover both.
+        compared = {key: value for key, value in earlier["made_from"].items() if not key.startswith("a file of ")}
+        compared |= {} if self._identity[CODE] or "samples" in earlier else {CODE: None}
+        difference, samples = first_difference(compared, self._identity), earlier.get("samples", {})
+        for index in (index for index, known in samples.items() if self._samples.get(index, known) != known):
+            difference = difference or f"your code now gives another result for sample {index}"
+        if difference:
+            raise ConfigError(
+                f"{self.folder} holds another export: {difference}. Name another folder, or pass --overwrite."
+            )
+        self._identity, self._samples = earlier["made_from"], samples  # Its shards are marked with this identity.
+
+    def _earlier(self, overwrite: bool) -> dict[str, Any]:
+        """The manifest of the export in the folder, if that is to be continued."""
+        read = [path for leaf in self._view.leaves if leaf.source is not None for path in leaf.source.paths]
+        if any(path.resolve().parent == self.folder.resolve() for path in read):
+            raise ConfigError(f"the dataset reads from {self.folder}. Name another folder.")
+        if MANIFEST.is_in(self.folder):
+            return {} if overwrite else MANIFEST.read(self.folder)
+        if not (self.folder.is_dir() and all(map(is_left_over, self.folder.iterdir()))):
+            require_new_folder(self.folder)
+        return {}
+
+    def _clear(self) -> None:
+        MANIFEST.write(self.folder, {"made_from": {"what was to be overwritten": "there"}, "shards": None})
+        for path in filter(is_shard, self.folder.iterdir()):
+            path.unlink()
+
+    def _write_manifest(self, shards: dict[str, int] | None) -> None:
+        counts = {name: getattr(self.stats, name) for name in ("read", "kept", "dropped", "skipped", "counters")}
+        about = {"made_from": self._identity, "samples": self._samples}
+        MANIFEST.write(self.folder, about | {"counts": counts if shards else None, "shards": shards})
+
+    def tasks(self, workers: int) -> list[Task]:
+        return partition_tasks(self._view, self._job.shard_size, workers, self._seeding)
+
+    def run(self, tasks: list[Task], workers: int, start: Callable[[int], Workers] = processes) -> Iterator[None]:
+        """Yields once for each task that is done. `start` starts a number of workers."""
+        waiting = []
+        for task in tasks:
+            name = shard_name(0, task.samples[0].first)
+            if self._view.stream is None and (stats := self._job.counts_in(name)):
+                self._pass.count(stats)
+                self._note([_Shard(name, was_there=True, has_samples=stats.kept > 0)])
+                yield
+            else:
+                waiting.append(task)
+        for result in self._pass.run(self._job, waiting, start(min(workers, len(waiting)))) if waiting else ():
+            self._note(result.value)
+            yield
+        self._finish()
+
+    def _note(self, shards: list["_Shard"]) -> None:
+        for name, was_there, has_samples in shards:
+            if not (self.folder / name).is_file():
+                raise DataError(f"a worker wrote {name}, but it is not in {self.folder}. Is that folder shared?")
+            if has_samples:
+                self.reused += was_there
+                self._names.append(name)
+
+    def _finish(self) -> None:
+        self._pass.require_samples()
+        paths = [self.folder / name for name in sorted(self._names, key=place_of)]
+        align_types(paths)
+        self.shards = {path.name: path.stat().st_size for path in paths}
+        self._write_manifest(self.shards)
+        for path in self.folder.iterdir():
+            # An empty shard was kept only for its counts. Other tools would take its lack of columns for the schema.
+            if is_left_over(path) or (is_shard(path) and path.name not in self.shards):
+                path.unlink(missing_ok=True)
+
+
+class _Shard(NamedTuple):
+    name: str
+    was_there: bool
+    has_samples: bool
+
+
+@dataclass
+class _ShardWriter:
+    """A worker's job. It gives the same file wherever and however often it runs."""
+
+    view: DatasetView
+    folder: Path
+    shard_size: int
+    batch_size: int
+    recipe: str
+
+    def __call__(self, task: Task) -> TaskResult:
+        """In the place of a batch, it gives a list of `_Shard`."""
+        if not MANIFEST.is_in(self.folder):
+            raise DataError(f"a worker cannot see {self.folder}. All machines must share that folder, under that path.")
+        (partition,) = task.samples
+        total, shards = Stats(), []
+        for part, samples in partition.parts(self.view, self.shard_size, task.seeding):
+            name = shard_name(partition.file, part)
+            earlier = self.counts_in(name)
+            stats = earlier or self._write(name, samples, task.seeding)
+            total += stats
+            shards.append(_Shard(name, was_there=earlier is not None, has_samples=stats.kept > 0))
+        return TaskResult(shards, total)
+
+    def counts_in(self, name: str) -> Stats | None:
+        """None if the shard has yet to be written.
+
+        Without `on_error: skip`, one that skipped samples is done again, since they may have been mended.
+        """
+        path = self.folder / name
+        try:
+            if not (path.is_file() and recipe_of(footer := footer_of(path), path) == self.recipe):
+                return None
+        except DataError:
+            return None
+        stats = counts_of(footer)
+        return stats if self.view.max_faults or not stats.faults else None
+
+    def _write(self, name: str, samples: list[Any], seeding: SeedContext) -> Stats:
+        stats = Stats(read=len(samples))
+        chunks = [processed(self.view, batch, seeding, stats) for batch in groups_of(samples, self.batch_size)]
+        stats.kept = sum(map(len, chunks))
+        write_shard(self.folder / name, table_of(chunks), stats, self.recipe)
+        return stats

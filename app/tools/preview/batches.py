@@ -1,0 +1,103 @@
+"""The first batch: its shapes, and what each batch processor does to its first rows."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import torch
+
+from mmproc.core.errors import DataError
+from mmproc.core.pipeline.pipeline import NO_OBSERVER, Observer
+from mmproc.core.pipeline.stage import Stage
+from mmproc.core.structured import Padded, uncollate
+from mmproc.core.structured.field import Field
+from mmproc.core.structured.tree import parts_of
+from mmproc.datasets.dataset.protocol import LeafView
+from mmproc.datasets.loading.assembly import BatchAssembler
+from mmproc.datasets.sampling.schedule import Task
+from mmproc.datasets.sources.records import number_of
+
+from .field_roles import FieldRoles
+from .samples import Seen, Step, merged, watch
+from .stage_diff import MAX_FIELDS, StageDiff, ViewCache
+from .text import counted, failure_text
+from .views import shape_of
+
+ROWS = 4
+
+
+@dataclass
+class BatchStory:
+    size: int = 0
+    start: str = ""
+    shapes: list[tuple[str, str]] = field(default_factory=list)
+    more_shapes: int = 0
+    steps: list[Step] = field(default_factory=list)
+    fault: str = ""
+
+
+def first_batch(view: LeafView, tasks: Iterable[Task]) -> BatchStory:
+    """That of the first task which keeps a sample."""
+    story = BatchStory()
+    try:
+        for task in tasks:
+            if (chunk := view.load(task.samples, task.seeding)).indices:
+                story.size, story.start = len(chunk), chunk.describe(chunk.indices[0])
+                assembler, diff = BatchAssembler.of(view), StageDiff(view.stages, ViewCache())
+                if assembler.stages:  # Following one sample tells which fields are pictures and boxes.
+                    watch(view, next(each for each in task.samples if number_of(each) == chunk.indices[0]), 0, diff)
+                observer = _BatchWatcher(diff.roles, story) if assembler.stages else NO_OBSERVER
+                shapes = list(_shapes("", assembler(chunk, observer=observer)))
+                story.shapes, story.more_shapes = shapes[:MAX_FIELDS], len(shapes[MAX_FIELDS:])
+                break
+    except Exception as error:
+        story.fault = failure_text(error)
+    return story
+
+
+def _shapes(path: str, value: Any) -> Iterable[tuple[str, str]]:
+    if isinstance(value, torch.Tensor):
+        yield path, shape_of(value)
+    elif isinstance(value, Field):
+        values = getattr(value, "values", None)
+        yield path, type(value).__name__ + (f" of {shape_of(values)}" if isinstance(values, torch.Tensor) else "")
+    elif isinstance(value, list):
+        yield path, f"a list of {counted(len(value), 'entry', 'entries')}"
+    elif (parts := parts_of(value)) is None:
+        yield path, type(value).__name__
+    else:
+        for key, part in parts.items():
+            yield from _shapes(f"{path}.{key}" if path else str(key), part)
+
+
+class _BatchWatcher(Observer):
+    """Adds a step to the story for each batch processor."""
+
+    def __init__(self, roles: FieldRoles, story: BatchStory) -> None:
+        self._roles, self._story = roles, story
+        self._diffs = [StageDiff([], ViewCache()) for _ in range(min(ROWS, story.size))]
+
+    def after_batch_stage(self, stage: Stage | None, batch: Any) -> None:
+        draws = {}
+        for number, (diff, row) in enumerate(zip(self._diffs, _first_rows(batch), strict=False)):
+            changed = diff.at_stage(stage, row) if stage else diff.at_batch_row(row, self._roles)
+            draws[number] = Seen(changed, diff.views(changed), {}, None)
+        if stage is not None:
+            kind = type(stage.processor).__name__ + ("" if draws else f", which gives a {type(batch).__name__}")
+            self._story.steps.append(merged(stage.name, kind, draws, len(draws), "row"))
+
+
+def _first_rows(batch: Any) -> list[dict[str, Any]]:
+    """None of a batch without named fields. A field that has no rows is repeated whole."""
+    if not isinstance(batch, dict):
+        return []
+    rows: list[dict[str, Any]] = [{} for _ in range(ROWS)]
+    for key, value in batch.items():
+        try:
+            parts = [example[key] for example in islice(uncollate({key: value}), ROWS)]
+        except DataError:
+            parts = [value] * ROWS
+        for row, part in zip(rows, parts, strict=False):
+            row[key] = part.values if isinstance(part, Padded) else part
+    return rows

@@ -1,0 +1,103 @@
+"""Length histograms, laid out for the template."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from .measuring import Lengths, Measures
+from .text import counted
+
+WIDTH, HEIGHT = 340, 110
+"""Of the bars' area, in the SVG's own units."""
+MAX_BARS = 40
+MAX_CHARTS = 12
+_MIN_BARS = 10
+
+
+class Bar(NamedTuple):
+    x: float
+    width: float
+    height: float
+    texts: int
+    lengths: str
+    is_beyond: bool
+
+
+@dataclass
+class Histogram:
+    title: str
+    subtitle: str
+    lengths: Lengths
+    bars: list[Bar]
+    ticks: list[tuple[float, str]]
+    limit_x: float | None
+    facts: list[str]
+
+
+def histograms_of(measures: Measures) -> list[Histogram]:
+    """One for each text that meets a tokenizer or a length filter, and for each other field whose length varies."""
+    charts = [
+        histogram(
+            f"{stage}: {name}" if name else stage,
+            f"before any are {'cut off' if lengths.tokens else 'dropped'}",
+            lengths,
+        )
+        for (stage, name), lengths in measures.by_stage.items()
+    ]
+    shown = [lengths.counts for lengths in measures.by_stage.values()]
+    for key, found in measures.distinct_fields().items():
+        counts = Counter(found.lengths)
+        is_news = not measures.by_stage if found.widths else len(counts) > 1 and counts not in shown
+        if is_news:
+            limit = next(iter(found.widths)) if len(found.widths) == 1 else None
+            charts.append(histogram(key, "in the finished samples", Lengths(found.unit, limit, counts=counts)))
+            shown.append(counts)
+    return charts
+
+
+def histogram(title: str, subtitle: str, lengths: Lengths) -> Histogram:
+    values, counts = np.array(sorted(lengths.counts.items())).T
+    total, limit = int(counts.sum()), lengths.limit
+    median, nearly_all = (int(values[np.searchsorted(counts.cumsum(), total * share)]) for share in (0.5, 0.99))
+    # A few very long texts would squeeze all the others into one bar, so they share the last.
+    top = min(int(values[-1]), 2 * nearly_all)
+    edge = None if limit is None else limit + (not lengths.is_least)  # the first length to the right of the line
+    if edge is not None and edge <= max(8 * top, MAX_BARS):
+        top = max(top, edge)
+    else:
+        edge = None
+    step = top // MAX_BARS + 1
+    start = -(-(edge or 0) % step)  # No bar lies across the limit.
+    count = max((top - start) // step + 1, _MIN_BARS)
+    sums = np.bincount(np.minimum((values - start) // step, count - 1), counts, count).astype(int)
+    width = WIDTH / count
+    bars = []
+    for place in np.flatnonzero(sums).tolist():
+        low = start + place * step
+        high = max(low + step - 1, int(values[-1]) if place == count - 1 else 0)
+        label = f"{high:,}" if high == max(low, 0) else f"{max(low, 0):,} to {high:,}"
+        is_beyond = limit is not None and _is_beyond(low, limit, lengths.is_least)
+        bars.append(
+            Bar(place * width, width, max(HEIGHT * sums[place] / sums.max(), 1.5), sums[place], label, is_beyond)
+        )
+    facts = [f"Shortest {values[0]:,}, median {median:,}, longest {values[-1]:,}."]
+    if limit is not None:
+        beyond = sum(times for length, times in lengths.counts.items() if _is_beyond(length, limit, lengths.is_least))
+        side = "below" if lengths.is_least else "over"
+        facts.append(f"{beyond:,} of {counted(total, 'text')} ({beyond / total:.1%}) {side} the limit of {limit:,}.")
+    if values[-1] >= start + count * step:
+        facts.append("The last bar holds all longer ones too.")
+    limit_x = None if edge is None else (edge - start) / step * width
+    ticks = [((length + 0.5 - start) / step * width, f"{length:,}") for length in _round_numbers(start + count * step)]
+    return Histogram(title, subtitle, lengths, bars, ticks, limit_x, facts)
+
+
+def _is_beyond(length: int, limit: int, is_least: bool) -> bool:
+    return length < limit if is_least else length > limit
+
+
+def _round_numbers(end: int) -> range:
+    steps = (digit * 10**power for power in range(20) for digit in (1, 2, 5))
+    return range(0, end, next(step for step in steps if end / step <= (10 if end <= 100 else 6)))

@@ -1,0 +1,132 @@
+"""What a processor does to the values of a picture, so that it can be undone."""
+
+import inspect
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+import torch
+
+from mmproc.core.registry import is_built_in
+from mmproc.processors.detection.base import DetectionStep
+from mmproc.processors.detection.steps import DetectionNormalize, DetectionToTensor
+from mmproc.processors.image.chain import own_steps
+from mmproc.processors.image.chain.adapters import ProcessorTransform, unwrapped
+from mmproc.processors.image.chain.base import Chain
+from mmproc.processors.image.chain.native import native_name
+from mmproc.processors.image.chain.operations import operation_of
+from mmproc.processors.image.frcnn import FRCNNPreprocess
+from mmproc.processors.video.clips import VideoNormalize, VideoToTensor
+
+
+@dataclass(frozen=True)
+class Colours:
+    """`values * scale + shift`, by channel, runs from 0 to 1."""
+
+    scale: tuple[float, ...] = (1.0,)
+    shift: tuple[float, ...] = (0.0,)
+    bgr: bool = False
+    is_float: bool = True
+    is_normalised: bool = False
+    doubt: str = ""
+    """Why that may not hold, if it may not."""
+
+    def normalised(self, mean: Any, std: Any) -> "Colours":
+        """After (values - mean) / std."""
+        if len({np.size(part) for part in (mean, std, self.scale, self.shift)} - {1}) > 1:
+            return Colours(doubt="it was normalised for different numbers of channels")
+        scale, shift = np.multiply(self.scale, std), np.multiply(self.scale, mean) + self.shift
+        return replace(self, scale=tuple(scale.flat), shift=tuple(shift.flat), is_float=True, is_normalised=True)
+
+    def reversed(self) -> "Colours":
+        return replace(self, scale=self.scale[::-1], shift=self.shift[::-1], bgr=not self.bgr)
+
+
+LEVELS = Colours(scale=(1 / 255,), is_float=False)
+"""From 0 to 255, as in a decoded file."""
+
+
+def changed_by(name: str) -> Colours:
+    return Colours(doubt=f"it is not known what {name} does to the values")
+
+
+def colours_of(value: Any) -> Colours:
+    """Of a picture that no stage has worked on."""
+    is_float = value.is_floating_point() if isinstance(value, torch.Tensor) else False
+    if is_float or (isinstance(value, np.ndarray) and value.dtype.kind == "f"):
+        return Colours(doubt="it is not known how the values were scaled")
+    return LEVELS
+
+
+def runs_built_in_code(processor: Any) -> bool:
+    """It is a built-in, or a subclass that only sets one up."""
+    lineage = type(processor).__mro__
+    own = list(takewhile(lambda cls: not is_built_in(cls), lineage))
+    methods = {name for cls in own for name, member in vars(cls).items() if inspect.isfunction(member)}
+    parent = lineage[len(own)] if len(own) < len(lineage) else None
+    return parent is not None and not any(hasattr(parent, name) for name in methods - {"__init__", "_steps"})
+
+
+def after(colours: Colours, step: Any) -> Colours:
+    """`step` is a processor, or a step of a chain."""
+    step = unwrapped(step)
+    if name := native_name(step):
+        return _after_native(colours, step, name)
+    if isinstance(step, own_steps.NormalizeBGR255):
+        colours = colours.reversed().normalised(0, 1 / 255) if step.to_bgr255 else colours
+        return colours.normalised(step.mean, step.std)
+    if isinstance(step, own_steps.OwnStep):
+        return colours
+    return _after_processor(colours, step.processor if isinstance(step, ProcessorTransform) else step)
+
+
+def _after_processor(colours: Colours, processor: Any) -> Colours:
+    if not runs_built_in_code(processor):
+        return changed_by(type(processor).__name__)
+    if isinstance(processor, Chain):
+        return _after_one_of(colours, [processor.transforms])
+    if isinstance(processor, DetectionStep) and processor.branches:
+        return _after_one_of(colours, processor.branches)
+    if isinstance(processor, DetectionNormalize | VideoNormalize):
+        return colours.normalised(processor.params.mean, processor.params.std)
+    if isinstance(processor, DetectionToTensor | VideoToTensor):
+        return Colours()
+    if isinstance(processor, FRCNNPreprocess):
+        model = processor.params.model
+        return replace(LEVELS, bgr=processor.params.input.format == "BGR").normalised(model.pixel_mean, model.pixel_std)
+    return colours
+
+
+def _after_native(colours: Colours, step: Any, name: str) -> Colours:
+    if hasattr(step, "transforms"):
+        return _after_one_of(colours, _branches(step, name))
+    values = operation_of(step).values
+    if values == "normalized":
+        return colours.normalised(step.mean, step.std)
+    if values == "0 to 1":
+        return colours if colours.is_float and not colours.doubt else Colours()
+    if values == "0 to 255":
+        return LEVELS
+    if values == "converted" and isinstance(step.dtype, torch.dtype):
+        if not step.dtype.is_floating_point:
+            return LEVELS
+        rescales = not colours.is_float and getattr(step, "scale", True)
+        return Colours() if rescales else replace(colours, is_float=True)
+    return changed_by(name) if values in ("unknown", "converted") else colours
+
+
+def _branches(step: Any, name: str) -> list[list[Any]]:
+    steps = list(step.transforms)
+    if name == "RandomChoice":
+        return [[each] for each in steps]
+    if name == "RandomApply":
+        return [branch for branch, chance in ((steps, step.p), ([], 1 - step.p)) if chance > 0]
+    return [steps, steps[::-1]] if name == "RandomOrder" else [steps]
+
+
+def _after_one_of(colours: Colours, branches: Iterable[Sequence[Any]]) -> Colours:
+    first, *others = (reduce(after, branch, colours) for branch in branches)
+    return first if all(other == first for other in others) else Colours(doubt="the scaling differs from draw to draw")

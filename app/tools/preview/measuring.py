@@ -1,0 +1,183 @@
+"""A worker's part of the survey: one task's counts, faults and lengths."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from mmproc.core.chunk import Chunk, entries
+from mmproc.core.pipeline.observing import look_at_inputs
+from mmproc.core.pipeline.pipeline import Observer
+from mmproc.core.pipeline.stage import Stage
+from mmproc.core.processor.traits import token_counter, token_marker
+from mmproc.core.stats import Stats, TokenCounts
+from mmproc.core.text import length_of
+from mmproc.datasets.dataset.protocol import WHOLE, DatasetView
+from mmproc.datasets.loading.assembly import BatchAssembler, TaskResult
+from mmproc.datasets.sampling.lengths import unpadded
+from mmproc.datasets.sampling.schedule import Task
+from mmproc.datasets.sources.records import number_of
+from mmproc.processors.parallel.filters import FilterTooShortProcessor, LengthFilter
+
+from .text import failure_text
+
+
+@dataclass
+class Lengths:
+    """Of the texts that reach one stage."""
+
+    unit: str
+    limit: int | None
+    is_least: bool = False
+    """The limit is the least length that passes, and not the greatest."""
+    counts: Counter[int] = field(default_factory=Counter)
+    tokens: TokenCounts | None = None
+    unknown: Counter[str] = field(default_factory=Counter)
+
+    def add(self, other: "Lengths") -> None:
+        self.counts.update(other.counts)
+        self.unknown.update(other.unknown)
+        if other.tokens:
+            self.tokens = other.tokens.merge(self.tokens or TokenCounts())
+
+
+@dataclass
+class FieldLengths:
+    """Of one field of the finished samples, without any padding."""
+
+    unit: str
+    lengths: list[int] = field(default_factory=list)
+    widths: set[int] = field(default_factory=set)
+    """The sizes that a processor has padded it to."""
+
+
+@dataclass
+class Measures(Observer):
+    by_stage: dict[tuple[str, str], Lengths] = field(default_factory=dict)
+    """By the names of the stage and the text."""
+    by_field: dict[str, FieldLengths] = field(default_factory=dict)
+    kept: list[bool] = field(default_factory=list)
+    """For each record."""
+    batch_faults: list[str] = field(default_factory=list)
+
+    def before(self, stage: Stage, chunk: Chunk) -> Stage:
+        if look := _look_for(stage, self.by_stage):
+            look_at_inputs(stage, chunk, look)
+        return stage
+
+    def add(self, other: "Measures") -> None:
+        for name, lengths in other.by_stage.items():
+            self.by_stage.setdefault(name, Lengths(lengths.unit, lengths.limit, lengths.is_least)).add(lengths)
+        for key, found in other.by_field.items():
+            mine = self.by_field.setdefault(key, FieldLengths(found.unit))
+            mine.lengths += found.lengths
+            mine.widths |= found.widths
+        self.kept += other.kept
+        self.batch_faults += other.batch_faults
+
+    def distinct_fields(self) -> dict[str, FieldLengths]:
+        """Of those that have the same lengths, such as a text's ids and its tokens, only the first."""
+        firsts = {tuple(found.lengths): key for key, found in reversed(self.by_field.items())}
+        return {key: found for key, found in self.by_field.items() if key in firsts.values()}
+
+
+class Measurer:
+    """A worker's job, whose result is the `Measures` of a task. No fault stops it."""
+
+    def __init__(self, view: DatasetView, assembler: BatchAssembler | None) -> None:
+        self._view, self._assembler, self._paddings = view, assembler, view.paddings
+
+    def __call__(self, task: Task) -> TaskResult:
+        measures = Measures()
+        try:
+            chunk = self._view.load(task.samples, task.seeding, measures)
+        except Exception as error:
+            return self._singly(task) if len(task.samples) > 1 else _failed(error)
+        kept = set(chunk.indices)
+        measures.kept = [number_of(sample) in kept for sample in task.samples]
+        if kept:
+            measures.by_field = dict(self._field_lengths(chunk))
+        if kept and self._assembler:
+            try:
+                self._assembler(chunk)
+            except Exception as error:
+                measures.batch_faults.append(failure_text(error))
+        return TaskResult(measures, chunk.stats)
+
+    def _singly(self, task: Task) -> TaskResult:
+        measures, stats, measurer = Measures(), Stats(), Measurer(self._view, None)
+        for sample in task.samples:
+            result = measurer(Task([sample], task.seeding))
+            measures.add(result.value)
+            stats += result.stats
+        return TaskResult(measures, stats)
+
+    def _field_lengths(self, chunk: Chunk) -> Iterator[tuple[str, FieldLengths]]:
+        covered = {WHOLE, *chunk.partial_keys}
+        for padding in self._paddings:
+            key = next((key for key in padding.keys if key in chunk.columns and key not in covered), None)
+            values = entries(chunk.columns[key]) if key else ()
+            if key and all(map(_is_sequence, values)) and (lengths := unpadded(chunk, padding)) is not None:
+                yield key, FieldLengths("tokens", lengths, set(map(len, values)))
+                covered |= {*padding.keys}
+        for key, column in chunk.columns.items():
+            values = entries(column)
+            if key in covered:
+                continue
+            if all(isinstance(value, str) for value in values):
+                yield key, FieldLengths("words", list(map(length_of, values)))
+            elif all(isinstance(value, list) or _has_rows(value) for value in values):
+                yield key, FieldLengths("entries", list(map(len, values)))
+
+
+def _has_rows(value: Any) -> bool:
+    """Pictures and clips have more axes."""
+    return isinstance(value, torch.Tensor | np.ndarray) and value.ndim in (1, 2)
+
+
+def _is_sequence(value: Any) -> bool:
+    """A subclass may have made one vector of a whole text."""
+    return isinstance(value, list) or (isinstance(value, torch.Tensor) and value.ndim > value.is_floating_point())
+
+
+def _failed(error: Exception) -> TaskResult:
+    stats = Stats(1, 0, Counter(on_error=1), skipped=Counter([type(error).__name__]), faults=[failure_text(error)])
+    return TaskResult(Measures(kept=[False]), stats)
+
+
+def _look_for(stage: Stage, found: dict[tuple[str, str], Lengths]) -> Callable[[Any], None] | None:
+    processor = stage.processor
+    if token_marker(processor):
+        return partial(_note_marks, stage, found)
+    if token_counter(processor):
+        return partial(_note_counts, stage, found)
+    return partial(_note_filtered, stage, found) if isinstance(processor, LengthFilter) else None
+
+
+def _note_marks(stage: Stage, found: dict[tuple[str, str], Lengths], item: Mapping[str, Any]) -> None:
+    for marked in stage.processor.mark_tokens(item):
+        if (name := (stage.name, marked.name)) not in found:
+            found[name] = Lengths("tokens", marked.limit)
+        lengths = found[name]
+        lengths.counts[len(marked.tokens) + marked.added] += 1
+        lengths.tokens = TokenCounts.of([marked]).merge(lengths.tokens or TokenCounts())
+        if marked.unknown:
+            lengths.unknown.update(marked.tokens[place] for place in marked.unknown)
+
+
+def _note_counts(stage: Stage, found: dict[tuple[str, str], Lengths], item: Mapping[str, Any]) -> None:
+    counts = stage.processor.count_tokens(item)
+    one = Lengths("tokens", None, counts=Counter([counts.total]), tokens=counts)
+    found.setdefault((stage.name, ""), Lengths("tokens", None)).add(one)
+
+
+def _note_filtered(stage: Stage, found: dict[tuple[str, str], Lengths], item: Mapping[str, Any]) -> None:
+    is_least = isinstance(stage.processor, FilterTooShortProcessor)
+    for key, limit in stage.processor.limits.items():
+        if (value := item.get(key)) is not None:
+            unit = "words" if isinstance(value, str) else "entries"
+            found.setdefault((stage.name, key), Lengths(unit, limit, is_least)).counts[length_of(value)] += 1

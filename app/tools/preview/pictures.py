@@ -1,0 +1,141 @@
+"""Thumbnails of pictures and clips, with their normalisation undone."""
+
+import base64
+import io
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from mmproc.core.errors import DataError
+from mmproc.processors.arrays import as_tensor
+
+from .colours import Colours, colours_of
+
+SIDE = 224
+FRAMES = 4
+_MIN_GUESSED_SIDE = 8
+
+
+class Box(NamedTuple):
+    x: float
+    y: float
+    width: float
+    height: float
+    label: str
+
+
+@dataclass
+class Picture:
+    source: str
+    """A data URL. Empty where there is nothing but boxes to show."""
+    width: int
+    height: int
+    is_enlarged: bool = False
+    boxes: list[Box] = field(default_factory=list)
+
+
+class Frames(NamedTuple):
+    images: list[Image.Image]
+    notes: list[str]
+
+
+def frames_of(value: Any, colours: Colours | None) -> Frames | None:
+    """A picture, or a few frames of a clip, as one would see them. None for any other value."""
+    if isinstance(value, Image.Image):
+        if value.mode not in ("F", "I", "I;16"):
+            return Frames([value if value.mode == "RGB" else value.convert("RGB")], []) if all(value.size) else None
+        value, colours = np.asarray(value, np.float32)[None], None
+    if not isinstance(value, torch.Tensor | np.ndarray) or (planes := _planes(value, colours is not None)) is None:
+        return None
+    notes = []
+    if len(planes) > 1:
+        chosen = np.unique(np.linspace(0, len(planes) - 1, FRAMES).round().astype(int)).tolist()
+        notes.append(f"Frames {', '.join(map(str, chosen))} of {len(planes):,}.")
+        planes = planes[chosen]
+    levels, note = _levels(planes, colours or colours_of(planes))
+    pixels = levels.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).contiguous().numpy()
+    return Frames(list(map(Image.fromarray, pixels)), [*notes, note] if note else notes)
+
+
+def _planes(value: torch.Tensor | np.ndarray, is_picture: bool) -> torch.Tensor | None:
+    """[frames, channels, height, width]. Unless a stage took it for a picture, it has to look much like one."""
+    if value.ndim not in (2, 3, 4) or 0 in value.shape or getattr(value, "layout", torch.strided) != torch.strided:
+        return None
+    try:
+        tensor = as_tensor(value, "a picture").detach().cpu().as_subclass(torch.Tensor)
+    except DataError:
+        return None
+    if tensor.is_complex():
+        return None
+    if tensor.ndim == 2:
+        return tensor[None, None] if is_picture and tensor.dtype == torch.uint8 else None
+    orders = [(1, 0, 2, 3), (0, 1, 2, 3), (0, 3, 1, 2)] if tensor.ndim == 4 else [(0, 1, 2, 3), (0, 3, 1, 2)]
+    layouts = [(tensor if tensor.ndim == 4 else tensor[None]).permute(order) for order in orders]
+    # Of the layouts that fit, the one with the largest frames: a clip may have three frames as well as three channels.
+    fitting = [planes for planes in layouts if planes.shape[1] in (1, 3)]
+    best = max(fitting, key=lambda planes: (min(planes.shape[2:]), planes.shape[1]), default=None)
+    return best if best is not None and (is_picture or min(best.shape[2:]) >= _MIN_GUESSED_SIDE) else None
+
+
+def _levels(planes: torch.Tensor, colours: Colours) -> tuple[torch.Tensor, str]:
+    if planes.dtype == torch.uint8:
+        return planes, ""
+    if planes.dtype == torch.bool:
+        return planes.byte() * 255, "White is true."
+    if not _suits(colours, planes):
+        colours = Colours(doubt="it is not known how the values were scaled")
+    values = _undone(planes, colours)
+    done = ["normalisation undone"] * colours.is_normalised + ["BGR shown as RGB"] * colours.bgr
+    outside, doubt = _share_outside(values), colours.doubt
+    if outside > (0 if doubt else 0.5):
+        low, high = values[values.isfinite()].aminmax()
+        values = (values - low) / (high - low)
+        done.append(f"range stretched, since {doubt or 'most values lie outside 0 to 1'}")
+    elif doubt:
+        done.append(f"read as 0 to 1, though {doubt}")
+    elif outside >= 0.005:
+        done.append(f"{outside:.0%} of the values clipped")
+    note = "; ".join(done)
+    return values.nan_to_num_(0).clamp_(0, 1).mul_(255).round_().byte(), note and f"{note[0].upper()}{note[1:]}."
+
+
+def _undone(planes: torch.Tensor, colours: Colours) -> torch.Tensor:
+    scale, shift = (torch.tensor(part, dtype=torch.float32).view(-1, 1, 1) for part in (colours.scale, colours.shift))
+    values = planes.float() * scale + shift
+    return values.flip(1) if colours.bgr else values
+
+
+def _share_outside(values: torch.Tensor) -> float:
+    """Of 0 to 1, which resampling may overshoot a little."""
+    array = values.float().numpy()
+    return np.count_nonzero(((array < -0.02) | (array > 1.02)) & np.isfinite(array)) / array.size
+
+
+def _suits(colours: Colours, planes: torch.Tensor) -> bool:
+    return planes.is_floating_point() and {len(colours.scale), len(colours.shift)} <= {1, planes.shape[1]}
+
+
+def could_have(value: Any, colours: Colours) -> bool:
+    """Whether the value runs from 0 to 1 once these colours are undone, and not before."""
+    planes = _planes(value, is_picture=False) if isinstance(value, torch.Tensor) else None
+    if planes is None or not _suits(colours, planes):
+        return False
+    return _share_outside(planes) > 0 and not _share_outside(_undone(planes, colours))
+
+
+def shown_size(width: float, height: float, side: int = SIDE) -> tuple[int, int]:
+    zoom = side / max(width, height)
+    return max(round(width * zoom), 1), max(round(height * zoom), 1)
+
+
+def thumbnail(image: Image.Image, side: int = SIDE) -> Picture:
+    size = shown_size(*image.size, side)
+    is_enlarged = max(image.size) <= side // 2
+    small = image.resize(size, Image.Resampling.LANCZOS, reducing_gap=3) if max(image.size) > side else image
+    # Where single pixels can be told apart, they have to be the right ones.
+    kind = "png" if is_enlarged else "jpeg"
+    small.save(stream := io.BytesIO(), kind, quality=80, subsampling=0, optimize=True, icc_profile=None)
+    return Picture(f"data:image/{kind};base64,{base64.b64encode(stream.getvalue()).decode()}", *size, is_enlarged)

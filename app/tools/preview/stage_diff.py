@@ -1,0 +1,166 @@
+"""Looking at one sample after each stage: what has changed, and what that looks like."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from mmproc.core.deferred import Deferred
+from mmproc.core.errors import DataError
+from mmproc.core.images.decoding import ImageFile
+from mmproc.core.pipeline.stage import Stage
+
+from .colours import LEVELS, after
+from .digests import value_digest
+from .field_roles import Boxes, FieldRoles
+from .overlays import locate_boxes, with_masks
+from .pictures import SIDE, Picture, could_have, frames_of, shown_size, thumbnail
+from .text import failure_text
+from .views import View, summary_of, view_of
+
+MAX_FIELDS = 40
+
+
+class ViewCache:
+    """Shared by the draws of one sample, so that nothing is decoded or drawn twice. Equal views are one object."""
+
+    def __init__(self) -> None:
+        self.views: dict[Any, View] = {}
+        self._files: dict[Any, tuple[Any, int]] = {}
+
+    def loaded(self, value: Any) -> tuple[Any, int]:
+        """The value as users see it, and its value_digest."""
+        if not isinstance(value, Deferred):
+            try:
+                return value, value_digest(value)
+            except Exception as error:  # such as from a `__repr__` of the user's
+                return View(f"a {type(value).__name__} that cannot be shown", text=failure_text(error)), 0
+        name = value.source if isinstance(value, ImageFile) else str(value)
+        if name not in self._files:
+            try:
+                # A copy, since a stage takes another path through a file that has been decoded.
+                content = (value.uncached() if isinstance(value, ImageFile) else value).resolve()
+            except DataError:
+                content = View("cannot be read", text=os.path.basename(str(value)))
+            self._files[name] = content, value_digest(content)
+        return self._files[name]
+
+
+class StageDiff:
+    """Follows one draw of one sample. Each look must be finished before the next stage runs."""
+
+    def __init__(self, stages: Sequence[Stage], memory: ViewCache) -> None:
+        self._stages, self.memory = stages, memory
+        self.roles = FieldRoles()
+        self._row: dict[str, Any] = {}
+        self._digests: dict[str, int] = {}
+        self._original: Image.Image | None = None
+
+    def at_record(self, row: Mapping[str, Any]) -> list[str]:
+        """Like the other `at` methods, it returns the keys that have changed."""
+        changed = self._take(row)
+        self.roles = FieldRoles.of_record(self._stages, self._row)
+        pictures = {key: value for key, value in self._row.items() if isinstance(value, Image.Image)}
+        self.roles.colours = dict.fromkeys(pictures, LEVELS) | self.roles.colours
+        self._original = next(iter(pictures.values()), None)
+        return changed
+
+    def at_stage(self, stage: Stage, row: Mapping[str, Any]) -> list[str]:
+        before = self._row
+        by_digest = {self._digests[key]: each for key, each in self.roles.colours.items() if key in before}
+        changed = self._take(row)
+        self.roles.follow(stage, before, changed)
+        for key in changed:  # A picture that was only copied to another key
+            if self._digests[key] in by_digest:
+                self.roles.colours[key] = by_digest[self._digests[key]]
+        moved = [boxes.picture for key, boxes in self.roles.boxes.items() if key in changed]
+        moved += [picture for key, picture in self.roles.masks.items() if key in changed]
+        return [key for key in self._row if key in changed or key in moved]
+
+    def at_own_sample(self, row: Mapping[str, Any]) -> list[str]:
+        """A dataset's own code has called the members, we do not know how. The values tell which may have run."""
+        self._take(row)
+        self.roles = FieldRoles.of_record(self._stages, {})
+        for stage in self._stages:
+            self.roles.follow(stage, {}, ())
+        self.roles.forget("__getitem__", list(self._row))
+        candidates = {stage.name: after(LEVELS, stage.processor) for stage in self._stages}
+        for key, value in self._row.items():
+            fitting = {
+                each: name for name, each in candidates.items() if each.is_normalised and could_have(value, each)
+            }
+            if len(fitting) == 1:
+                [(colours, name)] = fitting.items()
+                self.roles.colours[key] = replace(colours, doubt=f"it is only assumed that {name} made it")
+        return list(self._row)
+
+    def at_batch_row(self, row: Mapping[str, Any], roles: FieldRoles) -> list[str]:
+        """`meanings` are those of a finished sample."""
+        self.roles = FieldRoles(dict(roles.colours), dict(roles.boxes), dict(roles.masks))
+        return self._take(row)
+
+    def _take(self, row: Mapping[str, Any]) -> list[str]:
+        loaded = {key: self.memory.loaded(value) for key, value in row.items()}
+        changed = [key for key, (_, now) in loaded.items() if self._digests.get(key) != now]
+        self._row = {key: value for key, (value, _) in loaded.items()}
+        self._digests = {key: now for key, (_, now) in loaded.items()}
+        return changed
+
+    def views(self, changed: Sequence[str]) -> dict[str, View]:
+        """Of the first fields that changed, and of the first that did not, since those may in another draw."""
+        keys = dict.fromkeys([*changed[:MAX_FIELDS], *islice(self._row, MAX_FIELDS)])
+        return {key: self._view(key) for key in keys}
+
+    def _view(self, key: str) -> View:
+        roles, value = self.roles, self._row[key]
+        boxes = {other: each for other, each in roles.boxes.items() if each.picture == key and other in self._row}
+        masks = next((other for other, picture in roles.masks.items() if picture == key), None)
+        regions = own if (own := roles.boxes.get(key)) and own.picture is None else None
+        related = [key, masks, *boxes, *(each.labels for each in boxes.values())]
+        name = (*(self._digests.get(other or "") for other in related), *boxes.values(), regions)
+        if (key, name) not in self.memory.views:
+            view = self._picture_view(key, boxes, masks) or view_of(value)
+            if regions:
+                self._add_regions(view, key, regions)
+            self.memory.views[key, name] = view
+        return self.memory.views[key, name]
+
+    def _picture_view(self, key: str, boxes: Mapping[str, Boxes], masks_key: str | None) -> View | None:
+        value = self._row[key]
+        if key in self.roles.masks and isinstance(value, torch.Tensor | np.ndarray):
+            return View(summary_of(value))  # They are drawn on their picture.
+        frames = frames_of(value, self.roles.colours.get(key))
+        if frames is None:
+            return None
+        first, side = frames.images[0], SIDE if len(frames.images) == 1 else SIDE * 2 // 3
+        tinted = with_masks(first, self._row.get(masks_key)) if masks_key else None
+        images = [tinted] if tinted else frames.images
+        view = View(summary_of(value), pictures=[thumbnail(image, side) for image in images])
+        view.notes = frames.notes + [f"Tinted by {masks_key}."] * bool(tinted)
+        for found in filter(None, (locate_boxes(other, self._row, each) for other, each in boxes.items())):
+            found.draw_on(view.pictures[0], *first.size)
+            view.notes.append(found.note)
+        return view
+
+    def _add_regions(self, view: View, key: str, boxes: Boxes) -> None:
+        """On the record's picture, or on an empty frame if there is none."""
+        found = locate_boxes(key, self._row, boxes)
+        if found is None or not len(found.corners):
+            return
+        extent = found.corners.nan_to_num(0, 0, 0).view(-1, 2).amax(0).clamp(min=1).tolist()
+        width, height = self._original.size if self._original else extent
+        with suppress(KeyError, TypeError, ValueError):  # The stage reports a size that is none.
+            if boxes.size and all(0 < (float(self._row[side])) < float("inf") for side in boxes.size):
+                width, height = (float(self._row[side]) for side in boxes.size)
+        picture = (
+            thumbnail(self._original.convert("RGB")) if self._original else Picture("", *shown_size(width, height))
+        )
+        found.draw_on(picture, width, height)
+        view.pictures.append(picture)
+        view.notes.append(found.note)

@@ -1,0 +1,175 @@
+"""Any value, cut down to what the page shows of it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from mmproc.core.stats import MarkedTokens
+from mmproc.core.structured.field import Field
+from mmproc.core.structured.tree import parts_of
+
+from .pictures import SIDE, Picture, frames_of, thumbnail
+from .text import counted, shortened
+
+MAX_CHARACTERS = 600
+MAX_TOKENS = 120
+MAX_NUMBERS = 32
+_MAX_PARTS = (12, 4, 4)
+"""Of a dict or list, by its depth. Below that, only their number is given."""
+_MIN_RUN = 4
+
+
+class Token(NamedTuple):
+    text: str
+    unknown: bool = False
+    cut_off: bool = False
+    times: int = 1
+    left_out: int = 0
+    """Above 0, this is no token but stands for so many that are not shown."""
+
+
+@dataclass
+class View:
+    summary: str = ""
+    text: str | None = None
+    numbers: str = ""
+    tokens: list[Token] = field(default_factory=list)
+    pictures: list[Picture] = field(default_factory=list)
+    parts: list[tuple[str, "View"]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def view_of(value: Any, depth: int = 0) -> View:
+    """The deeper a value lies in a dict or list, the less of it is shown."""
+    numbers, characters, tokens = (most // (1 + 2 * depth) for most in (MAX_NUMBERS, MAX_CHARACTERS, MAX_TOKENS))
+    if isinstance(value, View):
+        return value
+    if isinstance(value, str):
+        return View(text=shortened(value, characters))
+    if isinstance(value, Image.Image | torch.Tensor | np.ndarray):
+        if frames := frames_of(value, None):
+            pictures = [thumbnail(image, side=SIDE // 2) for image in frames.images]
+            return View(summary_of(value), pictures=pictures, notes=frames.notes)
+        return View(summary_of(value), numbers="" if isinstance(value, Image.Image) else _array_text(value, numbers))
+    if isinstance(value, list | tuple):
+        if _are_numbers(value):
+            summary = counted(len(value), "number") if value else "an empty list"
+            return View(summary, numbers=_numbers_text(value, numbers))
+        if all(isinstance(each, str) for each in value):
+            return View(counted(len(value), "string"), tokens=_runs(value, tokens))
+        if all(map(_are_numbers, value)):
+            return View(counted(len(value), "list"), numbers=_rows_text(value, numbers))
+    if isinstance(value, Field):
+        return View(type(value).__name__, parts=_parts(getattr(value, "__dict__", {}).items(), depth))
+    if (parts := parts_of(value)) is not None:
+        summary = counted(len(parts), "entry", "entries")
+        shown = _parts(parts.items(), depth)
+        return View(summary, parts=shown, notes=[f"{len(parts) - len(shown):,} not shown."] * (len(shown) < len(parts)))
+    if isinstance(value, bytes | bytearray):
+        return View(
+            counted(len(value), "byte"), numbers=value[:MAX_NUMBERS].hex(" ") + " …" * (len(value) > MAX_NUMBERS)
+        )
+    return View(numbers=shortened(str(value) if isinstance(value, np.generic) else repr(value), characters))
+
+
+def _are_numbers(value: Any) -> bool:
+    return isinstance(value, list | tuple) and set(map(type, value)) <= {int, float, bool}
+
+
+def _parts(parts: Iterable[tuple[Any, Any]], depth: int) -> list[tuple[str, View]]:
+    most = _MAX_PARTS[depth] if depth < len(_MAX_PARTS) else 0
+    return [(str(key), view_of(part, depth + 1)) for key, part in islice(parts, most)]
+
+
+def shape_of(value: torch.Tensor | np.ndarray) -> str:
+    return f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)}"
+
+
+def summary_of(value: Image.Image | torch.Tensor | np.ndarray) -> str:
+    if isinstance(value, Image.Image):
+        return f"{value.mode} picture, {value.width}×{value.height}"
+    summary, array = shape_of(value), _flat(value)
+    if array.size <= MAX_NUMBERS or array.dtype.kind not in "fiu":
+        return summary
+    finite = array[np.isfinite(array)] if array.dtype.kind == "f" else array
+    if finite.size:
+        summary += f", from\u00a0{_number(finite.min().item())} to\u00a0{_number(finite.max().item())}"
+    return summary + f", {array.size - finite.size:,} not finite" * (finite.size < array.size)
+
+
+def _flat(value: torch.Tensor | np.ndarray) -> np.ndarray:
+    if isinstance(value, np.ndarray):
+        return value.reshape(-1)
+    tensor = value.detach().to_dense().reshape(-1)
+    # NumPy has none of the narrow floats but float16.
+    return (tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor).numpy(force=True)
+
+
+def _array_text(value: torch.Tensor | np.ndarray, most: int) -> str:
+    array = _flat(value)
+    if array.dtype.kind == "f" and array.size > MAX_NUMBERS and 0 < np.count_nonzero(array) <= 12:
+        places = np.argwhere(array.reshape(value.shape)).tolist()  # such as answers' scores
+        entries = zip(places, array[array != 0].tolist(), strict=True)
+        return "0 but for " + ", ".join(f"{place}: {_number(number)}" for place, number in entries)
+    if value.ndim < 2 or not array.size:
+        return _numbers_text(array, most)
+    return _rows_text(array.reshape(len(value), -1), most)
+
+
+def _rows_text(rows: Sequence[Any] | np.ndarray, most: int) -> str:
+    lines = [f"[{_numbers_text(row, 8)}]" for row in rows[: max(most // 8, 2)]]
+    return " ".join(lines) + f" … ({counted(len(rows) - len(lines), 'more row')})" * (len(rows) > len(lines))
+
+
+def _numbers_text(numbers: Sequence[Any] | np.ndarray, most: int) -> str:
+    """A long run of one number, such as padding, is written once."""
+    head = numbers[:4096]
+    written: list[str] = []
+    used = 0
+    for number, run in groupby(head.tolist() if isinstance(head, np.ndarray) else head):
+        if len(written) >= most:
+            break
+        times = len(list(run))
+        written += [f"{_number(number)} ×{times:,}"] if times >= _MIN_RUN else [_number(number)] * times
+        used += times
+    return ", ".join(written) + f", … ({len(numbers) - used:,} more)" * (used < len(numbers))
+
+
+def _number(number: Any) -> str:
+    if isinstance(number, float):
+        return f"{number:.0f}" if 1000 <= abs(number) < 1e9 else f"{number:.4g}"
+    return shortened(str(number), 40)
+
+
+def _runs(words: Sequence[str], most: int) -> list[Token]:
+    tokens: list[Token] = []
+    used = 0
+    for word, run in groupby(words):
+        if len(tokens) >= most:
+            return [*tokens, Token("", left_out=len(words) - used)]
+        times = len(list(run))
+        tokens += [Token(word, times=times)] if times >= _MIN_RUN else [Token(word)] * times
+        used += times
+    return tokens
+
+
+def view_of_marks(marked: MarkedTokens) -> View:
+    """Of a long text: its start, and the place where it is cut."""
+    size, unknown, cut_off = len(marked.tokens), set(marked.unknown), set(marked.cut_off)
+    cut = min(cut_off, default=0)
+    around_cut = range(max(cut - MAX_TOKENS // 6, 0), min(cut + MAX_TOKENS // 6, size))
+    shown = range(size) if size <= MAX_TOKENS else sorted({*range(MAX_TOKENS * 2 // 3), *around_cut})
+    tokens, expected = [], 0
+    for place in [*shown, size]:
+        if place > expected:
+            tokens.append(Token("", left_out=place - expected))
+        if place < size:
+            tokens.append(Token(str(marked.tokens[place]), place in unknown, place in cut_off))
+        expected = place + 1
+    counts = [f"{len(places):,} {what}" for what, places in (("unknown", unknown), ("cut off", cut_off)) if places]
+    return View(", ".join([counted(size, "token"), *counts]), tokens=tokens)

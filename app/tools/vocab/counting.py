@@ -1,0 +1,119 @@
+"""One pass over a dataset whose vocabularies are missing, to count what its members look up."""
+
+import gc
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from itertools import chain
+from typing import Any
+
+from mmproc.core.chunk import Chunk
+from mmproc.core.config.values import escaped, merge
+from mmproc.core.errors import config_path
+from mmproc.core.pipeline.observing import DeferredStage, opens_files
+from mmproc.core.pipeline.pipeline import Observer
+from mmproc.core.pipeline.stage import Stage
+from mmproc.core.processor.base import BaseProcessor
+from mmproc.core.processor.columns import Columns
+from mmproc.core.stats import Stats
+from mmproc.datasets.dataset.build import build_dataset
+from mmproc.datasets.dataset.protocol import DatasetView
+from mmproc.datasets.dataset.views import unwrap
+from mmproc.datasets.loading.assembly import TaskResult
+from mmproc.datasets.loading.passes import DatasetPass, ShowProgress, processes
+from mmproc.datasets.sampling.partitions import batch_count, tasks_in_order
+from mmproc.datasets.sampling.schedule import Task
+from mmproc.processors.answers.vqa import VQAAnswerProcessor
+from mmproc.processors.text.counting import collecting_lookups, count_lookups
+from mmproc.processors.text.vocab import VocabProcessor
+
+from .files import Member
+
+_TEXT_CHUNK_SIZE, _FILE_CHUNK_SIZE, _IMAGE_CHUNK_SIZE = 2048, 512, 64
+Counts = defaultdict[str, Counter[str]]
+
+
+def count_entries(
+    name: str,
+    entry: Mapping[str, Any],
+    split: str,
+    counted: list[Member],
+    missing: list[Member],
+    workers: int,
+    progress: ShowProgress,
+) -> tuple[Counts, Stats]:
+    """What each of `counted` looks up in the first epoch. `missing` are other members that have no file yet."""
+    with config_path("dataset_config", name):
+        counting = {member.name: {"params": member.counting_params()} for member in (*counted, *missing)}
+    entry = merge(dict(entry), {"processors": counting, "cache": None})
+    view = unwrap(build_dataset({"dataset_config": {name: escaped(entry)}}, name, split))
+    job = _Counter(view, {member.name for member in counted})
+    total = batch_count(view, job.task_size)
+    # Text holds the GIL, so it takes processes. They do not pay where this process has to read all the records.
+    is_worth_it = total > 8 if total is not None else any(leaf.thread_hazard() for leaf in view.leaves)
+    counts, whole = Counts(Counter), DatasetPass(view)
+    gc.freeze()  # The pass makes millions of short-lived lists, and each full collection would walk all of torch.
+    try:
+        with collecting_lookups() as while_planning:  # A user's stream calls its members while the tasks are made.
+            results = whole.run(job, tasks_in_order(view, job.task_size), processes(workers if is_worth_it else 0))
+            for result in progress(results, total):
+                for member, counter in (*result.value.items(), *_tally(while_planning).items()):
+                    counts[member].update(counter)
+    finally:
+        gc.unfreeze()
+    return counts, whole.stats
+
+
+def _tally(lookups: dict[str, list[str]]) -> dict[str, Counter[str]]:
+    """It empties `lookups`."""
+    return {member: Counter(lookups.pop(member)) for member in list(lookups)}
+
+
+class _Counter(Observer):
+    """A worker's job. It runs the pipeline up to the last counted member, and opens no file that nothing reads."""
+
+    def __init__(self, view: DatasetView, counted: set[str]) -> None:
+        self._view, [leaf] = view, view.leaves
+        stages = list(leaf.stages) if leaf.fields else []
+        while stages and stages[-1].name not in counted:
+            stages.pop()
+        self._stages = {stage.name: stage for stage in (*stages[:-1], *map(_only_counting, stages[-1:]))}
+        if leaf.fields is None or any(stage.writes is None or stage.runs_user_code for stage in stages):
+            self.task_size = _IMAGE_CHUNK_SIZE
+        else:  # A record may hold the bytes of its image.
+            self.task_size = _FILE_CHUNK_SIZE if leaf.fields.image_keys else _TEXT_CHUNK_SIZE
+
+    def __call__(self, task: Task) -> TaskResult:
+        with collecting_lookups() as lookups:
+            chunk = self._view.load(task.samples, task.seeding, self)
+        return TaskResult(_tally(lookups), chunk.stats)
+
+    def before(self, stage: Stage, chunk: Chunk) -> Stage | None:
+        chosen = self._stages.get(stage.name)
+        if chosen is stage and opens_files(stage, chunk) and not stage.runs_user_code:
+            chosen = self._stages[stage.name] = DeferredStage(stage)
+        return chosen
+
+    def finish(self, chunk: Chunk) -> Chunk:
+        return chunk
+
+
+def _only_counting(stage: Stage) -> Stage:
+    """For the last stage to run: one that counts the same entries without encoding them, if its class allows."""
+    processor = stage.processor
+    batch_path = type(processor).process_batch if stage.batched else None
+    # With extra scores, an answer processor may read other keys and find a sample bad.
+    is_plain_vqa = batch_path is VQAAnswerProcessor.process_batch and not processor.extra_scores
+    if batch_path is VocabProcessor.process_batch or is_plain_vqa:
+        return Stage(stage.name, _OnlyCounting(stage), stage.inputs)
+    return stage
+
+
+class _OnlyCounting(BaseProcessor):
+    writes = ()
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage, self.reads, self.deterministic = stage, stage.reads, stage.deterministic
+
+    def process_batch(self, columns: Columns) -> Mapping[str, Any]:
+        count_lookups(self._stage.name, chain.from_iterable(self._stage.processor.entries_in(columns)))
+        return {}

@@ -1,0 +1,189 @@
+"""The vocabulary files that a dataset's entry names, and what goes into one."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from itertools import filterfalse
+from pathlib import Path
+from typing import Any
+
+from mmproc.core.config.params import convert
+from mmproc.core.config.values import merge, require
+from mmproc.core.errors import ConfigError, config_path
+from mmproc.core.files import under
+from mmproc.core.processor.build import ProcessorSpec, parse_specs
+from mmproc.core.registry import registry
+from mmproc.core.storage import PathLike
+from mmproc.core.writing import atomic_write
+from mmproc.processors.answers.base import AnswerProcessor
+from mmproc.processors.answers.labels import MultiClassFromFile
+from mmproc.processors.answers.m4c import M4CAnswerProcessor
+from mmproc.processors.answers.vocabulary import AnswerVocab
+from mmproc.processors.answers.vqa import GraphVQAAnswerProcessor
+from mmproc.processors.text.caption import CaptionProcessor
+from mmproc.processors.text.counting import PREFIX
+from mmproc.processors.text.vocab import GloVeProcessor, VocabProcessor
+from mmproc.processors.text.vocabulary import SPECIALS
+
+_GRAPH_KEYS = ("vocab_file", "graph_vocab_file", "concat_scores")
+_NO_PLACE_IN_A_LINE = re.compile("[\r\n\ud800-\udfff]")
+
+
+@dataclass
+class Member:
+    """A member that reads a `vocab_file`, as its config describes it. It cannot be built before that file is."""
+
+    name: str
+    cls: type
+    params: dict[str, Any]
+    data_dir: PathLike | None
+
+    @property
+    def has_words(self) -> bool:
+        return issubclass(self.cls, VocabProcessor | CaptionProcessor)
+
+    @property
+    def only_decodes(self) -> bool:
+        return issubclass(self.cls, CaptionProcessor)
+
+    @property
+    def file_params(self) -> Mapping[str, Any]:
+        """The block that holds `vocab_file`."""
+        block: Mapping[str, Any] = convert(self.params.get("vocab") if self.has_words else self.params, dict | None)
+        return block or {}
+
+    @property
+    def path(self) -> Path | None:
+        """Where it will look for the file. None if the config does not name one yet."""
+        name = convert(self.file_params.get("vocab_file"), str | None)
+        if name in (None, "", "???"):
+            return None
+        is_there_as_given = not self.has_words and under(None, name).is_file()
+        return under(None if is_there_as_given else self.data_dir, name).resolve()
+
+    def counting_params(self) -> dict[str, Any]:
+        """Its params, with a vocabulary that counts look-ups under the member's name in the place of its file."""
+        block = {"vocab_file": PREFIX + self.name}
+        if self.file_params.get("type") == "custom":  # Its vectors are tied to the lines of the real file.
+            block["type"] = "random"
+        params: dict[str, Any] = merge(self.params, {"vocab": block} if self.has_words else block)
+        return params
+
+    def graph_answers(self) -> list[str]:
+        """Entries without which it refuses the file."""
+        if not issubclass(self.cls, GraphVQAAnswerProcessor):
+            return []
+        with config_path("processors", self.name, "params"):
+            require(params := self.counting_params())
+            graph = GraphVQAAnswerProcessor(
+                {key: params[key] for key in _GRAPH_KEYS if key in params}, data_dir=self.data_dir
+            )
+            for answer in filterfalse(_fits_a_line, graph.graph_vocab):
+                raise ConfigError(f"has the answer {answer!r}, which no line of a file can hold", "graph_vocab_file")
+        return graph.graph_vocab
+
+
+def members_with_files(entry: Mapping[str, Any]) -> list[Member]:
+    require(entry.get("data_dir"), "data_dir")
+    with config_path("processors"):
+        return [
+            member
+            for name, spec in parse_specs(_without_unset_files(entry.get("processors"))).items()
+            if (member := _as_member(name, spec, entry.get("data_dir")))
+        ]
+
+
+def _without_unset_files(value: Any) -> Any:
+    """With `--out`, a `vocab_file: ???` can wait."""
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: "" if (key, item) == ("vocab_file", "???") else _without_unset_files(item) for key, item in value.items()
+    }
+
+
+def _as_member(name: str, spec: ProcessorSpec, data_dir: PathLike | None) -> Member | None:
+    with config_path(name, "type"):
+        cls: Any = registry.get_processor_class(spec.type)
+    member = Member(name, cls, spec.params if isinstance(spec.params, dict) else {}, data_dir)
+    if issubclass(cls, AnswerProcessor | MultiClassFromFile):
+        return member
+    if not member.has_words or "vocab" not in {field.name for field in fields(cls.Params)}:
+        return None
+    with config_path(name, "params", "vocab"):
+        if issubclass(cls, GloVeProcessor):
+            return member if member.file_params.get("vocab_file") is not None else None
+        return member if member.file_params.get("type") in ("random", "custom", "intersected") else None
+
+
+@dataclass
+class Vocabulary:
+    """One file, with all the members that share it."""
+
+    path: Path | None
+    members: list[Member]
+
+    def __str__(self) -> str:
+        return " and ".join(member.name for member in self.members)
+
+    @property
+    def exists(self) -> bool:
+        return self.path is not None and self.path.exists()
+
+    @property
+    def header(self) -> Sequence[str]:
+        """M4C wants its special tokens in the file. The others add theirs when they read it."""
+        return SPECIALS if any(issubclass(member.cls, M4CAnswerProcessor) for member in self.members) else ()
+
+    @property
+    def specials(self) -> Sequence[str]:
+        has_all = self.header or any(member.has_words for member in self.members)
+        return SPECIALS if has_all else (AnswerVocab.UNK_TOKEN,)
+
+    def choose(self, counts: Counter[str], min_count: int, size: int | None) -> "Choice":
+        """The most frequent first, and ties in the order of their code points."""
+        specials = set(self.specials)
+        needed = {answer for member in self.members for answer in member.graph_answers()} - specials
+        if size is not None and len(needed) > size:
+            raise ConfigError(f"the graph of {self} alone has {len(needed):,} answers, more than --size {size}")
+
+        def ranked(words: Iterable[str]) -> list[str]:
+            return sorted(sorted(words), key=counts.__getitem__, reverse=True)
+
+        frequent = [word for word, count in counts.items() if count >= min_count and word not in specials]
+        unfit = set(filterfalse(_fits_a_line, frequent))
+        entries = ranked(set(frequent) - unfit - needed)
+        entries = entries if size is None else entries[: size - len(needed)]
+        entries = ranked([*entries, *needed]) if needed else entries
+        covered = sum(map(counts.__getitem__, [*entries, *specials - {AnswerVocab.UNK_TOKEN}]))
+        return Choice(self.header, entries, covered, ranked(unfit))
+
+
+def vocabularies_of(members: list[Member]) -> list[Vocabulary]:
+    by_file: dict[Path | str, Vocabulary] = {}
+    for member in members:
+        with config_path("processors", member.name, "params", *["vocab"] * member.has_words, "vocab_file"):
+            path = member.path
+        by_file.setdefault(path or member.name, Vocabulary(path, [])).members.append(member)
+    return list(by_file.values())
+
+
+def _fits_a_line(word: str) -> bool:
+    return word != "" and word == word.strip() and not _NO_PLACE_IN_A_LINE.search(word)
+
+
+@dataclass
+class Choice:
+    header: Sequence[str]
+    entries: list[str]
+    covered: int
+    """How many of the counted tokens will not become `<unk>`."""
+    unfit: list[str]
+    """Left out, since they would be read back as something else."""
+
+    def write(self, path: Path) -> None:
+        text = "\n".join([*self.header, *self.entries, ""])
+        with atomic_write(path) as stream:
+            # A reader drops the first byte-order mark, so a first word that starts with one needs another.
+            stream.write(text.encode("utf-8-sig" if text.startswith("\ufeff") else "utf-8"))

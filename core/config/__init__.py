@@ -1,0 +1,1 @@
+"""YAML configs, and the typed params that they are checked against."""

@@ -1,0 +1,47 @@
+"""Values that are loaded only when code reads them."""
+
+import os
+from typing import Any
+
+from xxhash import xxh3_128_digest
+
+from .storage import PathLike, storage
+
+
+class Deferred:
+    """A value that is loaded when code asks for it, such as an image file. Users never see one.
+
+    The pipeline, the cache and the loader use nothing but this interface, so one may also stand for a list of files.
+    """
+
+    __slots__ = ()
+
+    held_bytes: int = 0
+    """The memory that it has kept since it was loaded."""
+
+    def resolve(self) -> Any:
+        raise NotImplementedError
+
+    def content_key(self) -> bytes | None:
+        """Bytes that change whenever the content does, without loading it. None if there are none."""
+        return None
+
+    def for_lengths(self) -> "Deferred":
+        """The same value for measuring lengths, where a stage is likely to ask for no more than its size."""
+        return self
+
+
+def resolved(value: Any) -> Any:
+    return value.resolve() if isinstance(value, Deferred) else value
+
+
+def has_deferred(column: Any) -> bool:
+    return isinstance(column, list) and any(issubclass(kind, Deferred) for kind in set(map(type, column)))
+
+
+def file_key(path: PathLike) -> bytes | None:
+    """A `content_key` for a file. None if it cannot be found, which loading it will report."""
+    try:
+        return xxh3_128_digest(b"%b %d %d %d" % (os.fsencode(path), *storage.signature(path)))
+    except (OSError, TypeError, ValueError):
+        return None

@@ -1,0 +1,1 @@
+"""Decoding image files. Datasets and processors both use it."""

@@ -1,0 +1,1 @@
+"""Running processors in order on a chunk of samples."""

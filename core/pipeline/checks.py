@@ -1,0 +1,82 @@
+"""Refusing a pipeline whose stages do not fit together, when its dataset is built."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from mmproc.core.errors import ConfigError, DataError, config_path, suggest
+from mmproc.core.processor.columns import keys_read
+from mmproc.core.processor.traits import trait
+
+from .stage import Stage
+
+family_checks: list[Callable[[Sequence[Stage], Sequence[str]], None]] = []
+"""Further checks of the stages and the fields, which processor families add when they are imported."""
+
+
+def check_pipeline(stages: Sequence[Stage], fields: Sequence[str] | None) -> None:
+    """Refuse a stage that will lack its input, get the wrong one, or overwrite a result that it has not read.
+
+    `fields` are the keys of a sample before the first stage, or None if the source cannot tell.
+    """
+    all_known = fields is not None
+    writers: dict[str, Stage | None] = dict.fromkeys(fields or ())
+    for stage in stages:
+        with config_path(stage.name):
+            read, targets = _sources(stage, writers, all_known), _targets(stage)
+            for own_key, key in targets.items():
+                if (writer := writers.get(key)) and read is not None and key not in read:
+                    raise ConfigError(
+                        f"would overwrite {key!r}, the result of {writer.name!r}, without having read it. "
+                        f"Send it elsewhere with `outputs: {{{own_key}: other_key}}`, discard it with "
+                        f"`outputs: {{{own_key}: null}}`, or leave one of the two out of `pipeline`."
+                    )
+            for key in read or ():
+                if (writer := writers.get(key)) and writer.padding:
+                    _check_encoded_input(stage, key, writer)
+        writers.update(dict.fromkeys(targets.values(), stage))
+        all_known = all_known and stage.writes is not None
+    for check in family_checks:
+        check(stages, fields or ())
+
+
+def _check_encoded_input(stage: Stage, key: str, encoder: Stage) -> None:
+    """Text encoders return a `tokens` of their own, which a later stage may take for its input by mistake."""
+    if stage.padding and encoder.padding and key in encoder.padding.keys:
+        raise ConfigError(
+            f"would read {key!r}, which {encoder.name!r} has padded, and take the padding for tokens. "
+            "Point it at the original with `inputs`, such as `inputs: {text: text}`."
+        )
+    if not stage.inputs and key in trait(stage.processor, "reads_unencoded"):
+        raise ConfigError(
+            f"would take the {key!r} that {encoder.name!r} returns for its own. Give its input another key in "
+            f"`fields`, and point it there, such as with `inputs: {{answers: answers, {key}: ocr_{key}}}`."
+        )
+
+
+def _sources(stage: Stage, present: Iterable[str], all_known: bool) -> list[str] | None:
+    """The sample keys that the stage reads, or None if that cannot be told."""
+    for key, source in (stage.inputs or {}).items():
+        if all_known and source not in present:
+            raise ConfigError(f"samples have no {source!r} at this point.{suggest(source, present)}", "inputs", key)
+    if stage.reads is None:
+        return None
+    visible = stage.inputs or {key: key for key in present}
+    try:
+        return [visible[key] for key in keys_read(stage.reads, visible)]
+    except DataError as error:
+        if all_known or stage.inputs:
+            raise ConfigError(
+                f"{error} Name the key in `fields`, or point the stage at another with `inputs`."
+            ) from None
+        return None
+
+
+def _targets(stage: Stage) -> dict[str, str]:
+    """For each key that the processor is known to return: where it goes in the sample."""
+    for key in stage.outputs:
+        if stage.writes is not None and key not in stage.writes:
+            raise ConfigError(f"the processor returns no {key!r}.{suggest(key, stage.writes)}", "outputs", key)
+    targets = {key: stage.target(key) for key in stage.writes or stage.outputs}
+    kept = {key: target for key, target in targets.items() if target is not None}
+    if len(set(kept.values())) < len(kept):
+        raise ConfigError(f"two results would go to the same key: {kept}", "outputs")
+    return kept

@@ -1,0 +1,1 @@
+"""The processor contract: the base class, its traits, and building one from a config."""

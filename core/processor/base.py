@@ -1,0 +1,101 @@
+"""The processor contract."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from omegaconf import DictConfig
+
+from mmproc.core.config.params import parse_params
+from mmproc.core.config.values import resolved_config, to_plain
+from mmproc.core.errors import DataError
+from mmproc.core.registry import is_built_in
+from mmproc.core.stats import Statistic, running_stage
+from mmproc.core.storage import PathLike
+
+from .columns import KEEP, Columns
+from .traits import Traits
+
+
+class BaseProcessor(Traits):
+    """Turns a dict into a dict. Define `__call__`, or `process_batch`, or both; all else is optional.
+
+    A subclass need not call `__init__`: `config`, `params`, `data_dir` and `training` are there before it runs.
+    `Traits` lists what else a subclass may declare.
+
+    Args:
+        config: The params, as a mapping.
+        args: Ignored. MMF's classes take further arguments and pass them on.
+        data_dir: The folder in which files that the params name are looked for.
+        kwargs: The params as keywords, if there is no `config`.
+
+    Example:
+        >>> @registry.register_processor("shout")
+        ... class Shout(BaseProcessor):
+        ...     def __call__(self, item):
+        ...         return {"text": item["text"].upper()}
+        >>> build_processor("shout")({"text": "hi"})
+        {'text': 'HI'}
+    """
+
+    @dataclass
+    class Params:
+        """Subclasses declare their params in a dataclass of this name."""
+
+    data_dir: PathLike | None = None
+    training: bool = True
+    """False in a dataset whose split is not for training."""
+
+    def __init__(self, config: Any = None, *args: Any, data_dir: PathLike | None = None, **kwargs: Any) -> None:
+        if config is not None or kwargs:
+            given = kwargs if config is None else config
+            self.config = given if isinstance(given, DictConfig) else resolved_config(to_plain(given))
+        if data_dir is not None:
+            self.data_dir = data_dir
+        self.params = self._parse_params()
+
+    @cached_property
+    def config(self) -> DictConfig:
+        """The params as they were written."""
+        return resolved_config({})
+
+    @cached_property
+    def params(self) -> Any:
+        """The params, checked, as an instance of `Params`."""
+        return self._parse_params()
+
+    def _parse_params(self) -> Any:
+        return parse_params(self.Params, to_plain(self.config), allow_extra=not declares_params(type(self)))
+
+    def __call__(self, item: Any, *args: Any, **kwargs: Any) -> Any:
+        """Process the sample `item`, or return None to drop it. By default, this runs `process_batch` on it alone."""
+        if type(self).process_batch is Traits.process_batch:
+            return item
+        if not isinstance(item, dict | Mapping):
+            raise DataError(f"{type(self).__name__} takes a dict, not {type(item).__name__}")
+        result = self.process_batch(Columns({key: [value] for key, value in item.items()}, 1))
+        if KEEP in result and not result[KEEP][0]:
+            return None
+        return {key: column[0] for key, column in result.items() if key != KEEP}
+
+    def count(self, name: str, amount: int = 1) -> None:
+        """Add `amount` to the counter `name`, which `loader.stats.counters` lists as `member.name`."""
+        if stage := running_stage.get():
+            stage[0].counters[f"{stage[1]}.{name}"] += amount
+
+    def report(self, statistic: Statistic) -> None:
+        """Merge `statistic`, an object with a `merge` method, into `loader.stats.custom[member]`."""
+        if stage := running_stage.get():
+            stage[0].report(stage[1], statistic)
+
+    def __repr__(self) -> str:
+        shown = to_plain(self.config)
+        if declares_params(type(self)) and dataclasses.is_dataclass(self.params):
+            shown = vars(self.params) | shown
+        return f"{type(self).__name__}({', '.join(f'{key}={value!r}' for key, value in shown.items())})"
+
+
+def declares_params(cls: type) -> bool:
+    return "Params" in vars(cls) or is_built_in(cls)

@@ -1,0 +1,138 @@
+"""Random numbers as a function of the seed, the epoch, the sample and the stage's name."""
+
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from xxhash import xxh3_64_intdigest
+
+_LOW_BITS = (1 << 32) - 1
+
+
+class SeedContext(NamedTuple):
+    """One epoch of one run. Every seed in that epoch is derived from it."""
+
+    seed: int = 0
+    epoch: int = 0
+
+    @classmethod
+    def from_torch(cls) -> "SeedContext":
+        """For a caller that has no seed or epoch to give. It takes one number from torch's global generator."""
+        return cls(int(torch.randint(1 << 62, (), device="cpu")))
+
+    def for_samples(self, stage: str, indices: Iterable[int]) -> list[int]:
+        """A 64-bit seed per sample. It goes by the stage's name, so adding a stage changes no other's seeds."""
+        key = f"{self.seed}/{self.epoch}/{stage}".encode()
+        return [xxh3_64_intdigest(key, index) for index in indices]
+
+    def for_group(self, stage: str, indices: Iterable[int] = ()) -> int:
+        """One seed for these samples together."""
+        return xxh3_64_intdigest(f"{self.seed}/{self.epoch}/{stage}/{list(indices)}".encode())
+
+    def numpy_generator(self, purpose: str) -> np.random.Generator:
+        return np.random.default_rng(self.for_group(purpose))
+
+    def branch(self, name: str) -> "SeedContext":
+        """A context of the same epoch whose seeds have nothing in common with this one's."""
+        return SeedContext(xxh3_64_intdigest(f"{self.seed}/{name}".encode()), self.epoch)
+
+
+class SampleRng(random.Random):
+    """One sample's random numbers. It shares no state, so processors that use it can run in threads.
+
+    The methods of `random.Random` hash the previous number, since seeding Python's own generator costs more than the
+    work on a short text. Steps that must match torchvision or MMF under one seed use the `torch_` methods and `python`,
+    which give what the global generators would after `seed_global_rngs(seed)`. With no seed, they use the global ones.
+    """
+
+    _python: Any = None
+    _generator: torch.Generator | None = None
+    _scalars: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def __init__(self, seed: int | None = None, purpose: str = "") -> None:
+        self._seed, self._state, self._purpose = seed, seed or 0, purpose.encode()
+
+    def reseed(self, seed: int) -> None:
+        """Move on to another sample, which costs less than a new object."""
+        self._seed = self._state = seed
+        self._python = None
+        if self._generator is not None:
+            self._generator.manual_seed(seed)
+
+    def getrandbits(self, k: Any) -> int:
+        """At most 64."""
+        self._state = state = xxh3_64_intdigest(self._purpose, self._state)
+        return state >> (64 - k)
+
+    def random(self) -> float:
+        self._state = state = xxh3_64_intdigest(self._purpose, self._state)
+        return (state >> 11) * 2**-53
+
+    def positions(self, length: int, amount: int) -> set[int]:
+        """`amount` different positions below `length`, with one random number each (Floyd's method)."""
+        chosen: set[int] = set()
+        for last in range(length - amount, length):
+            position = self.getrandbits(64) % (last + 1)
+            chosen.add(last if position in chosen else position)
+        return chosen
+
+    @property
+    def python(self) -> Any:
+        self._python = self._python or (random if self._seed is None else random.Random(self._seed))
+        return self._python
+
+    def torch_uniform(self, low: float = 0.0, high: float = 1.0) -> float:
+        return (self._scalars or self._start_torch())[0].uniform_(low, high, generator=self._generator).item()
+
+    def torch_log_uniform(self, low: float, high: float) -> float:
+        return (self._scalars or self._start_torch())[0].uniform_(low, high, generator=self._generator).exp_().item()
+
+    def torch_randint(self, highest: int) -> int:
+        return int((self._scalars or self._start_torch())[1].random_(0, highest + 1, generator=self._generator).item())
+
+    def _start_torch(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Make torch's generator, and a float and an integer to draw into. Text processors never need them."""
+        self._generator = None if self._seed is None else torch.Generator().manual_seed(self._seed)
+        self._scalars = torch.empty((), device="cpu"), torch.empty((), dtype=torch.int64, device="cpu")
+        return self._scalars
+
+    @staticmethod
+    def uniforms(seeds: Sequence[int], count: int) -> np.ndarray:
+        """The first `count` numbers in [0, 1) of each seed's SplitMix64 stream, for a whole batch at once."""
+        steps = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+        state = np.array(seeds, np.uint64)[:, None] + steps
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            state ^= state >> np.uint64(shift)
+            state *= np.uint64(factor)
+        state ^= state >> np.uint64(31)
+        return (state >> np.uint64(11)).view(np.int64) * 2.0**-53
+
+
+batch_seed: ContextVar[int | None] = ContextVar("batch_seed", default=None)
+"""The seed of the batch processor that is running in a loader."""
+
+
+def seed_global_rngs(seed: int) -> None:
+    """Seed `torch` (on the CPU), `random` and `numpy.random`. Use it inside `preserve_global_rngs`."""
+    # torch and NumPy run the same algorithm on 32 bits of seed, so equal seeds would give them equal numbers.
+    torch.default_generator.manual_seed(seed)
+    np.random.seed((seed >> 32) & _LOW_BITS)
+    random.seed(seed)
+
+
+@contextmanager
+def preserve_global_rngs(seed: int | None = None) -> Iterator[None]:
+    """Leave the three global generators as they were found. With `seed`, they start from that inside the block."""
+    states = torch.default_generator.get_state(), np.random.get_state(), random.getstate()
+    try:
+        if seed is not None:
+            seed_global_rngs(seed)
+        yield
+    finally:
+        torch.default_generator.set_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])

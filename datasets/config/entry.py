@@ -1,0 +1,71 @@
+"""One entry of `dataset_config`, for one split."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from mmproc.core.config.params import param
+from mmproc.core.errors import ConfigError
+from mmproc.core.images.decoding import DEFAULT_DECODING, DecodeParams
+
+
+@dataclass
+class FieldSpec:
+    column: str | int | None = param("The column. By default, the one named like the field.", None)
+    dtype: str | None = param("`image`, `npy`, `str`, `json`, or a tensor type such as `int64` or `float32`.", None)
+    pattern: str | None = param("A text with `{}` for the value, such as `{:012d}.jpg`.", None)
+
+
+@dataclass
+class CacheParams:
+    dir: str = param("The folder, relative to `data_dir`.")
+    max_gb: float = param("The folder never grows past this many gigabytes.", 20.0, minimum=0)
+
+
+@dataclass
+class ParallelFiles:
+    src: str = param("One sentence per line.")
+    tgt: str | None = param("Their translations, line by line.", None)
+    align: str | None = param("Word alignments in Pharaoh format, such as `0-0 1-2`.", None)
+
+
+@dataclass
+class QuestionFiles:
+    questions: str = param("The questions of VQA v2 or TextVQA.")
+    answers: str | None = param("VQA's annotations, joined by `question_id`.", None)
+    ocr: str | None = param("The words in each image, joined by `image_id`.", None)
+
+
+@dataclass
+class Entry:
+    type: str | None = param("The name of a registered dataset class.", None)
+    data_dir: str | None = param("The folder that the other paths are relative to.", None)
+    annotations: str | list[str] | dict[str, Any] | None = param("Files, glob patterns, or role: file.", None)
+    encoding: str = param("The encoding of the annotation files.", "utf-8")
+    skip_rows: int = param("Lines to leave out at the top of each file, such as a title.", 0, minimum=0)
+    delimiter: str | None = param("What separates a table's cells. Default: told from its first line.", None)
+    column_names: list[str] | None = param("The columns of a table that has no header.", None)
+    quotes: bool = param("False if a table's double quotes are plain text.", True)
+    images: str | None = param("The folder of the images. Without `annotations`, its files are the records.", None)
+    fields: dict[str, str | int | FieldSpec | None] | None = param("Sample key: column. Default: all columns.", None)
+    processors: dict[str, Any] | None = param("Member name: `{type, params}`.", None)
+    pipeline: list[str] | None = param("The members to run, in order. Default: all but decoders.", None)
+    batch_processors: dict[str, Any] | None = param("Like `processors`, but run on the collated batch.", None)
+    decode: DecodeParams = param("How image files become RGB pictures.", DEFAULT_DECODING)
+    cache: CacheParams | None = param("Keep decoded pixels and costly results on disk.", None)
+    stream: bool = param("Read the records front to back, with no index. Tar shards always are.", False)
+    collate: dict[str, Any] | None = param("Field: how its values of unlike sizes are put into a batch.", None)
+    on_error: Literal["raise", "skip"] = param("What to do with a bad record or image.", "raise")
+    max_errors: int = param("With `skip`: more faults than this in one epoch are an error.", 100, minimum=0)
+    training: bool | None = param("Whether the split is for training. Default: if its name starts with `train`.", None)
+    seed: int = param("The seed of all random numbers, unless the loader is given one.", 0)
+
+    def __post_init__(self) -> None:
+        try:
+            "a".encode(self.encoding)
+        except LookupError:
+            raise ConfigError(f"unknown encoding {self.encoding!r}. Try cp1252 or utf-16.", "encoding") from None
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n '):
+            raise ConfigError(
+                f'must be one character, and no space or quote; got {self.delimiter!r}. Write a tab as "\\t".',
+                "delimiter",
+            )

@@ -1,0 +1,1 @@
+"""Our dataset class, and the one interface through which any dataset is read."""

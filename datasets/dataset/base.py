@@ -1,0 +1,236 @@
+"""The dataset: records, fields and processors from one config entry."""
+
+import operator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, wraps
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data import Dataset, get_worker_info
+
+from mmproc.core.config.params import parse_params
+from mmproc.core.config.values import require, resolved_config
+from mmproc.core.pipeline.pipeline import Pipeline
+from mmproc.core.rng import SeedContext
+from mmproc.core.sample import Sample
+from mmproc.core.stats import Stats
+from mmproc.datasets.caching.cache import Cache, cache_for
+from mmproc.datasets.config.entry import Entry
+from mmproc.datasets.config.splits import with_split_files, with_split_overrides
+from mmproc.datasets.sources.opening import open_source
+from mmproc.datasets.sources.records import Records, Source, Stream
+
+from .faults import report_faults
+from .fetch_counter import FetchCounter
+from .fields import Fields
+from .members import Members
+from .reader import Reader
+from .scope import current_scope, fetch_scope
+
+_MIN_READS_TO_WARN = 256
+
+
+class BaseDataset(Dataset[Any]):
+    """Reads `annotations` and runs its members on each record. `build_dataset` makes one from a config.
+
+    Each entry under `processors` is an attribute. A subclass that defines `__getitem__` calls those members itself.
+    It may read `self.records[i]`, or take `self.raw_sample(i)` or the finished `super().__getitem__(i)`.
+
+    Args:
+        config: One entry of `dataset_config`.
+        split: The split, whose files and overrides apply.
+        args: MMF's order `(name, config, split)` is accepted too.
+        kwargs: MMF's `dataset_type` may name the split. Others are ignored.
+    """
+
+    def __init__(self, config: Any = None, split: Any = "train", *args: Any, **kwargs: Any) -> None:
+        name = type(self).__name__
+        if isinstance(config, str):
+            name, config, split = config, split, args[0] if args else "train"
+        if "entry" not in vars(self):
+            self._configure(name, config, kwargs.get("dataset_type", split))
+
+    def _configure(self, name: str, config: Any, split: str, source: Source | None = None) -> None:
+        """`build_dataset` calls this before `__init__`, so that a subclass need not call ours."""
+        self._block = block = with_split_overrides(config, split)
+        self.config = resolved_config(block)
+        self.dataset_name, self.dataset_type = name, split
+        self._fetch_counter, self._reads_without_epoch = FetchCounter(), 0
+        self._faults: set[str] = set()
+        if source is not None:
+            self.records = source
+        # A class that reads for itself may give `annotations` and other keys a meaning of its own.
+        own = ("annotations", "images", "fields") if self.has_own_getitem else ()
+        shared = {key: value for key, value in block.items() if key not in own}
+        self.entry = self._parse(shared if own else with_split_files(block, split))
+        self.data_dir, self.seed = self.entry.data_dir, self.entry.seed
+        self._members = Members(block, split)
+        self.training = self._members.training
+        self._members.attach(self)
+
+    def _parse(self, block: dict[str, Any]) -> Entry:
+        require(block)
+        return parse_params(Entry, block, allow_extra=type(self) is not BaseDataset)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "__getitem__" in vars(cls):
+            cls.__getitem__ = _seeded(cls.__getitem__)  # type: ignore[method-assign]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if "_members" in vars(self) and name in self._members.specs:
+            for derived in ("pipeline", "reader"):  # They were made with the member that is now replaced.
+                vars(self).pop(derived, None)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, member: str) -> Any: ...
+
+    @property
+    def has_own_getitem(self) -> bool:
+        """Whether its class defines `__getitem__`, and so calls the members itself."""
+        return type(self).__getitem__ is not BaseDataset.__getitem__
+
+    @cached_property
+    def _reading_entry(self) -> Entry:
+        return self._parse(with_split_files(self._block, self.dataset_type)) if self.has_own_getitem else self.entry
+
+    @cached_property
+    def _cache(self) -> Cache | None:
+        return cache_for(self.entry, self.records)
+
+    @cached_property
+    def records(self) -> Any:
+        """The raw records: `records[i]` is a dict."""
+        images = self._block.get("images")
+        training_images = images.get("train") if isinstance(images, dict) else None
+        return open_source(self._reading_entry, training_images if isinstance(training_images, str) else None)
+
+    @cached_property
+    def fields(self) -> Fields:
+        """How a record's columns become a sample's keys."""
+        with fetch_scope(SeedContext(self.seed)):  # It reads the first records, which may run a user's code.
+            return Fields(self._reading_entry, self.records, self._cache)
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        """The stages, in order. Printing it shows the plan."""
+        return self._members.pipeline(self, self.fields.names, self._cache, is_whole=not self.has_own_getitem)
+
+    @cached_property
+    def reader(self) -> Reader:
+        """Reads records for the pipeline."""
+        return Reader(self.records, self.fields, self.entry.on_error == "skip", self.pipeline.stages)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make `dataset[i]` and a plain DataLoader use the random numbers of `epoch`. `build_loader` keeps its own."""
+        self._fetch_counter.set_epoch(operator.index(epoch))
+
+    def raw_sample(self, index: int) -> Sample:
+        """The fields of the record `index`, with its image decoded, before any processor has run."""
+        samples = [self._position(index)]
+        strict = Reader(self.records, self.fields, skips_faults=False)
+        return Sample(strict.read(samples, *self._context(samples)).resolved().rows()[0])
+
+    def __len__(self) -> int:
+        if not isinstance(self.records, Records | Sequence):
+            raise TypeError(f"the dataset {self.dataset_name!r} is a stream, which has no length or indices")
+        return len(self.records)
+
+    def __getitem__(self, index: Any) -> Any:
+        """The Sample at `index`, or None if a processor dropped it. A list or slice gives a list of those."""
+        several = self._several(index)
+        indices = [self._position(i) for i in ([index] if several is None else several)]
+        samples = self._fetch(indices, self._is_in_data_loader(len(indices)))
+        return samples[0] if several is None else samples
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        """torch's hook, by which a plain DataLoader asks for the samples at `indices`."""
+        if not self.has_own_getitem:
+            return self._fetch([self._position(index) for index in indices], in_data_loader=True)
+        return [self._own_sample(type(self).__getitem__, index, in_data_loader=True) for index in indices]
+
+    def __iter__(self) -> Iterator[Any]:
+        """The samples that are kept."""
+        if not self.has_own_getitem and isinstance(self.records, Stream):
+            items = (item for shard in range(self.records.shard_count) for item in self.records.scan(shard))
+            return (sample for item in items for sample in self._kept([item], None).values())
+        return (sample for index in range(len(self)) if (sample := self[index]) is not None)
+
+    def _several(self, index: Any) -> Sequence[int] | None:
+        """The indices that a list, slice or mask stands for. None for a single index."""
+        if isinstance(index, slice):
+            return range(len(self))[index]
+        if not (isinstance(index, list | tuple | range) or getattr(index, "ndim", 0) > 0):
+            return None
+        chosen = torch.as_tensor(index)
+        return torch.arange(len(self))[chosen].tolist() if chosen.dtype == torch.bool else chosen.tolist()
+
+    def _position(self, index: int) -> int:
+        size = len(self.records) if self.has_own_getitem else len(self)
+        if not -size <= operator.index(index) < size:
+            raise IndexError(f"sample {index} is out of range: the dataset has {size}")
+        return operator.index(index) % size
+
+    def _is_in_data_loader(self, reads: int) -> bool:
+        """For `dataset[i]`. A wrapper in a DataLoader without workers calls it just as a person does."""
+        if get_worker_info() is not None:
+            return True
+        if self.training and self._fetch_counter.epoch is None and not current_scope.get():
+            before, self._reads_without_epoch = self._reads_without_epoch, self._reads_without_epoch + reads
+            is_due = (
+                before + reads > _MIN_READS_TO_WARN and before <= max(len(self), _MIN_READS_TO_WARN) < before + reads
+            )
+            if is_due and (self.has_own_getitem or not all(stage.deterministic for stage in self.pipeline.stages)):
+                warnings.warn(
+                    f"{self!r} is read by index again and again, and gives the same augmentation each time. Call its "
+                    "set_epoch(n) at the start of each epoch, or give the DataLoader workers, or use build_loader.",
+                    stacklevel=3,
+                )
+        return False
+
+    def _context(self, samples: list[Any], epoch: int | None = None) -> tuple[SeedContext, Stats]:
+        if scope := current_scope.get():
+            return scope.seeding_for(samples), scope.stats or Stats()
+        return SeedContext(self.seed, (self._fetch_counter.epoch or 0) if epoch is None else epoch), Stats()
+
+    def _epochs(self, indices: Sequence[int], in_data_loader: bool) -> Sequence[int | None]:
+        is_counted = in_data_loader and not current_scope.get()
+        return self._fetch_counter.count(indices) if is_counted else [None] * len(indices)
+
+    def _fetch(self, indices: list[int], in_data_loader: bool) -> list[Sample | None]:
+        epochs = self._epochs(indices, in_data_loader)
+        if len(set(epochs)) != 1 or len(set(indices)) < len(indices):
+            return [self._kept([index], epoch).get(index) for index, epoch in zip(indices, epochs, strict=True)]
+        return list(map(self._kept(indices, epochs[0]).get, indices))
+
+    def _kept(self, samples: list[Any], epoch: int | None) -> dict[int, Sample]:
+        chunk = self.pipeline.run(self.reader.read(samples, *self._context(samples, epoch)))
+        if not ((scope := current_scope.get()) and scope.stats):  # Otherwise the loader reports the faults.
+            self._faults.update(chunk.stats.faults)
+            report_faults(chunk.stats.faults, len(self._faults), self.entry.max_errors)
+        return dict(zip(chunk.indices, map(Sample, chunk.rows()), strict=True))
+
+    def _own_sample(self, getitem: Callable[..., Any], index: int, in_data_loader: bool) -> Any:
+        with fetch_scope(*self._context([index], self._epochs([index], in_data_loader)[0])) as scope:
+            scope.begin(index + len(self) if index < 0 else index)
+            return getitem(self, index)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.dataset_name!r}, split={self.dataset_type!r})"
+
+
+def _seeded(getitem: Callable[..., Any]) -> Callable[..., Any]:
+    """Seeds a subclass's `__getitem__` by seed, epoch and sample, and lets it take lists and slices."""
+
+    @wraps(getitem)
+    def seeded(self: BaseDataset, index: Any) -> Any:
+        if (several := self._several(index)) is not None:
+            return [seeded(self, each) for each in several]
+        if current_scope.get() or not hasattr(index, "__index__") or "_fetch_counter" not in vars(self):
+            return getitem(self, index)
+        return self._own_sample(getitem, operator.index(index), self._is_in_data_loader(1))
+
+    return seeded

@@ -1,0 +1,74 @@
+"""Building datasets, and giving processors to datasets that exist."""
+
+from typing import Any, TypeVar
+
+from mmproc.core.config.values import resolved_config
+from mmproc.core.errors import config_path
+from mmproc.core.mmf import construct, dataset_arguments
+from mmproc.core.registry import registry
+from mmproc.core.storage import PathLike
+from mmproc.datasets.config.splits import entry_in, find_entry, with_split_overrides
+from mmproc.datasets.sources.opening import wrap_source
+
+from .base import BaseDataset
+from .members import Members
+
+AnyDataset = TypeVar("AnyDataset")
+
+
+def build_dataset(config: Any, name: str | None = None, split: str = "train", *, source: Any = None) -> BaseDataset:
+    """Build one split of a dataset in a config. Mistakes in the config are refused now, with their path.
+
+    Args:
+        config: The result of `load_config`, or a dict with the key `dataset_config`.
+        name: The entry under `dataset_config`. It may be left out if there is only one.
+        split: The split, whose files and overrides apply.
+        source: Records to read in place of `annotations`: a sequence, torch dataset or iterable of dicts or tuples.
+
+    Returns:
+        The dataset, with each processor as a member. Its class is the one registered under the entry's `type` or
+        name, if there is one, and that class need not derive from BaseDataset.
+
+    Example:
+        >>> config = {"dataset_config": {"words": {"processors": {"split": "simple_sentence"}}}}
+        >>> build_dataset(config, source=[{"text": "Two dogs"}])[0].text
+        ['two', 'dogs']
+    """
+    name, block = find_entry(config, name)
+    with config_path("dataset_config", name):
+        merged = with_split_overrides(block, split)
+        with config_path("type"):
+            kind = merged.get("type")
+            cls = registry.get_dataset_class(kind) if kind else registry.datasets().get(name, BaseDataset)
+
+        def prepare(dataset: Any) -> None:
+            if isinstance(dataset, BaseDataset):
+                dataset._configure(name, block, split, None if source is None else wrap_source(source))
+            else:
+                Members(merged, split).attach(dataset)
+
+        dataset: BaseDataset = construct(cls, prepare, *dataset_arguments(cls, name, resolved_config(merged), split))
+        if isinstance(dataset, BaseDataset) and not dataset.has_own_getitem:
+            dataset.pipeline  # noqa: B018 (finds the files and checks the keys now)
+    return dataset
+
+
+def attach_processors(
+    dataset: AnyDataset, config: Any, name: str | None = None, split: str = "train", *, data_dir: PathLike | None = None
+) -> AnyDataset:
+    """Make each configured processor a member of any dataset, which then calls them itself.
+
+    `build_loader` runs the entry's `batch_processors`. To have the members run for you too, pass the dataset to
+    `build_dataset` as its `source` instead.
+
+    Args:
+        dataset: Any object that takes attributes. It is returned.
+        config: A whole config, one dataset's entry, or a `processors:` block.
+        name: The entry, if a whole config has several.
+        split: The split, whose overrides apply.
+        data_dir: Where the processors' files lie, in place of the entry's `data_dir`.
+    """
+    _, block, path = entry_in(config, name)
+    with config_path(*path):
+        Members(with_split_overrides(block, split), split, data_dir).attach(dataset)
+    return dataset

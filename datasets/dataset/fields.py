@@ -1,0 +1,231 @@
+"""From records to the columns of a chunk: choosing, renaming and typing them."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from string import Formatter
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from mmproc.core.chunk import ABSENT, Column, columns_of
+from mmproc.core.errors import BadSample, ConfigError, DataError, MissingFileError, config_path, located, suggest
+from mmproc.core.files import under
+from mmproc.core.images.decoding import ImageFile, PixelCache, upright_rgb
+from mmproc.core.processor.build import parse_specs
+from mmproc.core.storage import storage
+from mmproc.datasets.config.entry import Entry, FieldSpec
+from mmproc.datasets.sources.arrays import ArrayFile
+from mmproc.datasets.sources.dtypes import TENSOR_TYPES, as_dtype, as_text
+from mmproc.datasets.sources.limits import check_content
+from mmproc.datasets.sources.objects import part_name
+from mmproc.datasets.sources.opening import find_folder, portable
+from mmproc.datasets.sources.parsing import parse_json
+from mmproc.datasets.sources.records import Record, Source, folded
+
+_ALIASES = {"int": "int64", "long": "int64", "float": "float32", "double": "float64", "string": "str"}
+Head = list[tuple[str, Record]]
+
+
+class Fields:
+    """Makes the columns of a chunk from records, as the entry's `fields` say."""
+
+    def __init__(self, entry: Entry, source: Source, cache: PixelCache | None = None, has_folder: bool = True) -> None:
+        """Without a folder, paths in records are relative to the working directory."""
+        head = source.head()
+        self._decoding, self._cache = entry.decode, cache
+        self._columns: dict[str, str] | None = None
+        taken_as_images = [(spec.inputs or {}).get("image") for spec in parse_specs(entry.processors).values()]
+        self.dtypes = dict.fromkeys([*source.image_fields, *filter(None, taken_as_images)], "image")
+        self._patterns: dict[str, str] = {}
+        available = list(dict.fromkeys(column for _, record in head for column in record))
+        declared: Mapping[str, Any] | None = entry.fields or source.default_fields
+        if entry.fields and all(spec is None for spec in entry.fields.values()):
+            declared = {**(source.default_fields or {column: column for column in available}), **entry.fields}
+        if declared:
+            self._columns = {}
+            for key, spec in declared.items():
+                if spec is not None:
+                    with config_path("fields", key):
+                        spec = spec if isinstance(spec, FieldSpec) else FieldSpec(column=spec)
+                        self._columns[key] = _find_column(key, spec, available, head, source.column_advice)
+                        self._read_spec(key, spec)
+        self.names: list[str] | None = list(self._columns or available) or None
+        """The keys of a sample before any processor has run. None if the source cannot tell."""
+        self.dtypes = {key: dtype for key, dtype in self.dtypes.items() if key in (self.names or ["image"])}
+        for key in self._columns or source.image_columns:
+            if self._column(key) in source.image_columns:
+                self.dtypes.setdefault(key, "image")
+        self.image_keys = [key for key, dtype in self.dtypes.items() if dtype == "image"]
+        self._data_root = os.path.join(under(entry.data_dir, ""), "") if has_folder else ""
+        self._image_root = os.path.join(self._find_image_root(entry, head), "") if has_folder else ""
+        for key, dtype in self.dtypes.items():
+            if dtype == "npy":
+                self._check_arrays(key, head)
+
+    def _read_spec(self, key: str, spec: FieldSpec) -> None:
+        if spec.dtype is not None:
+            dtype = _ALIASES.get(spec.dtype, spec.dtype).removeprefix("torch.")
+            if dtype not in (known := ("image", "npy", "str", "json", *TENSOR_TYPES)):
+                raise ConfigError(f"unknown type {spec.dtype!r}.{suggest(spec.dtype, known)}", "dtype")
+            self.dtypes[key] = dtype
+        if spec.pattern is not None:
+            self._patterns[key] = _checked_pattern(spec.pattern)
+
+    def _column(self, key: str) -> str:
+        return self._columns[key] if self._columns else key
+
+    def _file_name(self, key: str, record: Record) -> str | None:
+        value = record.get(self._column(key))
+        if key in self._patterns and value is not None:
+            value = _filled(self._patterns[key], value)
+        return portable(value) if isinstance(value, str) and value else None
+
+    def _first_files(self, keys: Sequence[str], head: Head) -> list[tuple[str, str]]:
+        found = []
+        for where, record in head:
+            with suppress(DataError):  # It is reported when the record's turn comes.
+                found += [(where, name) for key in keys if (name := self._file_name(key, record))]
+        return found
+
+    def _find_image_root(self, entry: Entry, head: Head) -> Path:
+        root = find_folder(entry.images, entry.data_dir, "images") if entry.images else under(entry.data_dir, "")
+        names = self._first_files(self.image_keys, head)
+        # Records may name the images' folder themselves, as Hateful Memes does with `img/01235.png`.
+        for candidate in (root, under(entry.data_dir, ""), root.parent):
+            if not names or any(storage.exists(os.path.join(candidate, name)) for _, name in names):
+                return candidate
+        where, name = names[0]
+        raise MissingFileError(
+            f"none of the first images was found, such as {root / name} ({where}). Name their folder here, or go "
+            f"without them: `fields: {{{self.image_keys[0]}: null}}`.",
+            "images",
+        )
+
+    def _check_arrays(self, key: str, head: Head) -> None:
+        """Look at the first files now, so that a wrong folder or a pickle is refused when the dataset is built."""
+        files = [(where, self._array(name)) for where, name in self._first_files([key], head)]
+        found = next((file for _, file in files if storage.exists(file.path)), None)
+        if found is not None:
+            try:
+                with suppress(BadSample):
+                    found.resolve()
+            except DataError as error:
+                raise DataError(located(str(error), "fields", key)) from None
+        elif files:
+            where, file = files[0]
+            raise MissingFileError(f"none of the first arrays was found, such as {file} ({where})", "fields", key)
+
+    def columns(self, records: Sequence[Record]) -> tuple[dict[str, Column], set[str]]:
+        """The records' fields, and those that some lack."""
+        if self._columns is None:
+            columns, partial_keys = columns_of(records)
+        else:
+            try:
+                columns = {key: [record[column] for record in records] for key, column in self._columns.items()}
+            except KeyError as error:
+                raise DataError(f"the record has no {error}.{suggest(error.args[0], records[0])}") from None
+            partial_keys = set()
+        return self.typed(columns, partial_keys), partial_keys
+
+    def from_table(self, table: Mapping[str, list[Any]]) -> dict[str, Column]:
+        """As `columns`, for records that are columns already."""
+        return self.typed({key: table[self._column(key)] for key in self._columns or table}, set())
+
+    def typed(self, columns: dict[str, Column], partial_keys: set[str]) -> dict[str, Column]:
+        for key, pattern in self._patterns.items():
+            columns[key] = [_filled(pattern, value) for value in columns[key]]
+        return columns | {
+            key: self._typed(key, list(columns[key]), dtype, key in partial_keys)
+            for key, dtype in self.dtypes.items()
+            if key in columns
+        }
+
+    def image_files(self, record: Record) -> list[str]:
+        return [str(self._image(name)) for key in self.image_keys if (name := self._file_name(key, record))]
+
+    def _typed(self, key: str, values: list[Any], dtype: str, partial_keys: bool) -> Column:
+        converters: dict[str, Callable[[Any], Any]]
+        converters = {"image": self._image, "npy": self._array, "str": as_text, "json": _from_json}
+        convert = converters.get(dtype) or partial(as_dtype, dtype=dtype)
+        try:
+            if dtype in TENSOR_TYPES and not partial_keys and set(map(type, values)) <= {int, float, str, bool}:
+                return as_dtype(values, dtype)
+            return [value if value is ABSENT else convert(value) for value in values]
+        except (ValueError, TypeError, OverflowError) as error:
+            raise DataError(f"field {key!r} cannot be read as {dtype}: {values[0]!r:.60} ({error})") from None
+
+    def _image(self, value: Any) -> Any:
+        if isinstance(value, ImageFile):
+            value = value.source
+        if isinstance(value, dict) and "bytes" in value:  # Hugging Face's form
+            value = value["bytes"] or value.get("path")
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        if hasattr(value, "read"):  # an open file, such as an upload
+            value = value.read()
+        if isinstance(value, str) and value:
+            return ImageFile(_under(self._image_root, value), self._decoding, self._cache)
+        if isinstance(value, bytes | bytearray | memoryview):
+            return ImageFile(bytes(value), self._decoding, self._cache)
+        if isinstance(value, Image.Image):
+            return upright_rgb(value, self._decoding)
+        if not isinstance(value, list | torch.Tensor | np.ndarray):
+            raise ValueError("it names no file")
+        return value
+
+    def _array(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray | torch.Tensor | ArrayFile):
+            return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+        if not (isinstance(value, str | os.PathLike) and value):
+            raise ValueError("it names no file")
+        return ArrayFile(_under(self._data_root, os.fspath(value)))
+
+
+def _under(root: str, name: str) -> str:
+    name = portable(name)
+    return name if os.path.isabs(name) else root + name
+
+
+def _find_column(key: str, spec: FieldSpec, available: list[str], head: Head, advice: str) -> str:
+    column = key if spec.column is None else spec.column
+    if isinstance(column, int):
+        column = str(column) if str(column) in available else part_name(column)
+    if not head or column in available:
+        return column
+    alike = [name for name in available if folded(name) == folded(column)]
+    if len(alike) != 1:
+        raise ConfigError(
+            f"the records have no column {column!r} (see {head[0][0]}).{suggest(column, available)}{advice}"
+        )
+    return alike[0]
+
+
+def _checked_pattern(pattern: str) -> str:
+    with suppress(ValueError):
+        if [name for _, name, _, _ in Formatter().parse(pattern) if name is not None] == [""]:
+            return pattern
+    raise ConfigError(f"needs one {{}} for the value, as in '{{}}.jpg' or '{{:012d}}.npy'; got {pattern!r}", "pattern")
+
+
+def _filled(pattern: str, value: Any) -> str:
+    try:
+        if type(value) is not int:
+            value = as_text(value)
+            if "d}" in pattern:  # A table's cells are strings.
+                value = int(value)
+        return pattern.format(value)
+    except (ValueError, IndexError) as error:
+        raise DataError(f"{value!r:.60} does not fit the pattern {pattern!r} ({error})") from None
+
+
+def _from_json(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    parsed = parse_json(value)
+    check_content([parsed], len(value))
+    return parsed

@@ -1,0 +1,229 @@
+"""The one interface through which loaders and tools read a dataset. `views.unwrap` gives it for any dataset."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence, Sized
+from functools import cached_property
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest
+
+from mmproc.core.chunk import Chunk, columns_of
+from mmproc.core.config.values import to_plain
+from mmproc.core.dependencies import FileDependency
+from mmproc.core.files import under
+from mmproc.core.iteration import leaves
+from mmproc.core.pipeline.pipeline import NO_OBSERVER, Observer
+from mmproc.core.pipeline.stage import Stage
+from mmproc.core.processor.records import dependencies_of
+from mmproc.core.processor.traits import Padding
+from mmproc.core.rng import SeedContext
+from mmproc.core.stats import Stats
+from mmproc.core.storage import PathLike
+from mmproc.datasets.config.entry import Entry
+from mmproc.datasets.sources.objects import as_record
+from mmproc.datasets.sources.records import Source, Stream
+
+from .base import BaseDataset
+from .fields import Fields
+from .members import members_of
+from .reader import REPEAT
+
+WHOLE = ""
+"""The key of the one column of samples that are no dicts."""
+
+
+class DatasetView(ABC):
+    """A dataset of any kind, or a Subset, ConcatDataset or Mix of others."""
+
+    dataset: Any
+    """The object that the user passed."""
+    stream: Stream | None = None
+    """Its records, if they can only be read front to back. It then has no length."""
+    children: Sequence["DatasetView"] = ()
+    weights: list[float] | None = None
+    """For a Mix, each child's share of an epoch."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def fetch(self, samples: list[Any], seeding: SeedContext, stats: Stats, observer: Observer = NO_OBSERVER) -> Chunk:
+        """The samples that are kept, in order. `samples` are indices, or items of the stream."""
+
+    @abstractmethod
+    def per_sample(self, measure: Callable[["LeafView"], np.ndarray]) -> np.ndarray:
+        """A value for each sample, where `measure` gives those of one leaf."""
+
+    @abstractmethod
+    def identity(self, name: str) -> dict[str, Any]:
+        """What a resumed run must have in common with the saved one, under keys that explain a difference."""
+
+    def refresh(self) -> Any:
+        """Read the indices, sizes and weights again, which a user may change between epochs. Returns a summary."""
+        return [child.refresh() for child in self.children]
+
+    def named_leaves(self, name: str = "the dataset") -> list[tuple[str, "LeafView"]]:
+        """The datasets inside all wrappers, each with its name in messages."""
+        return [leaf for child in self.children for leaf in child.named_leaves(name)]
+
+    def describe(self, index: int) -> str:
+        """Names a sample in a message."""
+        return f"sample {index}"
+
+    @property
+    def leaves(self) -> list["LeafView"]:
+        return [leaf for _, leaf in self.named_leaves()]
+
+    @property
+    def max_faults(self) -> int:
+        """How many bad samples an epoch may skip."""
+        entries = [leaf.entry for leaf in self.leaves if leaf.entry]
+        return sum(entry.max_errors for entry in entries if entry.on_error == "skip") if entries else Entry.max_errors
+
+    @property
+    def paddings(self) -> list[Padding]:
+        """The padded fields of its samples."""
+        return list(dict.fromkeys(stage.padding for leaf in self.leaves for stage in leaf.stages if stage.padding))
+
+    def seeding(self, epoch: int = 0) -> SeedContext:
+        """Under the seed in the config of its first dataset."""
+        return SeedContext(self.leaves[0].seed, epoch)
+
+    def load(self, samples: list[Any], seeding: SeedContext, observer: Observer = NO_OBSERVER) -> Chunk:
+        """Like `fetch`, with new `stats` that say how many samples were read and kept."""
+        stats = Stats(read=len(samples))
+        chunk = self.fetch(samples, seeding, stats, observer) if samples else Chunk([], {}, stats=stats)
+        stats.kept = len(chunk)
+        return chunk
+
+
+class LeafView(DatasetView):
+    """A dataset that wraps no other. One without a config has the defaults below."""
+
+    entry: Entry | None = None
+    seed = 0
+    source: Source | None = None
+    fields: Fields | None = None
+    """This and `source` are None if the dataset's own code makes the samples."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset, self.members = dataset, members_of(dataset)
+        self.name: str = getattr(dataset, "dataset_name", type(dataset).__name__)
+        self.split: str = getattr(dataset, "dataset_type", "")
+        self.data_dir: PathLike | None = getattr(dataset, "data_dir", None)
+        self.training: bool | None = getattr(dataset, "training", None)
+        if isinstance(dataset, BaseDataset):
+            self.entry, self.seed = dataset.entry, dataset.seed
+
+    @property
+    def stages(self) -> list[Stage]:
+        """Those that run, or for a dataset that calls its members itself, those that may."""
+        return self.members.stages(self.dataset) if self.members else []
+
+    @property
+    def processors(self) -> dict[str, Any]:
+        return self.members.processors(self.dataset) if self.members else {}
+
+    @abstractmethod
+    def thread_hazard(self) -> str | None:
+        """Why it cannot be read from several threads, if it cannot."""
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def refresh(self) -> Any:
+        return len(self) if self.stream is None else None
+
+    def named_leaves(self, name: str = "the dataset") -> list[tuple[str, "LeafView"]]:
+        return [(name, self)]
+
+    def per_sample(self, measure: Callable[["LeafView"], np.ndarray]) -> np.ndarray:
+        return measure(self)
+
+    @cached_property
+    def _records_digest(self) -> str:
+        return short_digest(self.source.fingerprint() if self.source is not None else None)
+
+    def identity(self, name: str) -> dict[str, Any]:
+        sized = self.dataset if self.source is None else self.source
+        found: dict[str, Any] = {f"the number of samples in {name}": len(sized) if isinstance(sized, Sized) else None}
+        if self.source is not None:
+            found[f"the content of the records of {name}"] = self._records_digest
+        if self.entry:
+            found[f"the split of {name}"] = self.split
+            for key, value in vars(self.entry).items():
+                # Defaults are left out, so that a state outlives a release that adds a key.
+                if key not in _NOT_COMPARED and value != getattr(Entry, key, None):
+                    found[f"`{key}` in the config of {name}"] = _config_digest(to_plain(self.dataset.config[key]))
+        if self.members:
+            specs = self.members.specs | self.members.batch_specs
+            found[f"the processors of {name}"] = list(specs)
+            found |= {f"the config of {key!r} in {name}": _config_digest(vars(spec)) for key, spec in specs.items()}
+        return found
+
+
+# A run may move to another machine, or be resumed to get past a bad file. Processors are compared one by one.
+_NOT_COMPARED = (
+    "data_dir",
+    "cache",
+    "annotations",
+    "images",
+    "on_error",
+    "max_errors",
+    "processors",
+    "batch_processors",
+)
+
+
+def short_digest(value: Any) -> str:
+    """The 16 hex digits that loader states and exports store for a value."""
+    return xxh3_64_hexdigest(value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode())
+
+
+def _config_digest(value: Any) -> str:
+    return short_digest(_portable(value))
+
+
+def _portable(value: Any) -> Any:
+    """Config values without the folders of absolute paths, or the addresses of objects."""
+    if isinstance(value, dict):
+        return sorted((str(key), _portable(item)) for key, item in value.items())
+    if isinstance(value, list):
+        return list(map(_portable, value))
+    if isinstance(value, str | PurePath):
+        return PurePath(value).name if PurePath(value).is_absolute() else str(value)
+    return value if isinstance(value, int | float | None) else type(value).__qualname__
+
+
+def chunk_of(indices: list[int], samples: list[Any], seeding: SeedContext, stats: Stats) -> Chunk:
+    indices = [index for index, sample in zip(indices, samples, strict=True) if sample is not None]
+    samples = [sample for sample in samples if sample is not None]
+    if all(isinstance(sample, dict | Mapping) for sample in samples):
+        return Chunk(indices, *columns_of(samples), seeding, stats, _by_index)
+    return Chunk(indices, {WHOLE: samples}, set(), seeding, stats, _by_index)
+
+
+def _by_index(index: int) -> str:
+    return f"sample {index % REPEAT}"
+
+
+def with_named_parts(chunk: Chunk) -> Chunk:
+    """The chunk, in which the parts of samples that are tuples have become fields."""
+    if WHOLE not in chunk.columns:
+        return chunk
+    return chunk_of(chunk.indices, list(map(as_record, chunk.columns[WHOLE])), chunk.seeding, chunk.stats)
+
+
+def files_of_processors(leaf: LeafView) -> list[FileDependency]:
+    """What its processors depend on, without folders of the data itself that a user's params happen to name."""
+    config = to_plain(leaf.dataset.config) if leaf.entry else {}
+    names = [name for name in leaves([config.get("images"), config.get("annotations")]) if isinstance(name, str)]
+    data = [under(leaf.data_dir, name).resolve() for name in names]
+    return [
+        file
+        for processor in leaf.processors.values()
+        for file in dependencies_of(processor).files
+        if file.is_declared or file.path.is_file() or not any(p.is_relative_to(file.path.resolve()) for p in data)
+    ]

@@ -1,0 +1,128 @@
+"""From records to a chunk, with errors that name the file and line of a bad one."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+
+from mmproc.core.chunk import Chunk
+from mmproc.core.errors import DataError, raise_with_context
+from mmproc.core.images.decoding import DEFAULT_DECODING, ImageFile
+from mmproc.core.pipeline.pipeline import Observer
+from mmproc.core.pipeline.stage import Stage
+from mmproc.core.rng import SeedContext
+from mmproc.core.sample import Sample
+from mmproc.core.stats import Stats
+from mmproc.datasets.sources.objects import IterableStream, SequenceRecords, as_record
+from mmproc.datasets.sources.records import Record, Streamed
+
+from .fields import Fields
+from .scope import fetch_scope
+
+REPEAT = 1 << 40
+"""A sample that comes up twice in an epoch is asked for as index + REPEAT, so that it gets other seeds."""
+
+
+class Reader:
+    def __init__(self, source: Any, fields: Fields, skips_faults: bool, stages: Sequence[Stage] | None = None) -> None:
+        """`stages` will get the records. None stands for a user's own code."""
+        self._source, self._fields, self._skips_faults = source, fields, skips_faults
+        # A file is parsed anew each time, but what a user's code does to an object in memory would last.
+        self._copies = isinstance(source, SequenceRecords | IterableStream) and (
+            stages is None or not all(stage.is_built_in for stage in stages)
+        )
+
+    def read(self, samples: list[Any], seeding: SeedContext, stats: Stats) -> Chunk:
+        """`samples` are indices, or the items of a stream."""
+        chunk = Chunk(samples, {}, set(), seeding, stats, self.describe, self._skips_faults)
+        if not isinstance(samples[0], Streamed):
+            return self._fill(chunk, lambda indices: self._indexed(indices, seeding))
+        items = {item.number: item for item in samples}
+        chunk.indices, chunk.describe = list(items), lambda number: items[number].where
+        return self._fill(chunk, lambda numbers: [as_record(self._source.parse(items[n])) for n in numbers])
+
+    def describe(self, index: int) -> str:
+        """The sample's number, the file and line of its record, and its image files."""
+        index %= REPEAT
+        places = [] if isinstance(self._source, SequenceRecords) else [self._source.where(index)]
+        if not self._source.runs_user_code:
+            with suppress(DataError):
+                places += self._fields.image_files(self._source[index])
+        return f"sample {index} ({'; '.join(places)})" if places else f"sample {index}"
+
+    def _indexed(self, indices: Sequence[int], seeding: SeedContext) -> list[Record]:
+        records: list[Record] = []
+        if not self._source.runs_user_code:
+            records = self._source.read([index % REPEAT for index in indices] if max(indices) >= REPEAT else indices)
+            return records
+        with fetch_scope(seeding) as scope:
+            for index in indices:
+                scope.begin(index, "source")
+                records += self._source.read([index % REPEAT])
+        return records
+
+    def _fill(self, chunk: Chunk, read: Callable[[Sequence[int]], list[Record]]) -> Chunk:
+        began = perf_counter()
+        try:
+            chunk.columns, chunk.partial_keys = self._fields.columns(read(chunk.indices))
+        except Exception as error:
+            failure = error
+        else:
+            if self._copies:
+                chunk.columns = {key: own_copy(column) for key, column in chunk.columns.items()}
+            chunk.stats.seconds["reading records"] += perf_counter() - began
+            return chunk
+        intact = [index for index in chunk.indices if self._is_intact(chunk, index, read)]
+        if len(intact) == len(chunk):
+            raise_with_context(failure, f"the batch that starts with {chunk.describe(intact[0])}")
+        chunk.indices = intact
+        return self._fill(chunk, read) if intact else chunk
+
+    def _is_intact(self, chunk: Chunk, index: int, read: Callable[[Sequence[int]], list[Record]]) -> bool:
+        try:
+            self._fields.columns(read([index]))
+        except Exception as error:
+            if not (self._skips_faults and isinstance(error, DataError)):
+                raise_with_context(error, chunk.describe(index))
+            chunk.stats.skip(chunk.describe(index), error)
+            return False
+        return True
+
+
+def own_copy(value: Any) -> Any:
+    """Unlike `deepcopy`, it copies only a tensor's own elements, and not all that it is a view of."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return value.clone() if isinstance(value, torch.Tensor) else value.copy()
+    if type(value) in (list, tuple, set):
+        return type(value)(map(own_copy, value))
+    if type(value) in (dict, Sample):
+        return type(value)({key: own_copy(item) for key, item in value.items()})
+    return value
+
+
+class KeepFiles(Observer):
+    """For samples that will be stored. An image that no stage has replaced stays its file, at a tenth of the size."""
+
+    def finish(self, chunk: Chunk) -> Chunk:
+        files = {
+            key: dict(zip(chunk.indices, column, strict=True))
+            for key, column in chunk.columns.items()
+            if isinstance(column, list)
+            and set(map(type, column)) == {ImageFile}
+            and column[0].params == DEFAULT_DECODING
+        }
+        chunk = chunk.resolved()  # This reports a damaged file now, as a loader would.
+        chunk.columns |= {key: [by_index[i].uncached() for i in chunk.indices] for key, by_index in files.items()}
+        return chunk
+
+
+def tag_repeats(indices: np.ndarray) -> np.ndarray:
+    """The indices with REPEAT added once for each earlier time that the same one came."""
+    ranking = np.argsort(indices, kind="stable")
+    ranked = indices[ranking]
+    result = np.empty(len(indices), np.int64)
+    result[ranking] = ranked + REPEAT * (np.arange(len(ranked)) - np.searchsorted(ranked, ranked))
+    return result

@@ -1,0 +1,200 @@
+"""The DatasetView for each kind of dataset."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable
+from itertools import accumulate
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from torch.utils.data import ConcatDataset, Subset
+
+from mmproc.core.chunk import Chunk
+from mmproc.core.errors import BadSample, ConfigError, raise_with_context
+from mmproc.core.pipeline.pipeline import NO_OBSERVER, Observer
+from mmproc.core.pipeline.stage import Stage
+from mmproc.core.rng import SeedContext
+from mmproc.core.stats import Stats
+from mmproc.datasets.sources.objects import IterableStream, is_plain_container, is_stream
+from mmproc.datasets.sources.records import Source, Stream
+
+from .base import BaseDataset
+from .fields import Fields
+from .mix import Mix
+from .protocol import DatasetView, LeafView, chunk_of, short_digest
+from .reader import REPEAT, tag_repeats
+from .scope import FetchScope, fetch_scope
+
+_REPEATS_IN_A_SUBSET = 251
+
+
+def unwrap(dataset: Any) -> DatasetView:
+    """The view of any dataset. A subclass with a `__getitem__` of its own is not looked into."""
+    getitem = getattr(type(dataset), "__getitem__", None)
+    if getitem is BaseDataset.__getitem__:
+        return PipelineView(dataset)
+    if getitem not in (Subset.__getitem__, ConcatDataset.__getitem__):
+        return UserView(dataset)
+    parts = [dataset.dataset] if getitem is Subset.__getitem__ else dataset.datasets
+    if any(isinstance(part, Mix) for part in parts):
+        raise ConfigError("a Mix inside another dataset would lose its weights. Make it the outermost one.")
+    return (SubsetView if getitem is Subset.__getitem__ else ConcatView)(dataset, list(map(unwrap, parts)))
+
+
+class PipelineView(LeafView):
+    """One of our datasets, whose pipeline makes the samples."""
+
+    source: Source
+    fields: Fields
+
+    def __init__(self, dataset: BaseDataset) -> None:
+        super().__init__(dataset)
+        self.source, self.fields = dataset.records, dataset.fields
+        self.stream = self.source if isinstance(self.source, Stream) else None
+
+    @property
+    def stages(self) -> list[Stage]:
+        return self.dataset.pipeline.stages
+
+    def fetch(self, samples: list[Any], seeding: SeedContext, stats: Stats, observer: Observer = NO_OBSERVER) -> Chunk:
+        return self.dataset.pipeline.run(self.dataset.reader.read(samples, seeding, stats), observer)
+
+    def describe(self, index: int) -> str:
+        return self.dataset.reader.describe(index)
+
+    def thread_hazard(self) -> str | None:
+        if self.stream is None and self.source.runs_user_code:
+            return "its source runs code that may use the global generators"
+        return hazard_in(self.stages)
+
+
+def hazard_in(stages: Iterable[Stage]) -> str | None:
+    """Why these stages cannot run in threads, if they cannot."""
+    return next(
+        (f"{stage.name!r} is not known to be safe in threads" for stage in stages if not stage.thread_safe), None
+    )
+
+
+class UserView(LeafView):
+    """A dataset whose own `__getitem__` or `__iter__` makes the samples. There is no pipeline to observe."""
+
+    def __init__(self, dataset: Any) -> None:
+        if not hasattr(dataset, "__iter__" if is_stream(dataset) else "__len__"):
+            raise ConfigError(f"must have __getitem__ and __len__, or __iter__; got {dataset!r:.80}", "dataset")
+        super().__init__(dataset)
+        self.stream = IterableStream(dataset) if is_stream(dataset) and not self.entry else None
+
+    def thread_hazard(self) -> str | None:
+        if self.stream is not None or is_plain_container(self.dataset):
+            return None
+        return f"{type(self.dataset).__name__}.__getitem__ is not known to be safe in threads"
+
+    def fetch(self, samples: list[Any], seeding: SeedContext, stats: Stats, observer: Observer = NO_OBSERVER) -> Chunk:
+        began, dropped, seconds = perf_counter(), stats.dropped.total(), sum(stats.seconds.values())
+        if self.stream is not None:
+            method, made = "__iter__", [item.raw for item in samples]
+        elif is_plain_container(self.dataset):
+            method, made = "__getitem__", [self.dataset[index % REPEAT] for index in samples]
+        else:
+            with fetch_scope(seeding, stats) as scope:
+                method, made = "__getitem__", [self._getitem(index, scope, stats) for index in samples]
+        # One of our datasets inside the user's has counted its own drops and time.
+        if (uncounted := sum(sample is None for sample in made) - (stats.dropped.total() - dropped)) > 0:
+            stats.dropped[method] += uncounted
+        stats.seconds[method] += perf_counter() - began - (sum(stats.seconds.values()) - seconds)
+        return chunk_of(samples if self.stream is None else [item.number for item in samples], made, seeding, stats)
+
+    def _getitem(self, index: int, scope: FetchScope, stats: Stats) -> Any:
+        scope.begin(index)
+        try:
+            return self.dataset[index % REPEAT]
+        except Exception as error:
+            where = f"{type(self.dataset).__name__}.__getitem__, sample {index % REPEAT}"
+            if not (self.entry and self.entry.on_error == "skip" and isinstance(error, BadSample)):
+                raise_with_context(error, where)
+            stats.skip(where, error)
+            return None
+
+
+class SubsetView(DatasetView):
+    def __init__(self, dataset: Any, children: list[DatasetView]) -> None:
+        self.dataset, self.children = dataset, children
+        self._summary: Any = None
+        self.refresh()
+
+    def refresh(self) -> Any:
+        below, given, size = super().refresh(), np.array(self.dataset.indices, np.int64), len(self.children[0])
+        if len(given) and not -size <= given.min() <= given.max() < size:
+            raise ConfigError(f"a Subset has indices from {given.min()} to {given.max()}, but its dataset has {size}")
+        if (summary := [short_digest(given), below]) != self._summary:
+            # A subset may list a sample several times, to oversample it.
+            self._summary, self._indices = summary, tag_repeats(given % max(size, 1))
+        return summary
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def fetch(self, samples: list[Any], seeding: SeedContext, stats: Stats, observer: Observer = NO_OBSERVER) -> Chunk:
+        inner = [int(self._indices[i % REPEAT]) + (i - i % REPEAT) * _REPEATS_IN_A_SUBSET for i in samples]
+        return _renumbered(self.children[0].fetch(inner, seeding, stats, observer), inner, samples)
+
+    def per_sample(self, measure: Callable[[LeafView], np.ndarray]) -> np.ndarray:
+        return self.children[0].per_sample(measure)[self._indices % REPEAT]
+
+    def identity(self, name: str) -> dict[str, Any]:
+        return {f"the subset of {name}": short_digest(np.asarray(self.dataset.indices))} | self.children[0].identity(
+            name
+        )
+
+
+class ConcatView(DatasetView):
+    """A ConcatDataset or a Mix."""
+
+    def __init__(self, dataset: Any, children: list[DatasetView]) -> None:
+        self.dataset, self.children = dataset, children
+        self.refresh()
+
+    def refresh(self) -> Any:
+        below = super().refresh()
+        self._starts = list(accumulate(map(len, self.children), initial=0))
+        self.weights = list(self.dataset.weights) if isinstance(self.dataset, Mix) else None
+        return [self.weights, below]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def named_leaves(self, name: str = "the dataset") -> list[tuple[str, LeafView]]:
+        return [leaf for i, child in enumerate(self.children) for leaf in child.named_leaves(f"part {i} of {name}")]
+
+    def fetch(self, samples: list[Any], seeding: SeedContext, stats: Stats, observer: Observer = NO_OBSERVER) -> Chunk:
+        by_part: dict[int, list[int]] = {}
+        for index in samples:
+            by_part.setdefault(bisect_right(self._starts, index % REPEAT) - 1, []).append(index)
+        chunks, describers = [], {}
+        for part, outer in by_part.items():
+            inner = [index - self._starts[part] for index in outer]
+            chunk = self.children[part].fetch(inner, seeding.branch(f"part {part}"), stats, observer)
+            chunks.append(_renumbered(chunk, inner, outer))
+            describers.update(dict.fromkeys(outer, chunk.describe))
+        if len(chunks) == 1:
+            return chunks[0]
+        joined = Chunk.join(chunks)
+        joined.describe = lambda index: describers[index](index)
+        place = {index: position for position, index in enumerate(samples)}
+        return joined.take(sorted(range(len(joined)), key=lambda position: place[joined.indices[position]]))
+
+    def per_sample(self, measure: Callable[[LeafView], np.ndarray]) -> np.ndarray:
+        return np.concatenate([child.per_sample(measure) for child in self.children])
+
+    def identity(self, name: str) -> dict[str, Any]:
+        parts = [child.identity(f"part {i} of {name}") for i, child in enumerate(self.children)]
+        return {f"the weights of {name}": self.weights} | {key: value for part in parts for key, value in part.items()}
+
+
+def _renumbered(chunk: Chunk, inner: list[int], outer: list[int]) -> Chunk:
+    """Gives a child's chunk the indices that its samples have in the wrapper."""
+    describe, to_inner = chunk.describe, dict(zip(outer, inner, strict=True))
+    pairs = zip(inner, outer, strict=True)
+    chunk.indices = [next(o for i, o in pairs if i == kept) for kept in chunk.indices]
+    chunk.describe = lambda index: describe(to_inner[index])
+    return chunk

@@ -1,0 +1,161 @@
+"""From a task to a finished batch: fetching, collating, and running the batch processors."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from mmproc.core.chunk import Chunk
+from mmproc.core.collation import Collation, Rule
+from mmproc.core.errors import ConfigError, DataError
+from mmproc.core.pipeline.batch_stage import run_on_batch
+from mmproc.core.pipeline.pipeline import NO_OBSERVER, Observer
+from mmproc.core.pipeline.stage import Stage
+from mmproc.core.processor.traits import Padding
+from mmproc.core.rng import SeedContext
+from mmproc.core.sample import SampleList, label_batch
+from mmproc.core.stats import Stats
+from mmproc.core.structured.splitting import emptied
+from mmproc.core.structured.tree import is_record, record_parts
+from mmproc.datasets.config.collate import merged_rules
+from mmproc.datasets.dataset.protocol import WHOLE, DatasetView, chunk_of
+from mmproc.datasets.dataset.views import hazard_in, unwrap
+from mmproc.datasets.sampling.schedule import Task
+from mmproc.datasets.sources.objects import as_record
+
+from .padding import fit_padding
+
+
+class TaskResult(NamedTuple):
+    value: Any
+    """What the job made. For a loader that is the batch, or None if every sample was dropped."""
+    stats: Stats
+    valid_rows: int = 0
+    """How many of a batch's rows count. They come first."""
+
+
+Job = Callable[[Task], TaskResult]
+
+
+@dataclass
+class BatchAssembler:
+    """Makes a batch of a chunk. A row of the batch is whatever `rows` makes it: today, one sample."""
+
+    stages: list[Stage]
+    """The batch processors."""
+    rules: Mapping[str, Rule]
+    label: tuple[str, str]
+    """The batch's `dataset_name` and `dataset_type`."""
+    paddings: Sequence[Padding] = ()
+    """The fields to cut to the longest row."""
+    has_users_fields: bool = False
+    masked: bool = False
+    """Add the field `valid`."""
+    pad_to: int | None = None
+    """Fill short batches up to this size, with repeats that are false in `valid`."""
+
+    @classmethod
+    def of(
+        cls, view: DatasetView, more_stages: Sequence[Stage] = (), cut_padding: bool = False, **options: Any
+    ) -> Self:
+        leaves = view.leaves
+        specs = [leaf.members.batch_specs if leaf.members else {} for leaf in leaves]
+        if any(other != specs[0] for other in specs):
+            raise ConfigError("must be the same in datasets that are loaded together", "batch_processors")
+        stages = leaves[0].members.batch_stages(leaves[0].dataset) if leaves[0].members else []
+        rules = merged_rules(leaf.members.collate_rules for leaf in leaves if leaf.members)
+        label = "+".join(dict.fromkeys(leaf.name for leaf in leaves)), leaves[0].split
+        if cut_padding:
+            is_ours = all(leaf.source is not None and all(s.is_built_in for s in leaf.stages) for leaf in leaves)
+            options |= {"paddings": view.paddings, "has_users_fields": not is_ours}
+        return cls([*stages, *more_stages], rules, label, **options)
+
+    def rows(self, chunk: Chunk) -> Chunk:
+        """The rows of the batch. Nothing after this assumes that a row is one sample."""
+        return chunk
+
+    def __call__(
+        self, rows: Chunk, is_filler: bool = False, seeded: bool = True, observer: Observer = NO_OBSERVER
+    ) -> Any:
+        """The batch. In a filler no row is valid. Unless it is `seeded`, random fields use torch's global generator."""
+        began = perf_counter()
+        real = 0 if is_filler else len(rows)
+        size = self.pad_to or (1 if is_filler else len(rows))
+        if size != len(rows):
+            rows = rows.take(position % len(rows) for position in range(size))
+        fit_padding(rows, self.paddings, self.has_users_fields)
+        batch = self._collate(rows, rows.seeding if seeded else None)
+        valid = torch.arange(size, device="cpu") < real if self.masked or self.pad_to else None
+        if isinstance(batch, SampleList):
+            label_batch(batch, *self.label)
+            if valid is not None and "valid" in batch:
+                raise DataError("the loader needs the name `valid` for its mask. Give the samples' field another.")
+            if valid is not None:
+                batch["valid"] = valid
+        rows.stats.seconds["collating"] += perf_counter() - began
+        observer.after_batch_stage(None, batch)
+        for stage in self.stages:
+            observer.after_batch_stage(stage, batch := run_on_batch(stage, batch, rows))
+        return batch if valid is None or isinstance(batch, SampleList) else self._marked(batch, valid)
+
+    def _collate(self, rows: Chunk, seeding: SeedContext | None) -> Any:
+        collation = Collation(
+            SampleList.wrapping, lambda row: rows.describe(rows.indices[row]), self.rules, seeding, rows.indices
+        )
+        if WHOLE not in rows.columns:
+            return collation.columns(rows.columns, rows.partial_keys)
+        batch = collation.samples(list(rows.columns[WHOLE]))
+        if not self.stages:
+            return batch
+        return SampleList.wrapping(record_parts(batch) if is_record(batch) else as_record(batch))
+
+    def _marked(self, batch: Any, valid: torch.Tensor) -> Any:
+        """A tuple has no field `valid`. So a padded one gets the mask as its last part, and a filler gets no rows."""
+        parts = batch if isinstance(batch, tuple) else (batch,)
+        if any(part is valid for part in parts):
+            return batch
+        if self.pad_to:
+            return (*parts, valid)
+        return batch if valid.any() else emptied(batch)
+
+
+@dataclass
+class BatchMaker:
+    """A loader's job."""
+
+    view: DatasetView
+    assembler: BatchAssembler
+
+    def __call__(self, task: Task) -> TaskResult:
+        chunk = self.view.load(task.samples, task.seeding)
+        if not chunk.indices:
+            return TaskResult(None, chunk.stats)
+        rows = self.assembler.rows(chunk)
+        return TaskResult(self.assembler(rows, task.is_filler), chunk.stats, len(rows))
+
+    def thread_hazard(self) -> str | None:
+        """Why it cannot run in threads, if it cannot."""
+        hazards = (leaf.thread_hazard() for leaf in self.view.leaves)
+        return next(filter(None, hazards), None) or hazard_in(self.assembler.stages)
+
+
+class Collator:
+    """A plain DataLoader's `collate_fn`, which follows the dataset's `collate:` block and runs its batch processors.
+
+    Args:
+        dataset: The dataset that the DataLoader reads.
+        cut_padding: Cut padded fields to the batch's longest sample.
+    """
+
+    def __init__(self, dataset: Any, *, cut_padding: bool = False) -> None:
+        self._assembler = BatchAssembler.of(unwrap(dataset), cut_padding=cut_padding)
+
+    def __call__(self, samples: Iterable[Any]) -> Any:
+        """The batch of `samples`, without those that are None."""
+        samples = list(samples)
+        # It cannot know the epoch or the indices, so it uses the caller's generator, as a direct call does.
+        seeding = SeedContext.from_torch() if self._assembler.stages else SeedContext()
+        chunk = chunk_of(list(range(len(samples))), samples, seeding, Stats())
+        return self._assembler(chunk, seeded=False) if chunk.indices else SampleList()

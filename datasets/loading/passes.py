@@ -1,0 +1,50 @@
+"""One pass over a dataset that is no training, as the tools make it."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from mmproc.core.stats import Stats
+from mmproc.datasets.dataset.faults import nothing_left, report_faults
+from mmproc.datasets.dataset.protocol import DatasetView
+from mmproc.datasets.sampling.schedule import Task
+
+from .assembly import BatchAssembler, BatchMaker, Job, TaskResult
+from .workers import Workers, choose_workers
+
+ShowProgress = Callable[[Iterable[TaskResult], int | None], Iterable[TaskResult]]
+"""Passes results on. It also gets their number, if that is known."""
+
+
+class DatasetPass:
+    """Runs a job on each task and adds up the counts. Unless it is `lenient`, it logs and limits skipped samples."""
+
+    def __init__(self, view: DatasetView, lenient: bool = False) -> None:
+        self._view, self._lenient = view, lenient
+        self.stats = Stats()
+
+    def run(self, job: Job, tasks: Iterable[Task], workers: Workers) -> Iterator[TaskResult]:
+        """The workers are stopped when it ends."""
+        try:
+            for result in workers.run(job, iter(tasks)):
+                self.count(result.stats)
+                yield result
+        finally:
+            workers.close()
+
+    def count(self, stats: Stats) -> None:
+        self.stats += stats
+        if stats.faults and not self._lenient:
+            report_faults(stats.faults, self.stats.skipped.total(), self._view.max_faults)
+
+    def require_samples(self) -> None:
+        if not self.stats.kept:
+            raise nothing_left(self.stats)
+
+
+def workers_for(view: DatasetView, count: int) -> Workers:
+    """Of the kind that a loader would use."""
+    return choose_workers(BatchMaker(view, BatchAssembler.of(view)).thread_hazard(), count).start()
+
+
+def processes(count: int) -> Workers:
+    """For jobs that hold the GIL and return little."""
+    return choose_workers(None, count, "processes", prefetch=2).start()

@@ -1,0 +1,1 @@
+"""Planning an epoch: which samples go into which batch, on which rank."""

@@ -1,0 +1,107 @@
+"""The tasks of an epoch, for one rank, on indexed data."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest
+
+from mmproc.core.errors import ConfigError
+from mmproc.core.rng import SeedContext
+from mmproc.datasets.dataset.protocol import DatasetView, short_digest
+from mmproc.datasets.dataset.reader import REPEAT
+
+from .grouping import Batches, Grouping
+from .lengths import measure
+from .ranks import Ranks
+from .samplers import UserSampler
+from .selection import Selection
+
+
+class Task(NamedTuple):
+    """The work for one batch."""
+
+    samples: list[Any]
+    """Indices, or the records of a stream."""
+    seeding: SeedContext
+    is_filler: bool = False
+    """It only keeps this rank in step with the others, and none of its samples count."""
+
+
+class IndexSchedule:
+    """Plans epochs. It knows nothing of workers, so the batches cannot depend on them."""
+
+    def __init__(
+        self,
+        view: DatasetView,
+        grouping: Grouping,
+        num_samples: int | None = None,
+        weights: Any = None,
+        sampler: UserSampler | None = None,
+    ) -> None:
+        if sampler and (num_samples or weights is not None):
+            raise ConfigError("a sampler of your own cannot go with `num_samples`, `weights` or another sampler")
+        if sampler and sampler.gives_batches and grouping.bucket_by:
+            raise ConfigError("cannot go with `batch_sampler`, which makes the batches itself", "bucket_by")
+        self._view, self._grouping, self._sampler = view, grouping, sampler
+        self._num_samples, self._weights = num_samples, weights
+        self._layout: Any = ...
+        self._weights_digest: str | None = None
+        self._lengths: np.ndarray | None = None
+        self._plan: tuple[Any, Batches] | None = None
+        self._digest: tuple[Batches | None, str] = None, ""
+        self.refresh()
+
+    def refresh(self) -> Any:
+        """Take in what a user has changed since the last epoch. Returns the view's summary."""
+        layout = self._view.refresh()
+        self._selection = Selection(self._view, self._grouping.shuffle, self._num_samples, self._weights)
+        weights = short_digest(self._selection.weights)
+        if layout != self._layout and self._grouping.bucket_by:
+            self._lengths = measure(self._view, self._grouping.bucket_by)
+            self._grouping.check_lengths(self._lengths, self._view.describe)
+        if (layout, weights) != (self._layout, self._weights_digest):
+            self._layout, self._weights_digest, self._plan = layout, weights, None
+        return layout
+
+    def plan(self, seeding: SeedContext, ranks: Ranks) -> Batches:
+        if self._plan is None or self._plan[0] != (seeding, ranks):
+            self._plan, self._digest = None, (None, "")  # This frees the old plan before the new one is made.
+            is_split = self._is_split(seeding, ranks)
+            batches = self._all_batches(seeding, self._grouping)
+            self._plan = (seeding, ranks), batches if is_split else batches.for_rank(*ranks, self._grouping.drop_last)
+        return self._plan[1]
+
+    def order_digest(self, seeding: SeedContext, ranks: Ranks) -> str | None:
+        """The same on all ranks, or None if each has its own order. A trainer may ask at every step, so it is kept."""
+        if self._is_split(seeding, ranks):
+            return None
+        if (plan := self.plan(seeding, ranks)) is not self._digest[0]:
+            self._digest = plan, xxh3_64_hexdigest(np.ascontiguousarray(plan.order).data)
+        return self._digest[1]
+
+    def tasks(self, seeding: SeedContext, ranks: Ranks) -> Iterator[Task]:
+        return (Task(indices, seeding) for indices in self.plan(seeding, ranks))
+
+    def fallback_tasks(self, seeding: SeedContext, ranks: Ranks) -> Iterator[Task]:
+        """All the samples once more, in another order, for steps that would otherwise have none."""
+        seeding = fallback_seeding(seeding, ranks)
+        batches = self._all_batches(seeding, replace(self._grouping, drop_last=False))
+        order = seeding.numpy_generator("spares").permutation(len(batches))
+        return (Task(indices, seeding) for indices in batches.pick(order))
+
+    def _is_split(self, seeding: SeedContext, ranks: Ranks) -> bool:
+        return self._sampler is not None and self._sampler.is_split(seeding.seed, len(self._view), ranks)
+
+    def _all_batches(self, seeding: SeedContext, grouping: Grouping) -> Batches:
+        if self._sampler and self._sampler.gives_batches:
+            return self._sampler.batches(seeding, len(self._view))
+        rng = seeding.numpy_generator("order")
+        order = self._sampler.batches(seeding, len(self._view)).order if self._sampler else self._selection.order(rng)
+        return grouping.batches(order, None if self._lengths is None else self._lengths[order % REPEAT], rng)
+
+
+def fallback_seeding(seeding: SeedContext, ranks: Ranks) -> SeedContext:
+    # Seeds are hashes of such names, so rewording one would change users' batches.
+    return seeding.branch(f"spares of rank {ranks.rank}")

@@ -1,0 +1,43 @@
+"""The folder of an export: which files are its own, and whether they are all there."""
+
+import re
+from pathlib import Path
+
+from mmproc.core.errors import DataError
+from mmproc.core.manifests import Manifest
+from mmproc.core.storage import storage
+
+# The underscore makes Arrow, Spark and Ray pass it over.
+MANIFEST = Manifest("export", "_mmproc.json", version=1)
+_SHARD = re.compile(r"part-\d{5,}-\d{5,}\.parquet")
+_LEFT_OVER = re.compile(rf"\.({_SHARD.pattern}|{re.escape(MANIFEST.file_name)})\.\w+\.partial")
+
+
+def shard_name(file: int, part: int) -> str:
+    return f"part-{file:05}-{part:05}.parquet"
+
+
+def place_of(name: str) -> list[int]:
+    """The file and the part. Names do not sort by them once a number outgrows its zeros."""
+    return list(map(int, re.findall(r"\d+", name)))
+
+
+def is_shard(path: Path) -> bool:
+    return bool(_SHARD.fullmatch(path.name))
+
+
+def is_left_over(path: Path) -> bool:
+    """Whether it is a temporary file that a killed run has left."""
+    return bool(_LEFT_OVER.fullmatch(path.name))
+
+
+def finished_shards(folder: Path) -> list[Path]:
+    shards = MANIFEST.read(folder)["shards"]
+    if shards is None:
+        raise DataError(f"the export in {folder} is not finished. Run the command that began it again.")
+    for name, size in shards.items():
+        if not (is_shard(folder / name) and storage.is_file(folder / name)):
+            raise DataError(f"the export in {folder} lacks its shard {name}. Run the command that made it again.")
+        if storage.signature(folder / name).size != size:
+            raise DataError(f"{folder / name} has changed since it was written. Delete it, and export again.")
+    return [folder / name for name in shards]

@@ -1,0 +1,132 @@
+"""The shards of an export, read back as the samples that were written."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mmproc.core.errors import DataError
+from mmproc.core.storage import storage
+from mmproc.datasets.sources.formats.parquet import batches_of, unpack
+from mmproc.datasets.sources.records import (
+    NUMBERS_PER_FILE,
+    FileStream,
+    Record,
+    Records,
+    Streamed,
+    file_changed,
+    reopen,
+)
+from mmproc.datasets.sources.unpacking import mapped_copy
+
+from .shard import ShardRows, footer_of, image_columns, recipe_of
+
+_MAX_FOOTERS = 256
+
+
+def are_shards(paths: Sequence[Path]) -> bool:
+    ours = [path for path in paths if path.suffix.lower() == ".parquet" and recipe_of(footer_of(path), path)]
+    if ours and len(ours) < len(paths):
+        raise DataError(f"{ours[0]} holds processed samples, so it cannot be read together with files of raw records")
+    return bool(ours)
+
+
+class ExportedRecords(Records):
+    """Large samples are read where they lie. Small ones are unpacked, all into one temporary file."""
+
+    image_fields = ()
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.paths = paths
+        self._fingerprint, sizes, packed, images = [], [], [], set[str]()
+        for path in paths:
+            footer = footer_of(path)
+            self._fingerprint.append((recipe_of(footer, path), path.name, footer.num_rows))
+            sizes.append(footer.num_rows)
+            images.update(image_columns(footer))
+            if footer.num_row_groups < footer.num_rows:
+                packed.append(path)
+        self.image_columns = sorted(images)
+        self._file_starts = list(accumulate(sizes, initial=0))
+        unpacked = _unpacked(packed)
+        self._blocks: list[Any] = []
+        lengths: list[int] = []
+        for path, size in zip(paths, sizes, strict=True):
+            self._blocks += map(ShardRows, unpacked[path]) if path in unpacked else [_InPlace(path)]
+            lengths += map(len, unpacked[path]) if path in unpacked else [size]
+        self._starts = list(accumulate(lengths, initial=0))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reopen, (ExportedRecords, (self.paths,), self.paths[0].parent, self._fingerprint)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def read(self, indices: Sequence[int]) -> list[Record]:
+        blocks = [bisect_right(self._starts, index) - 1 for index in indices]
+        return [self._blocks[block][index - self._starts[block]] for block, index in zip(blocks, indices, strict=True)]
+
+    def where(self, index: int) -> str:
+        file = bisect_right(self._file_starts, index) - 1
+        return f"{self.paths[file]}, row {index - self._file_starts[file] + 1}"
+
+    def fingerprint(self) -> Any:
+        return self._fingerprint
+
+
+def _unpacked(paths: list[Path]) -> dict[Path, list[pa.RecordBatch]]:
+    """One mapping for all, since each would hold a file descriptor."""
+    ends = [0]
+
+    def write(copy: IO[bytes]) -> None:
+        for path in paths:
+            unpack(path, copy)
+            ends.append(copy.tell())
+
+    flat = pa.py_buffer(mapped_copy(paths[0].parent, write) if paths else b"")
+    return {path: list(pa.ipc.open_stream(flat[ends[i] : ends[i + 1]])) for i, path in enumerate(paths)}
+
+
+class _InPlace:
+    """A shard with a row group for each sample."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._signature = path, storage.signature(path)[:2]
+
+    def __getitem__(self, row: int) -> Record:
+        if storage.signature(self._path)[:2] != self._signature:
+            raise file_changed(self._path)
+        footer = _remembered_footer(self._path, self._signature)
+        try:
+            with pq.ParquetFile(
+                storage.for_arrow(self._path), metadata=footer, pre_buffer=False, page_checksum_verification=True
+            ) as file:
+                return ShardRows(file.read_row_group(row, use_threads=False).to_batches()[0])[0]
+        except (pa.ArrowException, OSError) as error:
+            raise DataError(f"the shard is damaged: {error}") from None
+
+
+@lru_cache(_MAX_FOOTERS)
+def _remembered_footer(path: Path, _signature: Any) -> pq.FileMetaData:
+    return footer_of(path)
+
+
+class ExportedStream(FileStream):
+    image_fields = ()
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        super().__init__(paths)
+        self.image_columns = sorted({name for path in paths for name in image_columns(footer_of(path))})
+
+    def scan(self, shard: int) -> Iterator[Streamed]:
+        path, number = self.paths[shard], 0
+        for batch in batches_of(path):
+            rows = ShardRows(batch)
+            for row in range(len(batch)):
+                yield Streamed(shard * NUMBERS_PER_FILE + number, f"{path}, row {number + 1}", rows[row])
+                number += 1

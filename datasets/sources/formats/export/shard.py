@@ -1,0 +1,141 @@
+"""One Parquet file of an export. It holds its own counts, so it is the unit of work that is done or not."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+
+from mmproc.core.chunk import ABSENT, Chunk, Column, entries
+from mmproc.core.encoding import NotStorable, decode, encode
+from mmproc.core.errors import DataError
+from mmproc.core.stats import Stats
+from mmproc.core.storage import storage
+from mmproc.core.writing import atomic_write
+from mmproc.datasets.sources.formats.parquet import unreadable
+
+from .columns import from_arrow, to_arrow
+from .folder import MANIFEST
+
+SOURCE_INDEX = "_source_index"
+LARGE_SAMPLE_BYTES = 1 << 16
+"""From this size on, each sample is a row group, which can be read by itself."""
+
+_OURS, _COUNTS = b"mmproc", b"mmproc.counts"
+_GROUP_BYTES = 1 << 23
+_SAVED_COUNTS = ("read", "kept", "dropped", "counters", "custom", "skipped", "faults")
+
+
+def table_of(chunks: Sequence[Chunk]) -> pa.Table:
+    chunks = [chunk for chunk in chunks if chunk.indices]
+    indices = [index for chunk in chunks for index in chunk.indices]
+    fields, arrays = [pa.field(SOURCE_INDEX, pa.int64())], [pa.array(indices, pa.int64())]
+    for key in dict.fromkeys(key for chunk in chunks for key in chunk.columns):
+        if not isinstance(key, str) or not key.isprintable() or key == SOURCE_INDEX:
+            raise DataError(f"a Parquet column of an export cannot be named {key!r}. Give the field another name.")
+        try:
+            array, form = to_arrow(_joined([chunk.columns.get(key, [ABSENT] * len(chunk)) for chunk in chunks]))
+        except NotStorable as error:
+            raise DataError(
+                f"field {key!r} holds a {error}, which cannot be stored without pickle. Return tensors, arrays, "
+                f"texts, numbers or containers of those, or discard it with `outputs: {{{key}: null}}`."
+            ) from None
+        fields.append(pa.field(key, array.type, metadata={_OURS: json.dumps(form)}))
+        arrays.append(array)
+    return pa.Table.from_arrays(arrays, schema=pa.schema(fields))
+
+
+def _joined(parts: list[Column]) -> Column:
+    stacks = [part for part in parts if isinstance(part, torch.Tensor)]
+    if len(stacks) == len(parts) and len({(stack.shape[1:], stack.dtype) for stack in stacks}) == 1:
+        return torch.cat(stacks) if len(stacks) > 1 else stacks[0]
+    return [value for part in parts for value in entries(part)]
+
+
+def write_shard(path: Path, table: pa.Table, stats: Stats, recipe: str) -> None:
+    try:
+        counts = encode({name: getattr(stats, name) for name in _SAVED_COUNTS})
+    except NotStorable as error:
+        raise DataError(f"a processor's statistics hold a {error}, which cannot be stored without pickle") from None
+    table = table.replace_schema_metadata({_OURS: json.dumps({"version": MANIFEST.version, "recipe": recipe})})
+    sample_bytes = table.nbytes // max(len(table), 1) + 1
+    is_large = sample_bytes >= LARGE_SAMPLE_BYTES
+    # Snappy cannot shrink anything so far that a reader would take it for a bomb. On pictures it would only cost time.
+    options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
+    with (
+        atomic_write(path) as stream,
+        pq.ParquetWriter(stream, table.schema, compression="none" if is_large else "snappy", **options) as writer,
+    ):
+        writer.write_table(table, row_group_size=1 if is_large else _GROUP_BYTES // sample_bytes)
+        writer.add_key_value_metadata({_COUNTS: counts.hex()})
+
+
+def footer_of(path: Path) -> pq.FileMetaData:
+    try:
+        return pq.read_metadata(storage.for_arrow(path))
+    except (pa.ArrowException, OSError) as error:
+        raise unreadable(path, error) from None
+
+
+def _schema_of(path: Path) -> pa.Schema:
+    return footer_of(path).schema.to_arrow_schema()
+
+
+def align_types(paths: Sequence[Path]) -> None:
+    """A column that is empty throughout one shard has no type there, and other tools want one type in all."""
+    types: defaultdict[str, dict[pa.DataType, None]] = defaultdict(dict)
+    for field in (field for path in paths for field in _schema_of(path)):
+        types[field.name][field.type] = None
+    common = {}
+    for name, found in types.items():
+        if len(found) > 1:
+            with suppress(pa.ArrowException):  # The values really are of several kinds.
+                common[name] = pa.unify_schemas([pa.schema([(name, each)]) for each in found]).types[0]
+    for path in paths if common else ():
+        schema = _schema_of(path)
+        aligned = pa.schema([field.with_type(common.get(field.name, field.type)) for field in schema])
+        if aligned.types != schema.types:
+            footer = footer_of(path)
+            write_shard(
+                path, pq.ParquetFile(path).read().cast(aligned), counts_of(footer), str(recipe_of(footer, path))
+            )
+
+
+def recipe_of(footer: pq.FileMetaData, path: Path) -> str | None:
+    """None if the file is no shard of ours."""
+    if _OURS not in (footer.metadata or {}):
+        return None
+    about = json.loads(footer.metadata[_OURS])
+    MANIFEST.check_version(about["version"], path)
+    return str(about["recipe"])
+
+
+def counts_of(footer: pq.FileMetaData) -> Stats:
+    return replace(Stats(), **decode(memoryview(bytes.fromhex(footer.metadata[_COUNTS].decode()))))
+
+
+def image_columns(footer: pq.FileMetaData) -> list[str]:
+    return [field.name for field in footer.schema.to_arrow_schema() if _form_of(field)["kind"] == "image file"]
+
+
+def _form_of(field: pa.Field) -> dict[str, Any]:
+    """A column that someone has added with another tool has none."""
+    form: dict[str, Any] = json.loads((field.metadata or {}).get(_OURS, '{"kind": "plain"}'))
+    return form
+
+
+class ShardRows:
+    """The samples in a record batch of a shard."""
+
+    def __init__(self, batch: pa.RecordBatch) -> None:
+        fields = [field for field in batch.schema if field.name != SOURCE_INDEX]
+        self._readers = [(field.name, from_arrow(batch[field.name], _form_of(field))) for field in fields]
+
+    def __getitem__(self, row: int) -> dict[str, Any]:
+        return {key: value for key, value_at in self._readers if (value := value_at(row)) is not ABSENT}

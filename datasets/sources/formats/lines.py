@@ -1,0 +1,160 @@
+"""Files with a record on each line: JSONL, plain text and parallel text. They are mapped, and parsed on demand."""
+
+import codecs
+import mmap
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest
+
+from mmproc.core.errors import DataError
+from mmproc.core.storage import storage
+from mmproc.datasets.config.entry import Entry
+from mmproc.datasets.sources.limits import MAX_CHARACTERS, MAX_RECORD_BYTES, check_content, check_size
+from mmproc.datasets.sources.parsing import Slices, is_plain, parse_records
+from mmproc.datasets.sources.records import Record, Records, file_changed
+from mmproc.datasets.sources.unpacking import (
+    START_BYTES,
+    check_start,
+    decode_utf8,
+    is_gzip,
+    is_utf8,
+    mapped_copy,
+    utf8_blocks,
+    utf8_lines,
+)
+
+_SCAN_BYTES = 1 << 22
+_NEWLINE = ord("\n")
+
+
+class Lines:
+    """A file's lines by number, as UTF-8, at 4 or 8 bytes of memory each."""
+
+    def __init__(self, path: Path, entry: Entry, skip_blank: bool) -> None:
+        self.path = path
+        self._recipe = path, entry, skip_blank
+        self._file = storage.map(path)
+        data = self._file.data
+        if is_gzip(path) or not is_utf8(entry.encoding):
+            data = mapped_copy(path, lambda copy: copy.writelines(utf8_blocks(path, entry.encoding)))
+        check_start(path, data[:START_BYTES])
+        if b"\r" in data[:_SCAN_BYTES].strip() and data.find(b"\n", 0, MAX_RECORD_BYTES) < 0:
+            data = data[:].replace(b"\r", b"\n")  # Excel for the Mac ends lines with CR alone.
+        bounds = _line_bounds(data, path)
+        bounds = bounds[min(entry.skip_rows, len(bounds) - 1) :]
+        self.slices = Slices(data, _without_blanks(data, bounds) if skip_blank else bounds)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self._recipe, self._file.stamp)
+
+    def __len__(self) -> int:
+        return len(self.slices)
+
+    def fingerprint(self) -> str:
+        return xxh3_64_hexdigest(self._unchanged().data)
+
+    def _unchanged(self) -> Slices:
+        if self._file.has_changed():
+            raise file_changed(self.path)
+        return self.slices
+
+    def read(self, indices: Sequence[int]) -> list[bytes]:
+        return self._unchanged().read(indices)
+
+    def where(self, index: int) -> str:
+        data, end = self._unchanged().data, int(self.slices.bounds[index])
+        before = sum(data[at : min(at + _SCAN_BYTES, end)].count(b"\n") for at in range(0, end, _SCAN_BYTES))
+        return f"{self.path}, line {before + 1}"
+
+
+def _reopen(recipe: tuple[Path, Entry, bool], stamp: tuple[int, int]) -> Lines:
+    lines = Lines(*recipe)
+    if lines._file.stamp != stamp:
+        raise file_changed(lines.path)
+    return lines
+
+
+def _line_bounds(data: bytes | mmap.mmap, path: Path) -> np.ndarray:
+    """Where each line starts, and where the last ends."""
+    array = np.frombuffer(data, np.uint8)
+    dtype = np.uint32 if len(data) < 1 << 32 else np.int64
+    last = len(codecs.BOM_UTF8) if data[:3] == codecs.BOM_UTF8 else 0
+    found, lines = [np.array([last], dtype)], 1
+    for at in range(0, len(data), _SCAN_BYTES):
+        block = array[at : at + _SCAN_BYTES]
+        starts = np.flatnonzero(block == _NEWLINE) + (at + 1)
+        reach = starts[0] if len(starts) else at + len(block)
+        check_size(reach - last, what=f"{path}, line {lines}: the record")
+        if len(starts):
+            found.append(starts.astype(dtype))
+            last, lines = starts[-1], lines + len(starts)
+    return np.concatenate([*found, np.array([len(data)] if last < len(data) else [], dtype)])
+
+
+def _without_blanks(data: bytes | mmap.mmap, bounds: np.ndarray) -> np.ndarray:
+    """A blank line joins the one before."""
+    maybe_blank = np.flatnonzero(np.frombuffer(data, np.uint8)[bounds[:-1]] <= ord(" ")).tolist()
+    return np.delete(bounds, [i for i in maybe_blank if data[bounds[i] : bounds[i + 1]].isspace()])
+
+
+class JsonLines(Records):
+    def __init__(self, path: Path, entry: Entry) -> None:
+        self._lines = Lines(path, entry, skip_blank=True)
+        self._plain = is_plain(self._lines.slices)
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def read(self, indices: Sequence[int]) -> list[Record]:
+        return parse_records(self._lines.read(indices), self._plain)
+
+    def where(self, index: int) -> str:
+        return self._lines.where(index)
+
+    def fingerprint(self) -> str:
+        return self._lines.fingerprint()
+
+
+class TextLines(Records):
+    """Line i of each file, under that file's column name. Blank lines count, so that the files stay aligned."""
+
+    def __init__(self, paths: Mapping[str, Path], entry: Entry) -> None:
+        self._files = {column: Lines(path, entry, skip_blank=len(paths) == 1) for column, path in paths.items()}
+        self._first, *others = self._files.values()
+        for lines in others:
+            if len(lines) != len(self._first):
+                raise DataError(
+                    f"{self._first.path} has {len(self._first):,} lines but {lines.path} has {len(lines):,}, "
+                    "so they cannot be paired line by line"
+                )
+
+    def __len__(self) -> int:
+        return len(self._first)
+
+    def read(self, indices: Sequence[int]) -> list[Record]:
+        columns = [self._texts(lines, indices) for lines in self._files.values()]
+        return [dict(zip(self._files, texts, strict=True)) for texts in zip(*columns, strict=True)]
+
+    def _texts(self, lines: Lines, indices: Sequence[int]) -> list[str]:
+        try:
+            texts = [decode_utf8(line).strip() for line in lines.read(indices)]
+            if lines.slices.longest > MAX_CHARACTERS:
+                check_content(texts, lines.slices.longest)
+        except DataError as error:
+            raise error if lines is self._first else DataError(f"in {lines.path}, {error}") from None
+        return texts
+
+    def where(self, index: int) -> str:
+        return self._first.where(index)
+
+    def fingerprint(self) -> list[str]:
+        return [lines.fingerprint() for lines in self._files.values()]
+
+
+def scan_json_lines(path: Path, entry: Entry) -> Iterator[tuple[int, bytes]]:
+    numbered = islice(enumerate(utf8_lines(path, entry.encoding), 1), entry.skip_rows, None)
+    return ((number, line) for number, line in numbered if not line.isspace())

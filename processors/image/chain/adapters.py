@@ -1,0 +1,74 @@
+"""Between the two calling conventions: dicts for processors, bare values for transforms."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from PIL import Image
+
+from mmproc.core.errors import ProcessorError
+from mmproc.core.processor.traits import trait
+
+
+class SampleDropped(ProcessorError):
+    """A processor in a chain returned None. Our own chains catch this and drop the sample."""
+
+
+class ProcessorTransform:
+    def __init__(self, processor: Any, key: str) -> None:
+        self.processor = processor
+        self.key = key
+
+    def __call__(self, value: Any) -> Any:
+        bare = trait(self.processor, "wants_bare_value")
+        result = self.processor(value if bare else {self.key: value})
+        if result is None:
+            raise SampleDropped(f"{self} returned None, but a Compose cannot drop a sample")
+        if not isinstance(result, Mapping):
+            return result
+        if self.key not in result:
+            raise ProcessorError(f"{self} must return its result under {self.key!r}, not under {list(result)}")
+        return result[self.key]
+
+    def __repr__(self) -> str:
+        return type(self.processor).__name__
+
+
+def as_transform(processor: Any, key: str = "image") -> ProcessorTransform:
+    """Wrap a processor so that it can be a step of a torchvision `Compose`.
+
+    Args:
+        processor: It is called on `{key: value}`, and the wrapper returns the bare result.
+        key: The key under which the processor takes and returns the value.
+    """
+    return ProcessorTransform(processor, key)
+
+
+class Wrapper:
+    """Hands a step its input in the form that it needs."""
+
+    def __init__(self, step: Callable[..., Any]) -> None:
+        self.step = step
+
+    def __call__(self, value: Any) -> Any:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return repr(self.step)
+
+
+def unwrapped(step: Any) -> Any:
+    return step.step if isinstance(step, Wrapper) else step
+
+
+class OnImage(Wrapper):
+    """Runs a step that knows nothing of boxes or masks on the image alone."""
+
+    def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
+        image = self.step(sample["image"])
+        if _size(image) != _size(sample["image"]):
+            raise ProcessorError(f"{self} changed the image's size, so its boxes and masks no longer fit")
+        return sample | {"image": image}
+
+
+def _size(image: Any) -> tuple[int, ...]:
+    return (image.height, image.width) if isinstance(image, Image.Image) else tuple(image.shape[-2:])

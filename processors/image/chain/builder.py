@@ -1,0 +1,196 @@
+"""From a YAML list to step objects: torchvision's own, and registered processors."""
+
+import enum
+import inspect
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, fields
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, ClassVar
+
+import torch
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+from mmproc.core.config.params import check_keys, convert, mend_for, param
+from mmproc.core.errors import ConfigError, config_path, suggest
+from mmproc.core.processor.base import BaseProcessor, declares_params
+from mmproc.core.processor.build import build_processor
+from mmproc.core.processor.traits import trait
+from mmproc.core.registry import is_built_in, registry
+from mmproc.core.storage import PathLike
+from mmproc.processors.arrays import ValueProcessor
+
+from .adapters import OnImage, ProcessorTransform, as_transform
+from .base import Chain
+from .native import V1, V2, native_name, transform_classes
+from .operations import OPERATIONS
+
+_TEXT_PARAMS = {"format", "labels_getter", "clamping_mode", "mode", "value"}
+_ENUMS: dict[str, type[enum.Enum]] = {"interpolation": v1.InterpolationMode, "policy": v1.AutoAugmentPolicy}
+_PILLOW_CODES = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
+
+
+@dataclass
+class StepSpec:
+    type: str = param("A torchvision transform, `v2.` and one, a registered processor, or a torchaudio transform.")
+    params: dict[str, Any] | list[Any] | None = param("Keyword or positional arguments.", None)
+
+
+def step_spec(entry: Any) -> StepSpec:
+    return StepSpec(type=entry) if isinstance(entry, str) else convert(entry, StepSpec)
+
+
+def build_registered(spec: StepSpec, data_dir: PathLike | None, training: bool) -> Any:
+    """The processor that a step names. Positional params go by the order in which it declares them."""
+    params = spec.params
+    if isinstance(params, list):
+        with config_path("type"):
+            cls: Any = registry.get_processor_class(spec.type)
+        is_declared = issubclass(cls, BaseProcessor) and declares_params(cls)
+        names = [field.name for field in fields(cls.Params)] if is_declared else _keywords(cls)
+        with config_path("params"):
+            params = _named(params, names, spec.type)
+    return build_processor({"type": spec.type, "params": params}, data_dir, training=training)
+
+
+@dataclass
+class StepBuilder:
+    data_dir: PathLike | None
+    training: bool
+    with_targets: bool = False
+    """Steps get a dict with boxes or masks, which only v2 can move along with the image."""
+    key: ClassVar[str] = "image"
+    """Where a processor finds the value, unless it names a key of its own."""
+
+    def build_all(self, entries: Any) -> list[Callable[..., Any]]:
+        """The steps of a whole chain. Those that only group others are flattened, so that their parts can fuse."""
+        return [self._for_targets(part) for step in self._build_each(entries) for part in _flattened(step)]
+
+    def _build_each(self, entries: Any) -> list[Callable[..., Any]]:
+        steps = []
+        for position, entry in enumerate(entries if isinstance(entries, list) else [entries]):
+            with config_path(position):
+                steps.append(entry if callable(entry) else self._build(step_spec(entry)))
+        return steps
+
+    def _for_targets(self, step: Any) -> Callable[..., Any]:
+        return OnImage(step) if self.with_targets and not isinstance(step, v2.Transform | OnImage) else step
+
+    def _build(self, spec: StepSpec) -> Callable[..., Any]:
+        cls = self._native_class(spec.type)
+        if cls is None and spec.type in registry.processors():
+            return self._build_processor(spec)
+        cls = cls or _audio_class(spec.type)
+        with config_path("params"):
+            return self._build_native(cls, spec.params or {})
+
+    def _build_processor(self, spec: StepSpec) -> Callable[..., Any]:
+        processor = build_registered(spec, self.data_dir, self.training)
+        if self.with_targets and trait(processor, "moves_pixels"):
+            raise ConfigError(f"{spec.type} would leave `boxes` and `masks` behind. Use torchvision's steps with them.")
+        return as_transform(processor, processor.key if isinstance(processor, ValueProcessor | Chain) else self.key)
+
+    def _native_class(self, name: str) -> type | None:
+        if name.startswith("v2."):
+            return V2.get(name.removeprefix("v2."))
+        # v2's ToTensor is deprecated, and v1's leaves boxes valid.
+        if self.with_targets and name != "ToTensor":
+            return V2.get(name)
+        return V1.get(name) or V2.get(name)
+
+    def _build_native(self, cls: type, params: dict[str, Any] | list[Any]) -> Any:
+        known = _parameters(cls)
+        if isinstance(params, list):
+            params = _named(params, known, cls.__name__)
+        check_keys(params, known)
+        for name, parameter in known.items():
+            if parameter.default is parameter.empty and name not in params:
+                raise ConfigError(f"is required by {cls.__name__}", name)
+        arguments = dict(params)
+        # torchaudio's arguments need no translating, and many of them are text.
+        for name, value in params.items() if cls.__module__.startswith("torchvision.") else ():
+            with config_path(name):
+                arguments[name] = self._argument(name, value)
+        if cls.__name__ in OPERATIONS and OPERATIONS[cls.__name__].has_size:
+            _check_sizes(arguments)
+        try:
+            return cls(**arguments)
+        except (TypeError, ValueError, IndexError, RuntimeError) as error:
+            raise ConfigError(f"{cls.__name__} refuses {params}: {error}") from None
+
+    def _argument(self, name: str, value: Any) -> Any:
+        """What YAML cannot spell: nested steps, enums and dtypes."""
+        if name == "transforms":
+            return list(map(self._for_targets, self._build_each(value)))
+        if name in _ENUMS and not isinstance(value, enum.Enum):
+            members = {member.value: member for member in _ENUMS[name]}
+            text = _PILLOW_CODES.get(value, str(value)) if isinstance(value, int) else str(value)
+            return _choose(text.rpartition(".")[2].lower().replace("_", "-"), members)
+        if name == "dtype" and isinstance(value, str):
+            dtypes = {key: dtype for key, dtype in vars(torch).items() if isinstance(dtype, torch.dtype)}
+            return _choose(value.removeprefix("torch."), dtypes)
+        if name == "padding_mode":
+            return _choose(value, {mode: mode for mode in ("constant", "edge", "reflect", "symmetric")})
+        if name == "p" and isinstance(value, int | float) and not 0 <= value <= 1:
+            raise ConfigError(f"is a probability, so it must be from 0 to 1, got {value}")
+        if name in _TEXT_PARAMS:
+            return value
+        for item in value if isinstance(value, list) else [value]:
+            if isinstance(item, str):
+                raise ConfigError(f"cannot be text, got {value!r}.{mend_for(item)}")
+        # Pillow takes a colour only as a tuple.
+        return tuple(value) if name == "fill" and isinstance(value, list) else value
+
+
+def _flattened(step: Any) -> Iterator[Any]:
+    processor = step.processor if isinstance(step, ProcessorTransform) else None
+    if isinstance(processor, Chain) and processor.is_preset and is_built_in(type(processor)):
+        yield from processor.transforms
+    elif native_name(step) == "Compose":
+        for part in step.transforms:
+            yield from _flattened(part)
+    else:
+        yield step
+
+
+def _audio_class(name: str) -> type:
+    """The last place where a name is looked for, so that only audio steps need torchaudio."""
+    audio = transform_classes(import_module("torchaudio.transforms")) if find_spec("torchaudio") else {}
+    if name not in audio:
+        names = [*V1, *V2, *(f"v2.{name}" for name in V2), *registry.processors(), *audio]
+        advice = "" if audio else " An audio step needs torchaudio, which is not installed: pip install torchaudio"
+        raise ConfigError(f"unknown transform {name!r}.{suggest(name, names)}{advice}")
+    return audio[name]
+
+
+def _parameters(cls: type) -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(cls).parameters
+    return {name: p for name, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+
+
+def _keywords(cls: type) -> list[str]:
+    """The params that a user's class takes in `__init__`."""
+    return [name for name in _parameters(cls) if name not in ("config", "cfg", "data_dir")]
+
+
+def _named(values: list[Any], names: Collection[str], owner: str) -> dict[str, Any]:
+    if len(values) > len(names):
+        raise ConfigError(f"{owner} takes at most {len(names)} values ({', '.join(names)}), got {values}")
+    return dict(zip(names, values, strict=False))
+
+
+def _choose(name: str, options: dict[str, Any]) -> Any:
+    if name not in options:
+        raise ConfigError(f"unknown value {name!r}.{suggest(name, options)}")
+    return options[name]
+
+
+def _check_sizes(arguments: dict[str, Any]) -> None:
+    """torchvision finds these mistakes only at the first image."""
+    size, max_size = arguments["size"], arguments.get("max_size")
+    sides = size if isinstance(size, list) else [] if size is None else [size]
+    if len(sides) > 2 or not all(type(side) is int and side > 0 for side in sides):
+        raise ConfigError(f"must be one or two whole numbers above 0, got {size!r}", "size")
+    if max_size is not None and sides and not (type(max_size) is int and len(sides) == 1 and max_size > sides[0]):
+        raise ConfigError(f"must be a whole number above a single `size`, got {max_size!r} with {size!r}", "max_size")

@@ -1,0 +1,128 @@
+"""The table of image operations: all that a chain knows about each kind of step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torchvision.transforms import v2
+
+from mmproc.processors.image.channels import GrayScaleTo3Channels
+from mmproc.processors.image.fused.filters import BICUBIC, BILINEAR, NEAREST
+from mmproc.processors.image.fused.geometry import CenterCrop, Flip, FusedOp, RandomCrop, RandomResizedCrop, Resize
+from mmproc.processors.image.fused.lazy_image import Resampling
+
+from . import own_steps
+from .adapters import ProcessorTransform
+from .native import native_name
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One row of the table."""
+
+    deterministic: bool = True
+    """It draws no random numbers."""
+    fuse: Callable[[Any, bool], FusedOp | None] | None = None
+    """Gives the step as a FusedOp, or None for settings that have none. It is told if the image is a tensor by then."""
+    per_pixel: bool = False
+    """On a tensor, it maps each level by itself, so it can go into a run's lookup table."""
+    makes_tensor: bool = False
+    """It turns a picture into a tensor, which starts that table."""
+    values: Literal["kept", "0 to 255", "0 to 1", "converted", "normalized", "unknown"] = "kept"
+    """What the range of the values is afterwards. A conversion depends on the step's `dtype` and `scale`."""
+    only_copies: bool = False
+    """Pillow does it in less time than it takes to get at a PIL image's pixels."""
+    takes_arrays: bool = False
+    needs_tensor: bool = False
+    has_size: bool = False
+    """Its `size` param is checked when the chain is built."""
+
+
+def _resize(step: Any, on_tensor: bool) -> FusedOp | None:
+    if (how := _resampling(step, on_tensor)) is None or step.size is None:
+        return None
+    return Resize((step.size,) if isinstance(step.size, int) else tuple(step.size), step.max_size, how)
+
+
+def _random_resized_crop(step: Any, on_tensor: bool) -> FusedOp | None:
+    log_ratio, how = tuple(torch.log(torch.tensor(step.ratio)).tolist()), _resampling(step, on_tensor)
+    return how and RandomResizedCrop(tuple(step.size), tuple(step.scale), tuple(step.ratio), log_ratio, how)
+
+
+def _random_crop(step: Any, on_tensor: bool) -> FusedOp | None:
+    padding = _sides(step.padding, is_v2 := isinstance(step, v2.Transform))
+    is_plain = min(padding) >= 0 and step.fill == 0 and step.padding_mode == "constant"
+    return RandomCrop(tuple(step.size), padding, step.pad_if_needed, is_v2) if is_plain else None
+
+
+def _flip(horizontal: bool, step: Any, on_tensor: bool) -> FusedOp:
+    return Flip(torch.tensor(float(step.p)).item(), horizontal)  # torchvision compares in float32.
+
+
+def _itself(step: Any, on_tensor: bool) -> FusedOp | None:
+    return None if on_tensor else step
+
+
+_PLAIN = Operation()
+_CONVERSION = Operation(per_pixel=True, values="converted", needs_tensor=True)
+
+OPERATIONS: dict[str | type, Operation] = {
+    # torchvision's steps, by the name that they have in both v1 and v2
+    "Resize": Operation(fuse=_resize, has_size=True),
+    "CenterCrop": Operation(fuse=lambda step, _: CenterCrop(tuple(step.size)), only_copies=True, has_size=True),
+    "RandomCrop": Operation(False, _random_crop, only_copies=True, has_size=True),
+    "RandomResizedCrop": Operation(False, _random_resized_crop, has_size=True),
+    "RandomHorizontalFlip": Operation(False, partial(_flip, True), only_copies=True),
+    "RandomVerticalFlip": Operation(False, partial(_flip, False), only_copies=True),
+    "FiveCrop": Operation(has_size=True),
+    "TenCrop": Operation(has_size=True),
+    "ToTensor": Operation(makes_tensor=True, values="0 to 1", takes_arrays=True),
+    "PILToTensor": Operation(makes_tensor=True, values="0 to 255", only_copies=True),
+    "ToImage": Operation(makes_tensor=True, only_copies=True, takes_arrays=True),
+    "ToPILImage": Operation(values="0 to 255", takes_arrays=True),
+    "ToDtype": _CONVERSION,
+    "ConvertImageDtype": _CONVERSION,
+    "Normalize": Operation(per_pixel=True, values="normalized", needs_tensor=True),
+    "RGB": Operation(per_pixel=True),
+    "ToPureTensor": Operation(per_pixel=True),
+    "LinearTransformation": Operation(values="unknown"),
+    "Lambda": Operation(False, values="unknown"),
+    **dict.fromkeys(("Pad", "Grayscale", "Identity"), _PLAIN),
+    **dict.fromkeys(("ClampBoundingBoxes", "ConvertBoundingBoxFormat", "SanitizeBoundingBoxes"), _PLAIN),
+    # our own steps and processors, by their class
+    own_steps.ResizeShortest: Operation(fuse=_itself),
+    own_steps.GreyOrRGB: Operation(fuse=_itself),
+    own_steps.NormalizeBGR255: Operation(per_pixel=True, values="normalized"),
+    own_steps.PadToSquare: _PLAIN,
+    GrayScaleTo3Channels: Operation(per_pixel=True),
+}
+
+
+def operation_of(step: Any) -> Operation:
+    """The row for a step of exactly that class. Any other step may be random, and runs as it is."""
+    name = native_name(step)
+    key = name or type(step.processor if isinstance(step, ProcessorTransform) else step)
+    return OPERATIONS.get(key) or Operation(deterministic=False, values="kept" if name else "unknown")
+
+
+_METHODS = {"nearest": NEAREST, "nearest-exact": NEAREST, "bilinear": BILINEAR, "bicubic": BICUBIC}
+
+
+def _resampling(step: Any, on_tensor: bool) -> Resampling | None:
+    is_v2 = isinstance(step, v2.Transform)
+    name = getattr(step.interpolation, "value", step.interpolation)
+    method = _METHODS.get(name, name if name in _METHODS.values() else None)
+    # Only here does torch resize uint8 tensors with Pillow's method.
+    if method is None or (on_tensor and not (is_v2 and step.antialias and method != NEAREST)):
+        return None
+    return Resampling(method, on_tensor, is_v2, step.interpolation, step.antialias)
+
+
+def _sides(padding: Any, is_v2: bool) -> tuple[int, ...]:
+    if is_v2 and padding:
+        left, right, top, bottom = padding
+        return left, top, right, bottom
+    given = [padding or 0] if padding is None or isinstance(padding, int) else list(padding)
+    return tuple(given * 4)[:4]

@@ -1,0 +1,138 @@
+"""Planning a chain once: which steps fuse, and whether its value ranges make sense."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from mmproc.core.chunk import Column
+from mmproc.core.errors import ConfigError
+from mmproc.core.processor.columns import KEEP
+from mmproc.core.rng import SampleRng, seed_global_rngs
+from mmproc.processors.image.fused.geometry import FusedOp
+from mmproc.processors.image.fused.output import ImageColumn, materialized
+from mmproc.processors.image.values import accepted
+
+from .adapters import SampleDropped, unwrapped
+from .fused_run import FusedRun
+from .native import native_name
+from .operations import operation_of
+from .plain import PlainStep, may_change_input
+from .targets import Targets
+
+
+class Plan:
+    def __init__(
+        self,
+        steps: list[Any],
+        fuse: bool,
+        reduced_decode: bool = False,
+        targets: Targets | None = None,
+        key: str = "image",
+        convert: Callable[[Any], Any] | None = None,
+    ) -> None:
+        """`convert` checks and converts an input that is not an image."""
+        _check_value_range(steps)
+        self.key, self._convert = key, convert
+        self.targets = targets
+        self.parts = _fused_parts(steps, reduced_decode) if fuse else [PlainStep(step) for step in steps]
+        self.deterministic = all(part.deterministic for part in self.parts)
+        self.thread_safe = all(part.thread_safe for part in self.parts)
+        self.uses_global_rngs = any(part.uses_global_rngs for part in self.parts)
+        self.may_change_input = any(map(may_change_input, steps))
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.parts))
+
+    def run_one(self, item: dict[str, Any]) -> dict[str, Any] | None:
+        """For a direct call, which uses the global generators."""
+        result = self._run(item, None if self.deterministic else SampleRng())
+        return None if result is None else result | {self.key: materialized(result[self.key])}
+
+    def run_batch(self, columns: dict[str, Column], seeds: list[int] | None) -> dict[str, Any]:
+        size = len(columns[self.key])
+        rng = None if self.deterministic else SampleRng()
+        images = ImageColumn(size)
+        results: dict[str, Any] = {key: [] for key in columns} | {self.key: images}
+        keep = []
+        for position in range(size):
+            if seeds and self.uses_global_rngs:
+                seed_global_rngs(seeds[position])
+            elif seeds and rng:
+                rng.reseed(seeds[position])
+            result = self._run({key: column[position] for key, column in columns.items()}, rng)
+            keep.append(result is not None)
+            for key, column in results.items():
+                column.append(result and result[key])
+        return results | {self.key: images.column(), KEEP: keep}
+
+    def _run(self, item: dict[str, Any], rng: SampleRng | None) -> dict[str, Any] | None:
+        """The image in the result may still be a PendingTensor."""
+        value = self._convert(item[self.key]) if self._convert else item[self.key]
+        value = accepted(value, self.may_change_input)
+        if self.targets:
+            value = self.targets.wrap(value, item)
+        try:
+            for position, part in enumerate(self.parts):
+                value = part.run(materialized(value) if position else value, rng)
+        except SampleDropped:
+            return None
+        return self.targets.unwrap(value) if self.targets else {self.key: value}
+
+
+class _OpenRun:
+    """The steps gathered for one fused run, and what they have made of the pixels so far."""
+
+    def __init__(self) -> None:
+        self.steps: list[tuple[Any, FusedOp | None]] = []
+        self._is_tensor = False
+        self._unchanged = {"levels", "zero", "nothing"}
+
+    def take(self, step: Any) -> bool:
+        """Add the step, if it can be part of this run."""
+        operation = operation_of(step)
+        op = operation.fuse and operation.fuse(step, self._is_tensor)
+        joins_table = operation.per_pixel if self._is_tensor else operation.makes_tensor
+        if not (op.needs in self._unchanged if op else joins_table):
+            return False
+        self.steps.append((step, op))
+        self._is_tensor |= operation.makes_tensor
+        if operation.values == "normalized":
+            self._unchanged -= {"levels", "zero"}
+        elif operation.values == "0 to 1" or (operation.values == "converted" and step.dtype != torch.uint8):
+            self._unchanged -= {"levels"}
+        return True
+
+
+def _fused_parts(steps: list[Any], reduced_decode: bool) -> list[FusedRun | PlainStep]:
+    groups: list[_OpenRun | PlainStep] = []
+    for step in steps:
+        if groups and isinstance(groups[-1], _OpenRun) and groups[-1].take(step):
+            continue
+        run = _OpenRun()
+        groups.append(run if run.take(step) else PlainStep(step))
+    return [FusedRun(group.steps, reduced_decode) if isinstance(group, _OpenRun) else group for group in groups]
+
+
+def _check_value_range(steps: list[Any]) -> None:
+    """Refuse a Normalize meant for 0 to 1 on values that still run to 255."""
+    is_float, unscaled_at = False, None
+    for position, step in enumerate(map(unwrapped, steps)):
+        values = operation_of(step).values
+        if values in ("0 to 1", "unknown") or (values == "normalized" and not native_name(step)):
+            is_float, unscaled_at = True, None
+        elif values == "converted" and isinstance(step.dtype, torch.dtype):
+            if not is_float and not getattr(step, "scale", True):
+                unscaled_at = position
+            is_float = step.dtype.is_floating_point
+        elif values == "normalized":
+            mean, std = (torch.as_tensor(each, dtype=torch.float64) for each in (step.mean, step.std))
+            if not std.all():
+                raise ConfigError(f"Normalize would divide by zero: {step.std}", position, "params", "std")
+            if unscaled_at is not None and 0 < mean.max() <= 1 and std.max() <= 1:
+                raise ConfigError(
+                    f"ToDtype leaves the values at 0 to 255, but the mean and std of Normalize (step {position}) are "
+                    "meant for 0 to 1. Add `scale: true`.",
+                    unscaled_at,
+                )
+            unscaled_at = None

@@ -1,0 +1,213 @@
+"""What fused operations act on: pixels whose resize and crop are put off, or any value that torchvision takes."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision.transforms import functional as v1_functional
+from torchvision.transforms.v2 import functional as v2_functional
+
+from mmproc.core.errors import BadSample
+from mmproc.core.images.decoding import MAX_PIXELS, ImageFile
+from mmproc.core.images.jpeg import Jpeg
+
+from . import kernels
+
+_MIN_OVERSAMPLING = 1.5
+"""A reduced decode keeps this many pixels, on each axis, for every pixel of the result."""
+
+
+class Resampling(NamedTuple):
+    method: int
+    as_torch: bool
+    """The step would have got a uint8 tensor, so torch's rounding applies, not Pillow's."""
+    is_v2: bool
+    interpolation: Any
+    antialias: bool | None
+
+
+class LazyImage:
+    """Pixels, with a resize, a window on its result and a mirroring that are all still to come."""
+
+    def __init__(self, pixels: np.ndarray) -> None:
+        self._start_from(pixels)
+        self.mirrored = False
+
+    def _start_from(self, pixels: np.ndarray) -> None:
+        self._pixels = pixels
+        self._resize: tuple[Any, ...] | None = None
+        self.top = self.left = 0
+        self.height, self.width = pixels.shape[:2]
+
+    def crop(self, top: int, left: int, height: int, width: int) -> None:
+        self.top += top
+        self.left += self.width - left - width if self.mirrored else left
+        self.height, self.width = height, width
+
+    def pad(self, left: int, top: int, right: int, bottom: int) -> None:
+        pixels = self.materialize()
+        _check_size(self.height + top + bottom, self.width + left + right)
+        padded = np.zeros((self.height + top + bottom, self.width + left + right, pixels.shape[2]), np.uint8)
+        padded[top:, right if self.mirrored else left :][: self.height, : self.width] = pixels
+        self._start_from(padded)
+
+    def mirror(self) -> None:
+        self.mirrored = not self.mirrored
+
+    def flip_vertically(self) -> None:
+        self.map_pixels(np.flipud)
+
+    def map_pixels(self, function: Callable[[np.ndarray], np.ndarray]) -> None:
+        """Replace the uint8 (height, width, 1 or 3) pixels by `function` of them, which must leave its input alone.
+
+        They may still be waiting to be mirrored, so the function must treat left and right alike.
+        """
+        self._start_from(function(self.materialize()))
+
+    def resize(self, size: tuple[int, int], how: Resampling) -> None:
+        self.materialize()
+        if size != (self.height, self.width):
+            self._plan_resize((0.0, float(self.height)), (0.0, float(self.width)), size, how)
+
+    def _plan_resize(
+        self, rows: tuple[float, float], columns: tuple[float, float], size: tuple[int, int], how: Resampling
+    ) -> None:
+        _check_size(*size)
+        self._resize = rows, columns, self.mirrored, size, how
+        self.height, self.width = size
+
+    def materialize(self) -> np.ndarray:
+        """Carry out all but the mirroring, and return the (height, width, channels) pixels."""
+        pixels, height, width = self._pixels, self.height, self.width
+        if self._resize is None:
+            self._start_from(pixels[self.top : self.top + height, self.left : self.left + width])
+        else:
+            *geometry, how = self._resize
+            channels, window = pixels.shape[2], (self.top, self.left, height, width)
+            resized = kernels.resize(_as_rows(pixels), channels, *geometry, window, how.method, how.as_torch)
+            self._start_from(resized[:height, : width * channels].reshape(height, width, channels))
+        return self._pixels
+
+    def to_image(self) -> Image.Image:
+        pixels = np.ascontiguousarray(self.materialize())
+        image = Image.fromarray(pixels) if pixels.shape[2] == 3 else Image.fromarray(pixels[..., 0]).copy()
+        return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.mirrored else image
+
+    def write(self, table: np.ndarray, target: np.ndarray) -> None:
+        """Fill `target` (planes, height, width) with each level's entry in `table` (planes, 256)."""
+        pixels = self.materialize()
+        kernels.write_planes(_as_rows(pixels), pixels.shape[2], self.mirrored, table, target)
+
+
+class LazyPillowImage(LazyImage):
+    """A grey or RGB PIL image. It is cropped before it is copied out, since the copy is what takes the time."""
+
+    def __init__(self, image: Image.Image) -> None:
+        super().__init__(np.empty((image.height, image.width, 0), np.uint8))
+        self._image: Image.Image | None = image
+
+    def materialize(self) -> np.ndarray:
+        if (image := self._image) is not None:
+            self._image = None
+            if image.size != (self.width, self.height):
+                image = image.crop((self.left, self.top, self.left + self.width, self.top + self.height))
+            self._start_from(np.asarray(image).reshape(self.height, self.width, -1))
+        return super().materialize()
+
+
+class LazyJpeg(LazyImage):
+    """A JPEG that is decoded last of all, and only down to the lowest row that is used.
+
+    With `may_reduce`, also at the smallest scale that the first resize allows.
+    """
+
+    def __init__(self, file: ImageFile, jpeg: Jpeg, may_reduce: bool) -> None:
+        super().__init__(np.empty((*jpeg.upright_size, 0), np.uint8))
+        self._file, self._may_reduce = file, may_reduce
+        self._jpeg: Jpeg | None = jpeg
+        self._shrink, self._rows, self._columns = 1, slice(0, self.height), slice(0, self.width)
+
+    def resize(self, size: tuple[int, int], how: Resampling) -> None:
+        if self._jpeg is None or self._resize is not None or size == (self.height, self.width):
+            super().resize(size, how)
+            return
+        room = min(self.height / size[0], self.width / size[1]) / _MIN_OVERSAMPLING if self._may_reduce else 1
+        shrink = self._shrink = next((factor for factor in (8, 4, 2) if factor <= room), 1)
+        above, beside = self._jpeg.overhang(shrink)
+        # At a reduced scale, the window starts and ends inside pixels.
+        (top, y), (left, x) = divmod(self.top + above, shrink), divmod(self.left + beside, shrink)
+        rows, columns = (y / shrink, (y + self.height) / shrink), (x / shrink, (x + self.width) / shrink)
+        self._rows, self._columns = slice(top, top + math.ceil(rows[1])), slice(left, left + math.ceil(columns[1]))
+        self.top = self.left = 0
+        self._plan_resize(rows, columns, size, how)
+
+    def materialize(self) -> np.ndarray:
+        if (jpeg := self._jpeg) is not None:
+            self._jpeg = None
+            rows = None if self._file.cache else min(self._rows.start + self._rows_used(), self._rows.stop)
+            pixels = self._file.cached(f"1/{self._shrink}", lambda: self._file.decode_jpeg(jpeg, self._shrink, rows))
+            self._pixels = pixels[self._rows, self._columns]
+        return super().materialize()
+
+    def _rows_used(self) -> int:
+        if self._resize is None:
+            return self.top + self.height
+        (first, last), _, _, size, _ = self._resize
+        scale = (last - first) / size[0]
+        return math.ceil(float(first + (self.top + self.height) * scale + 2 * max(scale, 1)))  # 2 is bicubic's reach
+
+
+class EagerImage:
+    """A tensor, or a PIL image in a mode that the kernels do not take. torchvision does each step at once."""
+
+    def __init__(self, value: torch.Tensor | Image.Image) -> None:
+        self.value = value
+
+    @property
+    def height(self) -> int:
+        return int(v2_functional.get_size(self.value)[0])
+
+    @property
+    def width(self) -> int:
+        return int(v2_functional.get_size(self.value)[1])
+
+    def crop(self, top: int, left: int, height: int, width: int) -> None:
+        self.value = v2_functional.crop(self.value, top, left, height, width)
+
+    def pad(self, left: int, top: int, right: int, bottom: int) -> None:
+        self.value = v2_functional.pad(self.value, [left, top, right, bottom], fill=0)
+
+    def mirror(self) -> None:
+        self.value = v2_functional.horizontal_flip(self.value)
+
+    def flip_vertically(self) -> None:
+        self.value = v2_functional.vertical_flip(self.value)
+
+    def resize(self, size: tuple[int, int], how: Resampling) -> None:
+        resize = (v2_functional if how.is_v2 else v1_functional).resize
+        self.value = resize(self.value, list(size), how.interpolation, antialias=how.antialias)
+
+
+def _as_rows(pixels: np.ndarray) -> np.ndarray:
+    """(height, width × channels), with each row contiguous, as the kernels need it."""
+    rows = pixels.reshape(len(pixels), -1)
+    return rows if rows.strides[1] == 1 else np.ascontiguousarray(rows)
+
+
+def _check_size(height: int, width: int) -> None:
+    if not 0 < height * width <= MAX_PIXELS:
+        raise BadSample(
+            f"the image would become {width}×{height}; it must have 1 to {MAX_PIXELS:,} pixels", "unfit image size"
+        )
+
+
+def open_file(file: ImageFile, reduced_decode: bool = False) -> LazyImage:
+    if file.is_decoded_whole and not reduced_decode:
+        return LazyImage(file.pixels())
+    data = file.read()
+    if jpeg := file.as_jpeg(data):
+        return LazyJpeg(file, jpeg, reduced_decode)
+    return LazyImage(file.pixels() if file.is_decoded_whole else file.decode_any(data, file.params))

@@ -1,0 +1,94 @@
+"""The end of a fused run: looking each pixel's value up in a table, and writing it straight into the batch."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision import tv_tensors
+
+from mmproc.core import buffers
+from mmproc.core.chunk import Column
+from mmproc.core.deferred import resolved
+
+from .lazy_image import LazyImage
+
+_BITS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
+
+
+class LookupTable(NamedTuple):
+    """What the steps after the geometry make of each of the 256 levels, by channel."""
+
+    bits: np.ndarray
+    dtype: torch.dtype
+    is_tv_image: bool
+    reverses_channels: bool
+
+    @classmethod
+    def of(cls, steps: list[Callable[[Any], Any]], channels: int, reverses_channels: bool = False) -> "LookupTable":
+        """It runs the real steps on a picture of all 256 levels, so the values are exactly torchvision's."""
+        ramp: Any = Image.fromarray(np.arange(256, dtype=np.uint8)[None]).convert("RGB" if channels == 3 else "L")
+        for step in steps:
+            ramp = step(ramp)
+        values = ramp.as_subclass(torch.Tensor)[:, 0].contiguous()
+        bits = values.view(_BITS[values.dtype.itemsize]).numpy()
+        return cls(bits, values.dtype, isinstance(ramp, tv_tensors.Image), channels == 3 and reverses_channels)
+
+
+class PendingTensor(NamedTuple):
+    """The result of a run, ready to be written wherever it is wanted."""
+
+    image: LazyImage
+    table: LookupTable
+
+    @property
+    def layout(self) -> tuple[tuple[int, int, int], torch.dtype]:
+        return (len(self.table.bits), self.image.height, self.image.width), self.table.dtype
+
+    def write(self, target: np.ndarray) -> None:
+        if not self.table.reverses_channels:
+            self.image.write(self.table.bits, target)
+            return
+        for plane in range(3):
+            channel = LazyImage(self.image.materialize()[..., 2 - plane, None])
+            channel.mirrored = self.image.mirrored
+            channel.write(self.table.bits[plane : plane + 1], target[plane : plane + 1])
+
+    def tensor(self) -> torch.Tensor:
+        shape, dtype = self.layout
+        bits = np.empty(shape, self.table.bits.dtype)
+        self.write(bits)
+        tensor = torch.from_numpy(bits).view(dtype)
+        return tv_tensors.Image(tensor) if self.table.is_tv_image else tensor
+
+
+def materialized(value: Any) -> Any:
+    return value.tensor() if isinstance(value, PendingTensor) else resolved(value)
+
+
+class ImageColumn:
+    """Collects a batch's images, straight into one tensor for as long as they are alike."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._written = 0
+        self._layout: Any = None
+        self._others: list[Any] = []
+
+    def append(self, value: Any) -> None:
+        if isinstance(value, PendingTensor) and not self._others:
+            if self._layout is None:
+                self._layout = shape, dtype = value.layout
+                self._batch = buffers.empty((self._size, *shape), dtype)
+                self._bits = self._batch.view(_BITS[dtype.itemsize]).numpy()
+            if value.layout == self._layout:
+                value.write(self._bits[self._written])
+                self._written += 1
+                return
+        self._others.append(materialized(value))
+
+    def column(self) -> Column:
+        if self._written == self._size:
+            return self._batch
+        return [*(self._batch[: self._written].clone() if self._written else ()), *self._others]

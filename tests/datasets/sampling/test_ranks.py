@@ -1,0 +1,164 @@
+import json
+from dataclasses import dataclass
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import TensorDataset
+
+import support.users  # noqa: F401 (the ranks need its processors)
+from mmproc import ConfigError, build_loader
+from support import dataset_in, ids, numbered, numbered_records, spec, vocab_spec, write_jsonl
+
+
+def on_two_ranks(dataset, batch_size, **options):
+    return [list(build_loader(dataset, batch_size, rank=rank, world_size=2, **options)) for rank in (0, 1)]
+
+
+def test_in_training_an_emptied_step_gets_other_samples():
+    first, second = on_two_ranks(numbered(8, filter=spec("drop_ids", ids=[1, 3])), 1)
+    assert ids(first) == [[0], [2], [4], [6]] and ids(second)[2:] == [[5], [7]]
+    assert {number for (number,) in ids(second)[:2]} <= {0, 2, 4, 5, 6, 7} and "valid" not in second[0]
+
+
+def test_in_evaluation_it_gets_a_filler_with_every_field():
+    first, second = on_two_ranks(numbered(5, "val", filter=spec("drop_ids", ids=[1]), words=vocab_spec()), 1)
+    assert [[batch.valid.item() for batch in rank] for rank in (first, second)] == [[True] * 3, [False, True, False]]
+    assert second[0].fields() == first[0].fields()
+
+
+def test_the_last_batches_are_split_so_that_no_sample_repeats():
+    assert [ids(rank) for rank in on_two_ranks(numbered(11), 4)] == [[[0, 1, 2, 3], [8, 9]], [[4, 5, 6, 7], [10]]]
+    assert [ids(rank) for rank in on_two_ranks(numbered(13), 4, drop_last=True)] == [[[0, 1, 2, 3]], [[4, 5, 6, 7]]]
+
+
+def test_a_filler_for_tuples_has_no_rows():
+    ranks = on_two_ranks(TensorDataset(torch.arange(3), torch.ones(3, 2)), 1, training=False)
+    assert [[(x.tolist(), len(y)) for x, y in rank] for rank in ranks] == [[([0], 1), ([2], 1)], [([1], 1), ([], 0)]]
+
+
+def loader_for(folder, split, stream, workers=0):
+    # The short texts and a whole stretch of ids go, so the ranks lose different amounts.
+    processors = {"filter": spec("drop_ids", ids=list(range(20, 60, 2)), every=5), "words": vocab_spec()}
+    dataset = dataset_in(folder, split, annotations="*.jsonl", stream=stream, processors=processors)
+    return build_loader(dataset, 3, shuffle=split == "train", bucket_by="text", num_workers=workers)
+
+
+def new_model():
+    torch.manual_seed(0)
+    return torch.nn.EmbeddingBag(40, 1, padding_idx=0).double()
+
+
+def evaluate(model, loader):
+    """The summed loss, the number of samples, and the sum of their ids."""
+    totals = torch.zeros(3, dtype=torch.float64)
+    with torch.no_grad():
+        for batch in loader:
+            losses = (model(batch.text)[:, 0] - batch.length) ** 2
+            totals += torch.stack([losses, torch.ones_like(losses), batch.id])[:, batch.valid].sum(1)
+    return totals
+
+
+def train_on_a_rank(rank, folder):
+    dist.init_process_group("gloo", f"file://{folder}/meeting", timedelta(seconds=120), world_size=2, rank=rank)
+    for stream in (False, True):
+        model = DistributedDataParallel(new_model())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        loader = loader_for(folder, "train", stream, workers=1)
+        for _ in range(2):
+            for batch in loader:
+                optimizer.zero_grad()
+                ((model(batch.text)[:, 0] - batch.length) ** 2).mean().backward()
+                optimizer.step()
+        loader.close()
+        totals = evaluate(model, loader_for(folder, "val", stream))
+        dist.all_reduce(totals)
+        result = {"totals": totals.tolist(), "weights": model.module.weight.tolist(), "kept": loader.stats.kept}
+        (folder / f"{rank}-{stream}.json").write_text(json.dumps(result))
+    dist.destroy_process_group()
+
+
+def test_real_ddp_training_finishes_and_evaluates_as_one_process_does(tmp_path):
+    records = numbered_records(83)
+    write_jsonl(tmp_path / "a.jsonl", records[:15])
+    write_jsonl(tmp_path / "b.jsonl", records[15:])
+    torch.multiprocessing.spawn(train_on_a_rank, (tmp_path,), nprocs=2)
+
+    for stream in (False, True):
+        first, second = (json.loads((tmp_path / f"{rank}-{stream}.json").read_text()) for rank in (0, 1))
+        model, loader = new_model(), loader_for(tmp_path, "val", stream)
+        untrained = evaluate(model, loader)
+        model.weight.data = torch.tensor(first["weights"], dtype=torch.float64)
+        assert first["weights"] == second["weights"]
+        assert first["totals"] == pytest.approx(evaluate(model, loader).tolist(), rel=1e-12)
+        assert first["totals"][0] < untrained[0] / 2
+        assert first["totals"][1] == first["kept"] + second["kept"] == 50
+
+
+def test_one_rank_can_look_at_a_batch_without_getting_ahead():
+    loaders = [build_loader(numbered(16), 2, shuffle=True, rank=rank, world_size=2) for rank in (0, 1)]
+    next(iter(loaders[0]))
+    for _ in range(2):
+        assert sorted(number for loader in loaders for batch in ids(loader) for number in batch) == list(range(16))
+
+
+def test_a_filler_keeps_no_strings_or_dataclass_fields():
+    @dataclass
+    class Example:
+        id: int
+        name: str
+
+    _, (_, filler) = on_two_ranks([Example(i, "a") for i in range(3)], 1, training=False)
+    assert (filler.id.tolist(), filler.name) == ([], [])
+
+
+def test_the_sampler_takes_the_epoch_as_in_a_loop_written_for_torch():
+    loader = build_loader(numbered(16), 4, shuffle=True, rank=1, world_size=2)
+    epochs = [ids(loader) for _ in range(3)]
+    loader.sampler.set_epoch(1)
+    assert ids(loader) == epochs[1] != epochs[2]
+
+
+def test_the_valid_count_is_that_of_the_mask():
+    loader = build_loader(numbered(5, "val", filter=spec("drop_ids", ids=[2])), 2, rank=1, world_size=2)
+    assert [loader.valid_count for _ in loader] == [None, 0]
+    padded = loader.with_options(rank=0, pad_last=True)
+    assert [(padded.valid_count, batch.valid.sum()) for batch in padded] == [(2, 2), (1, 1)]
+
+
+def samplers_on_a_rank(rank, folder):
+    early = build_loader(numbered(32), 4)
+    dist.init_process_group("gloo", f"file://{folder}/meeting", timedelta(seconds=120), world_size=2, rank=rank)
+    assert (early.rank, early.world_size, len(early)) == (rank, 2, 4)
+    own_order = torch.utils.data.RandomSampler(range(32), generator=torch.Generator().manual_seed(rank))
+    loaders = {
+        "early": early,
+        "split": build_loader(numbered(32), 4, sampler=range(rank, 32, 2)),
+        "split batches": build_loader(numbered(32), batch_sampler=[[i] for i in range(rank, 32, 2)]),
+        "alike": build_loader(numbered(32), 4, sampler=torch.utils.data.RandomSampler(range(32))),
+    }
+    if rank == 0:
+        next(iter(loaders["split"]))
+    dist.barrier()
+    seen = {name: [i for batch in ids(loader) for i in batch] for name, loader in loaders.items()}
+    (folder / f"{rank}.json").write_text(json.dumps(seen))
+    with pytest.raises(ConfigError, match="different orders that are no shares"):
+        list(build_loader(numbered(32), 4, sampler=own_order))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def test_ranks_find_out_whether_a_sampler_splits_the_data_itself(tmp_path):
+    torch.multiprocessing.start_processes(samplers_on_a_rank, (tmp_path,), nprocs=2)
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
+    assert {name: sorted(first[name] + second[name]) for name in first} == dict.fromkeys(first, list(range(32)))
+
+
+def test_without_a_process_group_a_sampler_that_may_be_a_share_has_to_be_explained():
+    loader = build_loader(numbered(8), 2, sampler=[1, 3, 5, 7], rank=1, world_size=2)
+    with pytest.raises(ConfigError, match="sampler_is_split=True"):
+        list(loader)
+    assert ids(loader.with_options(sampler_is_split=True)) == [[1, 3], [5, 7]]
+    assert ids(loader.with_options(sampler_is_split=False)) == [[5, 7]]

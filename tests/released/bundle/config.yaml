@@ -1,0 +1,30 @@
+dataset_config:
+  made:
+    fields:
+      id: id
+      text: text
+    processors:
+      lexicon:
+        type: released_lexicon
+        params:
+          lexicon_file: words.txt
+      parity: released_parity
+      glove:
+        type: glove
+        params:
+          vocab:
+            embedding_name: vec
+          max_length: 9
+          preprocessor:
+            type: simple_sentence
+        outputs:
+          text: vectors
+      words:
+        type: vocab
+        params:
+          vocab:
+            type: random
+            vocab_file: words.txt
+          preprocessor:
+            type: simple_sentence
+          max_length: 9
