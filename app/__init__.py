@@ -10,8 +10,8 @@ from mmproc.core.errors import BadSample, ConfigError, DataError, MMProcError, P
 from mmproc.core.registry import registry
 
 if TYPE_CHECKING:
-    from mmproc.core.config.loading import load_config
-    from mmproc.core.processor.build import build_processor
+    from mmproc.core.config import load_config
+    from mmproc.core.processor import build_processor
     from mmproc.core.sample import Sample, SampleList, collate
     from mmproc.core.stats import Stats
     from mmproc.core.structured import (

@@ -3,15 +3,16 @@
 import sys
 import traceback
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import mmproc
 from mmproc.core.errors import MMProcError
+from mmproc.core.writing import require_new_file
 
 if TYPE_CHECKING:
-    from mmproc.datasets import Loader
+    from mmproc.commands.selection import Selected
 
 app = typer.Typer(
     help="From a YAML config to training batches of text and images.",
@@ -48,17 +49,10 @@ def _common(
     _options["traceback"] = show_traceback
 
 
-def _dataset(config: str, overrides: list[str] | None, name: str | None, split: str) -> Any:
-    from mmproc import build_dataset, load_config
+def _select(config: str, overrides: list[str] | None, name: str | None, split: str | None) -> "Selected":
+    from mmproc.commands.selection import Selected
 
-    return build_dataset(load_config(config, overrides), name, split)
-
-
-def _loader(dataset: Any, batch_size: int, workers: int) -> "Loader":
-    from mmproc import build_loader
-
-    # Nothing changes between these loops, so `profile` can time the second without the start of the workers.
-    return build_loader(dataset, batch_size, num_workers=workers, persistent_workers=True)
+    return Selected.of(config, overrides, name, split)
 
 
 @app.command()
@@ -93,7 +87,7 @@ def run(
         raise typer.BadParameter("--overwrite and --shard-size go with --out")
     from mmproc.commands.run import run_pass
 
-    built = _dataset(config, overrides, dataset, split)
+    built = mmproc.build_dataset(*_select(config, overrides, dataset, split))
     if out is not None:
         from mmproc.commands.export import write_export
 
@@ -105,7 +99,7 @@ def run(
 
         run_on_ray(built, workers, batch_size, epoch)
     else:
-        loader = _loader(built, batch_size, 2 if workers is None else workers)
+        loader = mmproc.build_loader(built, batch_size, num_workers=2 if workers is None else workers)
         loader.set_epoch(epoch)
         run_pass(loader)
 
@@ -123,7 +117,7 @@ def bundle(
     """Save the evaluation processors with their files, to ship with a model."""
     from mmproc.commands.bundle import write_bundle
 
-    write_bundle(config, overrides, dataset, split, out, file or [], allow_random)
+    write_bundle(_select(config, overrides, dataset, split), out, file or [], allow_random)
 
 
 @app.command()
@@ -139,7 +133,7 @@ def profile(
     """Print the plan, the kind of workers, and the time that each stage takes."""
     from mmproc.commands.profile import profile_stages
 
-    profile_stages(_loader(_dataset(config, overrides, dataset, split), batch_size, workers), batches)
+    profile_stages(_select(config, overrides, dataset, split), batch_size, workers, batches)
 
 
 @app.command()
@@ -155,7 +149,7 @@ def check(
     """Go through the whole dataset and list every fault. The exit status is 1 if there is one."""
     from mmproc.commands.check import check_dataset
 
-    if not check_dataset(config, overrides, dataset, split, batch_size, workers, as_json):
+    if not check_dataset(_select(config, overrides, dataset, split), batch_size, workers, as_json):
         raise typer.Exit(1)
 
 
@@ -176,7 +170,8 @@ def preview(
     """Write one page that shows samples before and after each stage, with lengths, padding and filter counts."""
     from mmproc.commands.preview import write_preview
 
-    write_preview(config, overrides, dataset, split, out, samples, draws, limit, batch_size, workers, overwrite)
+    require_new_file(out, overwrite)
+    write_preview(_select(config, overrides, dataset, split), out, samples, draws, limit, batch_size, workers)
 
 
 @app.command()
@@ -195,7 +190,7 @@ def vocab(
     """Build the word or answer vocabulary of a processor from the dataset."""
     from mmproc.commands.vocab import write_vocabulary
 
-    write_vocabulary(config, overrides, dataset, split, processor, out, min_count, size, workers, overwrite)
+    write_vocabulary(_select(config, overrides, dataset, split), processor, out, min_count, size, workers, overwrite)
 
 
 @app.command()

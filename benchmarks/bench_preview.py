@@ -10,6 +10,7 @@ from made_models import captions
 
 from mmproc import build_dataset, build_loader, load_config
 from mmproc.commands.preview import write_preview
+from mmproc.commands.selection import Selected
 
 LIMIT = 2000
 NORMALIZE = spec("Normalize", mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225])
@@ -34,7 +35,7 @@ def write_config(folder, texts, photos, count):
 
 def preview(config):
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        write_preview(str(config), None, None, "train", config.with_suffix(".html"), 6, 4, LIMIT, 64, 2, True)
+        write_preview(Selected.of(str(config), None, None, "train"), config.with_suffix(".html"), 6, 4, LIMIT, 64, 2)
 
 
 def load(config, count):

@@ -13,6 +13,7 @@ import orjson
 from harness import ratio_row, seconds, spec
 from made_models import captions
 
+from mmproc.commands.selection import Selected
 from mmproc.commands.vocab import write_vocabulary
 
 TOKEN = re.compile(r"\w+|[^\w\s](?:\W*[^\w\s])?")
@@ -60,7 +61,7 @@ def compare(setting, work, records, member, peer, stream=False):
 
     def command():
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            write_vocabulary(str(config), None, None, "train", None, ours, 1, None, 2, True)
+            write_vocabulary(Selected.of(str(config), None, None, "train"), None, ours, 1, None, 2, True)
 
     times = [(seconds(command), seconds(partial(peer, file, theirs))) for _ in range(setting.rounds)]
     if ours.read_bytes() != theirs.read_bytes():

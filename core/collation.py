@@ -13,7 +13,6 @@ from mmproc.core.structured.links import Links
 from mmproc.core.structured.place import Describe, Place
 from mmproc.core.structured.tensors import describe_tensor, from_array, room_for
 from mmproc.core.structured.tree import Node, filled, is_record, joined_path, lists_hold_nodes, parts_of, rebuilt
-
 from .chunk import ABSENT, Column, columns_of, entries
 from .errors import DataError, suggest
 from .rng import SeedContext

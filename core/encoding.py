@@ -14,7 +14,6 @@ import torch
 from PIL import Image
 
 from mmproc.core.structured.tree import Node, filled
-
 from .buffers import bytes_of
 from .errors import DataError
 from .sample import Sample

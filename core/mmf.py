@@ -4,8 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from mmproc.core.config.params import check_keys
-
+from .config import check_keys
 from .storage import PathLike
 
 Built = TypeVar("Built")

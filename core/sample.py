@@ -12,7 +12,6 @@ from mmproc.core.structured.display import tree_text
 from mmproc.core.structured.field import Field
 from mmproc.core.structured.splitting import known_size_of, size_of, uncollate
 from mmproc.core.structured.tree import called, moved, register_pytree, walk
-
 from .collation import Collation
 from .errors import DataError, suggest
 from .rng import SeedContext

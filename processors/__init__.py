@@ -1,11 +1,6 @@
 """The built-in processors, and the classes to derive your own from. Importing this package registers them."""
 
-from mmproc.core.config.params import param
-from mmproc.core.processor.base import BaseProcessor
-from mmproc.core.processor.build import BatchProcessor
-from mmproc.core.processor.columns import KEEP, Columns
-from mmproc.core.processor.traits import Padding, Traits
-
+from mmproc.core.processor import KEEP, BaseProcessor, BatchProcessor, Columns, Padding, Traits, param
 from .answers.labels import ArgMaxPredictionProcessor, MultiClassFromFile
 from .answers.m4c import M4CAnswerProcessor, M4CCaptionProcessor
 from .answers.vqa import (

@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import BadSample, ConfigError, DataError
-from mmproc.core.processor.base import BaseProcessor
-from mmproc.core.processor.columns import missing_key
+from mmproc.core.processor import BaseProcessor, missing_key, param
 
 
 class ValueProcessor(BaseProcessor):

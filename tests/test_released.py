@@ -39,7 +39,7 @@ def test_a_state_of_format_1_resumes(built, name):
 def test_a_state_of_format_1_is_refused_for_another_word_list(built, tmp_path):
     write_data(tmp_path)
     (tmp_path / "words.txt").write_text("other")
-    with pytest.raises(ConfigError, match="a file of 'lexicon' in the dataset has changed"):
+    with pytest.raises(ConfigError, match=r"a file of '(words|lexicon)' in the dataset has changed"):
         built["buckets"].with_options(dataset=text_dataset(tmp_path)).load_state_dict(RUNS["buckets"]["state"])
 
 

@@ -5,20 +5,18 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from mmproc import Stats, load_config
+from mmproc import Stats
 from mmproc.core.stats import TokenCounts
 from mmproc.tools.check import build_lenient, check
-
+from .selection import Selected
 from .terminal import with_progress
 
 _SHORT_ADVICE = 120
 
 
-def check_dataset(
-    config: str, overrides: list[str] | None, name: str | None, split: str, batch_size: int, workers: int, as_json: bool
-) -> bool:
+def check_dataset(data: Selected, batch_size: int, workers: int, as_json: bool) -> bool:
     """Prints the report, and returns whether all is well."""
-    view = build_lenient(load_config(config, overrides), name, split)
+    view = build_lenient(*data)
     stats, tokens = check(view, batch_size, workers, partial(with_progress, "batches"))
     print(json.dumps(_as_json(stats, tokens), indent=2) if as_json else _as_text(stats, tokens))
     return not stats.faults

@@ -9,9 +9,8 @@ import fasttext
 from PIL import Image, ImageDraw
 
 from mmproc import build_dataset, build_loader, load_config
-from mmproc.core.config.loading import shipped_configs
+from mmproc.core.config import shipped_configs
 from mmproc.core.writing import require_new_folder
-
 from .run import run_pass
 
 _COLOURS = ("red", "green", "blue", "orange", "purple", "yellow")

@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from typing import Any, get_args, get_type_hints
 
 from mmproc import registry
-from mmproc.core.config.params import REQUIRED, describe_type
+from mmproc.core.config import REQUIRED, describe_type
 from mmproc.core.plugins import load_user_dir
-from mmproc.core.processor.build import ProcessorSpec
+from mmproc.core.processor import ProcessorSpec
 from mmproc.core.registry import is_built_in
 from mmproc.datasets.config.entry import Entry
-
 from .terminal import print_table
 
 _HEADER = ("Param", "Type", "Default", "Meaning")

@@ -10,14 +10,10 @@ from typing import Any
 
 from mmproc import Stats
 from mmproc.core.iteration import groups_of
-from mmproc.datasets.dataset.views import unwrap
-from mmproc.datasets.loading.assembly import BatchAssembler, BatchMaker, TaskResult
-from mmproc.datasets.loading.passes import DatasetPass, processes
-from mmproc.datasets.loading.workers import Workers
-from mmproc.datasets.sampling.partitions import partition_tasks
-from mmproc.datasets.sampling.schedule import Task
+from mmproc.datasets.dataset import unwrap
+from mmproc.datasets.loading import BatchAssembler, BatchMaker, DatasetPass, TaskResult, Workers, processes
+from mmproc.datasets.sampling import Task, partition_tasks
 from mmproc.tools.export.writing import Export
-
 from .run import describe_fields, print_pass
 from .terminal import with_progress
 

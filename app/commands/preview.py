@@ -3,36 +3,21 @@
 from functools import partial
 from pathlib import Path
 
-from mmproc import load_config
-from mmproc.core.writing import atomic_write, require_new_file
-from mmproc.datasets.config.splits import find_entry
+from mmproc.core.writing import atomic_write
 from mmproc.tools.check import build_lenient
 from mmproc.tools.preview.page import render_page
 from mmproc.tools.preview.survey import run_survey
 from mmproc.tools.preview.text import counted
-
+from .selection import Selected
 from .terminal import with_progress
 
 
 def write_preview(
-    config: str,
-    overrides: list[str] | None,
-    name: str | None,
-    split: str,
-    out: Path,
-    samples: int,
-    draws: int,
-    limit: int,
-    batch_size: int,
-    workers: int,
-    overwrite: bool,
+    data: Selected, out: Path, samples: int, draws: int, limit: int, batch_size: int, workers: int
 ) -> None:
-    require_new_file(out, overwrite)
-    loaded = load_config(config, overrides)
-    name, _ = find_entry(loaded, name)
-    view = build_lenient(loaded, name, split)
+    view = build_lenient(*data)
     survey = run_survey(view, samples, limit, batch_size, workers, partial(with_progress, "batches"))
-    page = render_page(view, name, split, survey, draws, batch_size).encode()
+    page = render_page(view, data.name, data.split, survey, draws, batch_size).encode()
     with atomic_write(out) as stream:
         stream.write(page)
     stats, faults = survey.stats, len(survey.stats.faults) + len(survey.measures.batch_faults)

@@ -4,13 +4,15 @@ from itertools import islice
 from textwrap import indent
 from time import perf_counter
 
-from mmproc.datasets import Loader
-from mmproc.datasets.dataset.views import unwrap
-
+from mmproc.datasets.dataset import build_dataset, unwrap
+from mmproc.datasets.loading import build_loader
+from .selection import Selected
 from .terminal import print_table
 
 
-def profile_stages(loader: Loader, max_batches: int) -> None:
+def profile_stages(data: Selected, batch_size: int, workers: int, max_batches: int) -> None:
+    # The workers are kept, so that the second loop is timed without their start.
+    loader = build_loader(build_dataset(*data), batch_size, num_workers=workers, persistent_workers=True)
     has_pipeline = unwrap(loader.dataset).leaves[0].source is not None
     plan = str(loader.dataset.pipeline) if has_pipeline else "the dataset's own __getitem__"
     print(f"Plan:\n{indent(plan or 'no processors', '  ')}\nWorkers: {loader.workers}\n")

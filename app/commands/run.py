@@ -9,7 +9,6 @@ from mmproc.core.structured.display import branches, shape_and_type
 from mmproc.core.structured.field import Field
 from mmproc.core.structured.tree import joined_path
 from mmproc.datasets import Loader
-
 from .terminal import print_table, with_progress
 
 

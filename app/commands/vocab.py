@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-from mmproc import ConfigError, DataError, Stats, load_config
+from mmproc import ConfigError, DataError, Stats
 from mmproc.core.errors import config_path, suggest
 from mmproc.core.writing import require_new_file
 from mmproc.datasets.config.splits import find_entry, with_split_overrides
 from mmproc.processors.answers.labels import MultiClassFromFile
 from mmproc.tools.vocab.counting import count_entries
 from mmproc.tools.vocab.files import Choice, Vocabulary, members_with_files, vocabularies_of
-
+from .selection import Selected
 from .terminal import with_progress
 
 _WHAT_TO_ADD = """Add one under `processors`, and name the file to make. For the words of `text`:
@@ -32,10 +32,7 @@ For the list `answers`:
 
 
 def write_vocabulary(
-    config: str,
-    overrides: list[str] | None,
-    name: str | None,
-    split: str,
+    data: Selected,
     processor: str | None,
     out: Path | None,
     min_count: int,
@@ -43,7 +40,7 @@ def write_vocabulary(
     workers: int,
     overwrite: bool,
 ) -> None:
-    name, block = find_entry(load_config(config, overrides), name)
+    (name, block), split = find_entry(data.config, data.name), data.split
     with config_path("dataset_config", name):
         entry = with_split_overrides(block, split)
         known = vocabularies_of(members_with_files(entry))

@@ -13,7 +13,6 @@ from mmproc.core.storage import PathLike
 from mmproc.core.structured.splitting import size_of
 from mmproc.core.structured.tree import moved, rebuilt, walk
 from mmproc.datasets import Loader
-
 from .loaders import Step, steps_of
 
 import_extra("accelerate", "accelerate", "mmproc.frameworks.accelerate")

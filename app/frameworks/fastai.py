@@ -5,10 +5,9 @@ from typing import Any, Self
 
 from mmproc.core.errors import ConfigError, DataError
 from mmproc.core.extras import import_extra
-from mmproc.core.processor.columns import missing_key
+from mmproc.core.processor import missing_key
 from mmproc.core.structured.tree import moved
 from mmproc.datasets import Loader
-
 from .loaders import IN_ORDER
 
 import_extra("fastai", "fastai", "mmproc.frameworks.fastai")

@@ -5,8 +5,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from mmproc.core.config.loading import anchored_data_config
-from mmproc.core.config.values import as_omegaconf
+from mmproc.core.config import anchored_data_config, as_omegaconf
 from mmproc.core.errors import ConfigError
 from mmproc.core.extras import import_extra
 

@@ -8,15 +8,14 @@ from typing import Any
 
 import torch.distributed
 
-from mmproc.core.config.loading import load_config
+from mmproc.core.config import load_config
 from mmproc.core.errors import ConfigError
 from mmproc.core.extras import import_extra
 from mmproc.core.sample import SampleList, label_batch
 from mmproc.core.structured.splitting import size_of
 from mmproc.datasets import BaseDataset, Loader, build_dataset, build_loader
 from mmproc.datasets.config.splits import find_entry, has_own_data
-from mmproc.datasets.sampling.ranks import group_size
-
+from mmproc.datasets.sampling import group_size
 from .loaders import EACH_ONCE, IN_ORDER, checked_options, steps_of, with_fixed_length
 
 import_extra("lightning", "lightning", "mmproc.frameworks.lightning")

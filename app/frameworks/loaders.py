@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from mmproc.core.config.values import to_plain
+from mmproc.core.config import to_plain
 from mmproc.core.errors import ConfigError, suggest
 from mmproc.datasets import Loader, build_loader
 

@@ -20,14 +20,9 @@ from mmproc.core.extras import import_extra
 from mmproc.core.plugins import imported_folders
 from mmproc.core.stats import Stats
 from mmproc.datasets import BatchTransform
-from mmproc.datasets.dataset.faults import report_faults
-from mmproc.datasets.dataset.protocol import with_named_parts
-from mmproc.datasets.dataset.views import unwrap
-from mmproc.datasets.loading.assembly import Job, TaskResult
-from mmproc.datasets.loading.failures import Failure, unless_failed
-from mmproc.datasets.loading.workers import Workers
-from mmproc.datasets.sampling.schedule import Task
-
+from mmproc.datasets.dataset import report_faults, unwrap, with_named_parts
+from mmproc.datasets.loading import Failure, Job, TaskResult, Workers, unless_failed
+from mmproc.datasets.sampling import Task
 from .ray_tally import Tally
 
 ray = import_extra("ray", "ray", "Scaling out on Ray")

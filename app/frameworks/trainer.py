@@ -9,8 +9,7 @@ from typing import Any
 from mmproc.core.errors import ConfigError, DataError
 from mmproc.core.extras import import_extra
 from mmproc.datasets import Collator, Loader, build_loader
-from mmproc.datasets.dataset.views import unwrap
-
+from mmproc.datasets.dataset import unwrap
 from .loaders import IN_ORDER, checked_options, with_fixed_length
 
 import_extra("transformers", "trainer", "mmproc.frameworks.trainer")

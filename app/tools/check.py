@@ -6,21 +6,15 @@ from functools import partial
 from typing import Any
 
 from mmproc.core.chunk import Chunk
-from mmproc.core.config.values import escaped
+from mmproc.core.config import escaped
 from mmproc.core.errors import DataError
-from mmproc.core.pipeline.observing import look_at_inputs
-from mmproc.core.pipeline.pipeline import Observer
-from mmproc.core.pipeline.stage import Stage
-from mmproc.core.processor.traits import token_counter
+from mmproc.core.pipeline import Observer, Stage, look_at_inputs
+from mmproc.core.processor import token_counter
 from mmproc.core.stats import Stats, TokenCounts
 from mmproc.datasets.config.splits import find_entry, with_split_overrides
-from mmproc.datasets.dataset.build import build_dataset
-from mmproc.datasets.dataset.protocol import DatasetView
-from mmproc.datasets.dataset.views import unwrap
-from mmproc.datasets.loading.assembly import BatchAssembler, TaskResult
-from mmproc.datasets.loading.passes import DatasetPass, ShowProgress, workers_for
-from mmproc.datasets.sampling.partitions import batch_count, tasks_in_order
-from mmproc.datasets.sampling.schedule import Task
+from mmproc.datasets.dataset import DatasetView, build_dataset, unwrap
+from mmproc.datasets.loading import BatchAssembler, DatasetPass, ShowProgress, TaskResult, workers_for
+from mmproc.datasets.sampling import Task, batch_count, tasks_in_order
 
 
 def build_lenient(config: Any, name: str | None, split: str) -> DatasetView:

@@ -15,7 +15,6 @@ from mmproc.core.errors import ConfigError, suggest
 from mmproc.core.files import first_existing, under
 from mmproc.core.plugins import load_user_dir
 from mmproc.core.storage import PathLike
-
 from .values import as_config_error, as_omegaconf, merge, resolved_config, to_plain
 
 MAX_BYTES = 1 << 20

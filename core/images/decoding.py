@@ -11,11 +11,10 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 from xxhash import xxh3_128_digest
 
-from mmproc.core.config.params import param
+from mmproc.core.config import param
 from mmproc.core.deferred import Deferred, file_key
 from mmproc.core.errors import BadSample, DataError
 from mmproc.core.storage import storage
-
 from .jpeg import Jpeg, means_lost_pixels
 
 MAX_PIXELS = 178_956_970

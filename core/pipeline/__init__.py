@@ -1,1 +1,8 @@
 """Running processors in order on a chunk of samples."""
+
+from .batch_stage import run_on_batch
+from .checks import check_pipeline, family_checks
+from .item import Item
+from .observing import DeferredStage, look_at_inputs, opens_files
+from .pipeline import NO_OBSERVER, Observer, Pipeline
+from .stage import Result, Stage

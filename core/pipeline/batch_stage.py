@@ -7,11 +7,10 @@ from typing import Any
 
 from mmproc.core.chunk import Chunk
 from mmproc.core.errors import ProcessorError, raise_with_context
-from mmproc.core.processor.columns import missing_key
+from mmproc.core.processor import missing_key
 from mmproc.core.rng import batch_seed, preserve_global_rngs
 from mmproc.core.sample import SampleList
 from mmproc.core.stats import running_stage
-
 from .stage import Stage
 
 

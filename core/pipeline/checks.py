@@ -3,9 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from mmproc.core.errors import ConfigError, DataError, config_path, suggest
-from mmproc.core.processor.columns import keys_read
-from mmproc.core.processor.traits import trait
-
+from mmproc.core.processor import keys_read, trait
 from .stage import Stage
 
 family_checks: list[Callable[[Sequence[Stage], Sequence[str]], None]] = []

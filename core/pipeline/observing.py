@@ -9,7 +9,6 @@ from mmproc.core.chunk import Chunk
 from mmproc.core.deferred import Deferred, has_deferred, resolved
 from mmproc.core.errors import DataError
 from mmproc.core.rng import preserve_global_rngs, seed_global_rngs
-
 from .item import Item
 from .stage import Result, Stage
 

@@ -5,8 +5,7 @@ from time import perf_counter
 from typing import Any
 
 from mmproc.core.chunk import Chunk
-from mmproc.core.processor.traits import trait
-
+from mmproc.core.processor import trait
 from .stage import Stage
 
 

@@ -10,13 +10,10 @@ import torch
 from mmproc.core.chunk import Chunk, Column, columns_of, entries
 from mmproc.core.deferred import has_deferred, resolved
 from mmproc.core.errors import BadSample, ProcessorError, raise_with_context
-from mmproc.core.processor.columns import KEEP, Columns, checked_columns, keys_read
-from mmproc.core.processor.records import dependencies_of
-from mmproc.core.processor.traits import Padding, trait
+from mmproc.core.processor import KEEP, Columns, Padding, checked_columns, dependencies_of, keys_read, trait
 from mmproc.core.registry import is_built_in
 from mmproc.core.rng import preserve_global_rngs, seed_global_rngs
 from mmproc.core.stats import Stats, running_stage
-
 from .item import Item
 
 MAX_DECODED_BYTES = 1 << 28

@@ -1,1 +1,9 @@
-"""The processor contract: the base class, its traits, and building one from a config."""
+"""The processor contract: the base classes, their traits and params, and building one from a config."""
+
+from mmproc.core.config import param
+from mmproc.core.registry import is_built_in, registry
+from .base import BaseProcessor, declares_params
+from .build import BatchProcessor, ProcessorSpec, build_part, build_processor, build_processors, parse_specs
+from .columns import KEEP, Columns, checked_columns, keys_read, missing_key
+from .records import code_digest, dependencies_of, environment_digest, results_key
+from .traits import Padding, Reads, Traits, token_counter, token_marker, trait

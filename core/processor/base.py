@@ -8,13 +8,11 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from mmproc.core.config.params import parse_params
-from mmproc.core.config.values import resolved_config, to_plain
+from mmproc.core.config import parse_params, resolved_config, to_plain
 from mmproc.core.errors import DataError
 from mmproc.core.registry import is_built_in
 from mmproc.core.stats import Statistic, running_stage
 from mmproc.core.storage import PathLike
-
 from .columns import KEEP, Columns
 from .traits import Traits
 
@@ -42,11 +40,17 @@ class BaseProcessor(Traits):
 
     @dataclass
     class Params:
-        """Subclasses declare their params in a dataclass of this name."""
+        """Subclasses declare their params in a class of this name, which is made a dataclass."""
 
     data_dir: PathLike | None = None
     training: bool = True
     """False in a dataset whose split is not for training."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # Without the decorator, the fields of a derived `Params` would be ignored without a word.
+        if "Params" in vars(cls) and "__dataclass_fields__" not in vars(cls.Params):
+            dataclass(cls.Params)
 
     def __init__(self, config: Any = None, *args: Any, data_dir: PathLike | None = None, **kwargs: Any) -> None:
         if config is not None or kwargs:

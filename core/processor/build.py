@@ -6,15 +6,13 @@ from typing import Any, ClassVar
 
 import torch
 
-from mmproc.core.config.params import convert, param
-from mmproc.core.config.values import require, resolved_config, to_plain
+from mmproc.core.config import convert, param, require, resolved_config, to_plain
 from mmproc.core.dependencies import recording
 from mmproc.core.errors import ConfigError, MMProcError, config_path, located
 from mmproc.core.mmf import construct, processor_arguments
 from mmproc.core.registry import registry
 from mmproc.core.rng import batch_seed
 from mmproc.core.storage import PathLike
-
 from .base import BaseProcessor, declares_params
 from .records import complete_record
 from .traits import trait
@@ -94,6 +92,13 @@ def _construct(cls: type, params: dict[str, Any], data_dir: PathLike | None, tra
     return construct(cls, prepare, *args, **kwargs)
 
 
+def build_part(owner: BaseProcessor, key: str) -> Any:
+    """The processor that the owner's param `key` describes, such as a preprocessor. None if that is null."""
+    with config_path(key):
+        spec = getattr(owner.params, key)
+        return spec and build_processor(spec, owner.data_dir, training=owner.training)
+
+
 def parse_specs(block: Any) -> dict[str, ProcessorSpec]:
     """A `processors:` block by member name, without its null and empty entries."""
     specs = {}
@@ -118,7 +123,6 @@ class BatchProcessor(BaseProcessor):
     Its arguments are those of BaseProcessor. Those that its param `processors` lists are in `self.processors`.
     """
 
-    @dataclass
     class Params:
         processors: dict[str, Any] | None = param("Processors for its own use, by name.", None)
 

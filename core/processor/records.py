@@ -13,7 +13,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path, PurePath
 from typing import Any
 
-from mmproc.core.config.values import to_plain
+from mmproc.core.config import to_plain
 from mmproc.core.dependencies import Dependencies, FileDependency, digest, open_record
 from mmproc.core.encoding import NotStorable, encode
 from mmproc.core.errors import ConfigError
@@ -22,7 +22,6 @@ from mmproc.core.iteration import leaves
 from mmproc.core.plugins import is_library_file
 from mmproc.core.registry import is_built_in
 from mmproc.core.storage import PathLike, storage
-
 from .base import BaseProcessor, declares_params
 from .traits import trait
 

@@ -9,7 +9,6 @@ from typing import Any, ClassVar, NamedTuple
 from mmproc.core.registry import is_built_in
 from mmproc.core.stats import MarkedTokens, TokenCounts
 from mmproc.core.storage import PathLike
-
 from .columns import Columns
 
 Reads = Sequence[str | tuple[str, ...]]

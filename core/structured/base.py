@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from mmproc.core.errors import DataError
-
 from .display import tree_text
 from .tree import Node, called, mapped, moved, parts_of
 

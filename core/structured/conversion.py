@@ -6,7 +6,6 @@ import torch
 
 from mmproc.core.errors import DataError
 from mmproc.core.extras import import_extra
-
 from .field import Field
 from .splitting import known_size_of
 from .tree import is_per_sample, joined_path, parts_of

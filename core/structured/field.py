@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Self
 import torch
 
 from mmproc.core.errors import DataError
-
 from .base import Structured
 from .links import Links
 from .place import Place

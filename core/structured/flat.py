@@ -5,7 +5,6 @@ from typing import Any, ClassVar, Self
 import torch
 
 from mmproc.core.errors import DataError
-
 from .field import check_settings
 from .links import Links
 from .place import Place

@@ -7,7 +7,6 @@ import torch
 
 from mmproc.core.errors import suggest
 from mmproc.core.rng import SeedContext
-
 from .place import Place
 
 

@@ -6,7 +6,6 @@ from typing import Any, Self
 import torch
 
 from mmproc.core.errors import DataError
-
 from .field import Field, check_settings
 from .links import Links
 from .place import Place

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from mmproc.core.errors import DataError
-
 from .tree import joined_path
 
 Describe = Callable[[int], str]

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from mmproc.core.errors import DataError
-
 from .field import Field
 from .links import Links
 from .place import Place

@@ -9,7 +9,6 @@ import torch
 
 from mmproc.core.errors import DataError, suggest
 from mmproc.core.iteration import grouped
-
 from .field import Field, check_settings
 from .flat import FlatRows
 from .links import Links

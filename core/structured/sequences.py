@@ -9,7 +9,6 @@ import torch
 
 from mmproc.core.errors import DataError
 from mmproc.core.iteration import grouped
-
 from .field import check_settings
 from .links import Links
 from .place import Place

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from mmproc.core.errors import DataError
-
 from .base import Structured
 from .field import Field
 from .tree import Node, is_per_sample, joined_path, parts_of, rebuilt, walk

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from mmproc.core import buffers
-
 from .place import Place
 
 Number = bool | int | float

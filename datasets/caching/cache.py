@@ -10,10 +10,9 @@ from mmproc.core.encoding import decode_pixels, encode_pixels
 from mmproc.core.errors import ConfigError
 from mmproc.core.files import under
 from mmproc.core.images.decoding import ImageFile
-from mmproc.core.processor.records import environment_digest
+from mmproc.core.processor import environment_digest
 from mmproc.datasets.config.entry import CacheParams, Entry
 from mmproc.datasets.sources.records import Records, Source
-
 from .store import Store
 
 

@@ -10,11 +10,9 @@ from mmproc.core.chunk import Chunk
 from mmproc.core.deferred import Deferred, file_key
 from mmproc.core.encoding import NotStorable, decode, encode
 from mmproc.core.iteration import leaves
-from mmproc.core.pipeline.stage import Result, Stage
-from mmproc.core.processor.records import results_key
-from mmproc.core.processor.traits import trait
+from mmproc.core.pipeline import Result, Stage
+from mmproc.core.processor import results_key, trait
 from mmproc.core.stats import Stats
-
 from .cache import Cache
 from .store import Store
 

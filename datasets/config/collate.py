@@ -7,9 +7,9 @@ from typing import Any, Literal
 import torch
 
 from mmproc.core.collation import Rule
-from mmproc.core.config.params import convert, param, parse_params
+from mmproc.core.config import convert, param, parse_params
 from mmproc.core.errors import ConfigError, config_path, suggest
-from mmproc.core.pipeline.stage import Stage
+from mmproc.core.pipeline import Stage
 from mmproc.core.structured import Flat, Indices, Padded, Sequences
 from mmproc.core.structured.field import Field
 from mmproc.core.structured.tensors import holds

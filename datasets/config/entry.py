@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from mmproc.core.config.params import param
+from mmproc.core.config import param
 from mmproc.core.errors import ConfigError
 from mmproc.core.images.decoding import DEFAULT_DECODING, DecodeParams
 

@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mmproc.core.config.loading import load_plugins
-from mmproc.core.config.params import convert
-from mmproc.core.config.values import as_omegaconf, merge, to_plain
+from mmproc.core.config import as_omegaconf, convert, load_plugins, merge, to_plain
 from mmproc.core.errors import ConfigError, config_path, nearest, suggest
 
 _PER_SPLIT = ("annotations", "images")

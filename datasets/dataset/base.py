@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import Dataset, get_worker_info
 
-from mmproc.core.config.params import parse_params
-from mmproc.core.config.values import require, resolved_config
-from mmproc.core.pipeline.pipeline import Pipeline
+from mmproc.core.config import parse_params, require, resolved_config
+from mmproc.core.pipeline import Pipeline
 from mmproc.core.rng import SeedContext
 from mmproc.core.sample import Sample
 from mmproc.core.stats import Stats
@@ -20,7 +19,6 @@ from mmproc.datasets.config.entry import Entry
 from mmproc.datasets.config.splits import with_split_files, with_split_overrides
 from mmproc.datasets.sources.opening import open_source
 from mmproc.datasets.sources.records import Records, Source, Stream
-
 from .faults import report_faults
 from .fetch_counter import FetchCounter
 from .fields import Fields

@@ -2,14 +2,13 @@
 
 from typing import Any, TypeVar
 
-from mmproc.core.config.values import resolved_config
+from mmproc.core.config import resolved_config
 from mmproc.core.errors import config_path
 from mmproc.core.mmf import construct, dataset_arguments
 from mmproc.core.registry import registry
 from mmproc.core.storage import PathLike
 from mmproc.datasets.config.splits import entry_in, find_entry, with_split_overrides
 from mmproc.datasets.sources.opening import wrap_source
-
 from .base import BaseDataset
 from .members import Members
 

@@ -16,7 +16,7 @@ from mmproc.core.chunk import ABSENT, Column, columns_of
 from mmproc.core.errors import BadSample, ConfigError, DataError, MissingFileError, config_path, located, suggest
 from mmproc.core.files import under
 from mmproc.core.images.decoding import ImageFile, PixelCache, upright_rgb
-from mmproc.core.processor.build import parse_specs
+from mmproc.core.processor import parse_specs
 from mmproc.core.storage import storage
 from mmproc.datasets.config.entry import Entry, FieldSpec
 from mmproc.datasets.sources.arrays import ArrayFile

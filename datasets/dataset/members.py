@@ -3,13 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mmproc.core.config.values import require
+from mmproc.core.config import require
 from mmproc.core.errors import ConfigError, config_path, suggest
-from mmproc.core.pipeline.checks import check_pipeline
-from mmproc.core.pipeline.pipeline import Pipeline
-from mmproc.core.pipeline.stage import Stage
-from mmproc.core.processor.build import build_processors, parse_specs
-from mmproc.core.processor.traits import trait
+from mmproc.core.pipeline import Pipeline, Stage, check_pipeline
+from mmproc.core.processor import build_processors, parse_specs, trait
 from mmproc.core.storage import PathLike
 from mmproc.datasets.caching.cache import Cache
 from mmproc.datasets.caching.stage import with_cached_stages

@@ -10,21 +10,18 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from mmproc.core.chunk import Chunk, columns_of
-from mmproc.core.config.values import to_plain
+from mmproc.core.config import to_plain
 from mmproc.core.dependencies import FileDependency
 from mmproc.core.files import under
 from mmproc.core.iteration import leaves
-from mmproc.core.pipeline.pipeline import NO_OBSERVER, Observer
-from mmproc.core.pipeline.stage import Stage
-from mmproc.core.processor.records import dependencies_of
-from mmproc.core.processor.traits import Padding
+from mmproc.core.pipeline import NO_OBSERVER, Observer, Stage
+from mmproc.core.processor import Padding, dependencies_of
 from mmproc.core.rng import SeedContext
 from mmproc.core.stats import Stats
 from mmproc.core.storage import PathLike
 from mmproc.datasets.config.entry import Entry
 from mmproc.datasets.sources.objects import as_record
 from mmproc.datasets.sources.records import Source, Stream
-
 from .base import BaseDataset
 from .fields import Fields
 from .members import members_of

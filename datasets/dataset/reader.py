@@ -11,14 +11,12 @@ import torch
 from mmproc.core.chunk import Chunk
 from mmproc.core.errors import DataError, raise_with_context
 from mmproc.core.images.decoding import DEFAULT_DECODING, ImageFile
-from mmproc.core.pipeline.pipeline import Observer
-from mmproc.core.pipeline.stage import Stage
+from mmproc.core.pipeline import Observer, Stage
 from mmproc.core.rng import SeedContext
 from mmproc.core.sample import Sample
 from mmproc.core.stats import Stats
 from mmproc.datasets.sources.objects import IterableStream, SequenceRecords, as_record
 from mmproc.datasets.sources.records import Record, Streamed
-
 from .fields import Fields
 from .scope import fetch_scope
 

@@ -7,13 +7,11 @@ from typing import Any
 from uuid import uuid4
 
 from mmproc.core.chunk import Chunk, Column
-from mmproc.core.config.params import parse_params
-from mmproc.core.config.values import require
+from mmproc.core.config import parse_params, require
 from mmproc.core.dependencies import digest
 from mmproc.core.errors import ConfigError, DataError, config_path
-from mmproc.core.pipeline.pipeline import NO_OBSERVER, Observer, Pipeline
-from mmproc.core.processor.records import environment_digest, results_key
-from mmproc.core.processor.traits import trait
+from mmproc.core.pipeline import NO_OBSERVER, Observer, Pipeline
+from mmproc.core.processor import environment_digest, results_key, trait
 from mmproc.core.rng import SeedContext
 from mmproc.core.stats import Stats
 from mmproc.datasets.caching.cache import cache_for
@@ -21,7 +19,6 @@ from mmproc.datasets.config.entry import Entry
 from mmproc.datasets.config.splits import entry_in, with_split_files, with_split_overrides
 from mmproc.datasets.sources.objects import GivenRecords
 from mmproc.datasets.sources.records import Streamed
-
 from .faults import report_faults
 from .fields import Fields
 from .members import Members

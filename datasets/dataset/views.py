@@ -11,13 +11,11 @@ from torch.utils.data import ConcatDataset, Subset
 
 from mmproc.core.chunk import Chunk
 from mmproc.core.errors import BadSample, ConfigError, raise_with_context
-from mmproc.core.pipeline.pipeline import NO_OBSERVER, Observer
-from mmproc.core.pipeline.stage import Stage
+from mmproc.core.pipeline import NO_OBSERVER, Observer, Stage
 from mmproc.core.rng import SeedContext
 from mmproc.core.stats import Stats
 from mmproc.datasets.sources.objects import IterableStream, is_plain_container, is_stream
 from mmproc.datasets.sources.records import Source, Stream
-
 from .base import BaseDataset
 from .fields import Fields
 from .mix import Mix

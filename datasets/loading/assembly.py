@@ -10,21 +10,17 @@ import torch
 from mmproc.core.chunk import Chunk
 from mmproc.core.collation import Collation, Rule
 from mmproc.core.errors import ConfigError, DataError
-from mmproc.core.pipeline.batch_stage import run_on_batch
-from mmproc.core.pipeline.pipeline import NO_OBSERVER, Observer
-from mmproc.core.pipeline.stage import Stage
-from mmproc.core.processor.traits import Padding
+from mmproc.core.pipeline import NO_OBSERVER, Observer, Stage, run_on_batch
+from mmproc.core.processor import Padding
 from mmproc.core.rng import SeedContext
 from mmproc.core.sample import SampleList, label_batch
 from mmproc.core.stats import Stats
 from mmproc.core.structured.splitting import emptied
 from mmproc.core.structured.tree import is_record, record_parts
 from mmproc.datasets.config.collate import merged_rules
-from mmproc.datasets.dataset.protocol import WHOLE, DatasetView, chunk_of
-from mmproc.datasets.dataset.views import hazard_in, unwrap
-from mmproc.datasets.sampling.schedule import Task
+from mmproc.datasets.dataset import WHOLE, DatasetView, chunk_of, hazard_in, unwrap
+from mmproc.datasets.sampling import Task
 from mmproc.datasets.sources.objects import as_record
-
 from .padding import fit_padding
 
 

@@ -7,16 +7,18 @@ from typing import Any, Literal
 import torch
 
 from mmproc.core.errors import ConfigError, config_path
-from mmproc.core.pipeline.stage import Stage
-from mmproc.core.processor.base import BaseProcessor
-from mmproc.core.processor.build import build_processors, parse_specs
-from mmproc.datasets.dataset.views import unwrap
-from mmproc.datasets.sampling.grouping import Grouping, require_count
-from mmproc.datasets.sampling.ranks import RankOptions, group_size
-from mmproc.datasets.sampling.samplers import UserSampler
-from mmproc.datasets.sampling.schedule import IndexSchedule
-from mmproc.datasets.sampling.streaming import StreamSchedule
-
+from mmproc.core.pipeline import Stage
+from mmproc.core.processor import BaseProcessor, build_processors, parse_specs
+from mmproc.datasets.dataset import unwrap
+from mmproc.datasets.sampling import (
+    Grouping,
+    IndexSchedule,
+    RankOptions,
+    StreamSchedule,
+    UserSampler,
+    group_size,
+    require_count,
+)
 from .assembly import BatchAssembler
 from .loader import Loader
 

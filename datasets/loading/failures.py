@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from mmproc.core.errors import ProcessorError
-
 from .assembly import TaskResult
 
 

@@ -17,12 +17,8 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from mmproc.core.errors import ConfigError
 from mmproc.core.rng import SeedContext
 from mmproc.core.stats import Stats
-from mmproc.datasets.dataset.faults import nothing_left, report_faults
-from mmproc.datasets.dataset.protocol import DatasetView
-from mmproc.datasets.sampling.ranks import RankOptions
-from mmproc.datasets.sampling.schedule import IndexSchedule, Task
-from mmproc.datasets.sampling.streaming import StreamSchedule
-
+from mmproc.datasets.dataset import DatasetView, nothing_left, report_faults
+from mmproc.datasets.sampling import IndexSchedule, RankOptions, StreamSchedule, Task
 from . import state
 from .assembly import BatchAssembler, BatchMaker, Job, TaskResult
 from .workers import Workers, choose_workers

@@ -7,8 +7,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from mmproc.core.chunk import Chunk, Column
-from mmproc.core.processor.traits import Padding
-from mmproc.datasets.sampling.lengths import unpadded
+from mmproc.core.processor import Padding
+from mmproc.datasets.sampling import unpadded
 
 
 def fit_padding(chunk: Chunk, paddings: Sequence[Padding], has_users_fields: bool) -> None:

@@ -3,10 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from mmproc.core.stats import Stats
-from mmproc.datasets.dataset.faults import nothing_left, report_faults
-from mmproc.datasets.dataset.protocol import DatasetView
-from mmproc.datasets.sampling.schedule import Task
-
+from mmproc.datasets.dataset import DatasetView, nothing_left, report_faults
+from mmproc.datasets.sampling import Task
 from .assembly import BatchAssembler, BatchMaker, Job, TaskResult
 from .workers import Workers, choose_workers
 

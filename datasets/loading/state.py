@@ -8,10 +8,9 @@ from typing import Any
 
 from mmproc.core.encoding import attributes_of, instance_of
 from mmproc.core.errors import ConfigError, DataError
-from mmproc.core.processor.records import dependencies_of
+from mmproc.core.processor import dependencies_of
 from mmproc.core.stats import Stats
-from mmproc.datasets.dataset.protocol import DatasetView, short_digest
-
+from mmproc.datasets.dataset import DatasetView, short_digest
 from .state_format_1 import upgrade_format_1
 
 FORMAT_VERSION = 2

@@ -10,7 +10,7 @@ from xxhash import xxh3_64_hexdigest
 
 from mmproc.core.files import asset_places
 from mmproc.core.storage import PathLike
-from mmproc.datasets.dataset.protocol import DatasetView, short_digest
+from mmproc.datasets.dataset import DatasetView, short_digest
 
 
 def upgrade_format_1(identity: dict[str, Any], view: DatasetView, current_files: dict[str, str]) -> dict[str, Any]:

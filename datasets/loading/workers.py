@@ -13,8 +13,7 @@ from torch.utils.data import DataLoader
 
 from mmproc.core import buffers
 from mmproc.core.errors import ConfigError, suggest
-from mmproc.datasets.sampling.schedule import Task
-
+from mmproc.datasets.sampling import Task
 from .assembly import Job, TaskResult
 from .failures import Failure, unless_failed
 from .transport import Receiver, Sender, WorkerMessage

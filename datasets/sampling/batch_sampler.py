@@ -6,9 +6,7 @@ from typing import Any
 
 from mmproc.core.errors import ConfigError
 from mmproc.core.rng import SeedContext
-from mmproc.datasets.dataset.reader import REPEAT
-from mmproc.datasets.dataset.views import unwrap
-
+from mmproc.datasets.dataset import REPEAT, unwrap
 from .grouping import Batches, Grouping
 from .ranks import RankOptions, Ranks
 from .samplers import RankedSampler

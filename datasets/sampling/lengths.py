@@ -8,13 +8,11 @@ import torch
 from mmproc.core.chunk import Chunk, entries
 from mmproc.core.deferred import Deferred, has_deferred
 from mmproc.core.errors import ConfigError, suggest
-from mmproc.core.pipeline.observing import DeferredStage, opens_files
-from mmproc.core.pipeline.pipeline import Observer
-from mmproc.core.pipeline.stage import Stage
-from mmproc.core.processor.traits import Padding, trait
+from mmproc.core.pipeline import DeferredStage, Observer, Stage, opens_files
+from mmproc.core.processor import Padding, trait
 from mmproc.core.stats import Stats
 from mmproc.core.text import length_of
-from mmproc.datasets.dataset.protocol import DatasetView, LeafView, with_named_parts
+from mmproc.datasets.dataset import DatasetView, LeafView, with_named_parts
 from mmproc.datasets.sources.records import number_of
 
 DROPPED = -1

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from mmproc.core.iteration import groups_of
 from mmproc.core.rng import SeedContext
-from mmproc.datasets.dataset.protocol import DatasetView
-
+from mmproc.datasets.dataset import DatasetView
 from .grouping import Grouping
 from .ranks import Ranks
 from .schedule import IndexSchedule, Task

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch.distributed
 
 from mmproc.core.errors import ConfigError
-
 from .grouping import require_count
 
 _published: Counter[str] = Counter()

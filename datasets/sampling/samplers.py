@@ -11,9 +11,7 @@ from torch.utils.data import DistributedSampler
 
 from mmproc.core.errors import ConfigError
 from mmproc.core.rng import SeedContext, preserve_global_rngs, seed_global_rngs
-from mmproc.datasets.dataset.protocol import short_digest
-from mmproc.datasets.dataset.reader import tag_repeats
-
+from mmproc.datasets.dataset import short_digest, tag_repeats
 from .grouping import Batches
 from .ranks import Ranks, collect, group_size, publish
 

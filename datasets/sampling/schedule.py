@@ -9,9 +9,7 @@ from xxhash import xxh3_64_hexdigest
 
 from mmproc.core.errors import ConfigError
 from mmproc.core.rng import SeedContext
-from mmproc.datasets.dataset.protocol import DatasetView, short_digest
-from mmproc.datasets.dataset.reader import REPEAT
-
+from mmproc.datasets.dataset import REPEAT, DatasetView, short_digest
 from .grouping import Batches, Grouping
 from .lengths import measure
 from .ranks import Ranks

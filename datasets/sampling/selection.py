@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 
 from mmproc.core.errors import ConfigError
-from mmproc.datasets.dataset.protocol import DatasetView
-from mmproc.datasets.dataset.reader import REPEAT, tag_repeats
-
+from mmproc.datasets.dataset import REPEAT, DatasetView, tag_repeats
 from .grouping import require_count
 
 

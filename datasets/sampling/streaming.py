@@ -14,9 +14,8 @@ import numpy as np
 from mmproc.core.errors import DataError
 from mmproc.core.iteration import groups_of
 from mmproc.core.rng import SeedContext, preserve_global_rngs
-from mmproc.datasets.dataset.protocol import DatasetView
+from mmproc.datasets.dataset import DatasetView
 from mmproc.datasets.sources.records import Stream, Streamed
-
 from .grouping import Grouping
 from .lengths import LengthEstimator
 from .ranks import Ranks

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from mmproc.core.config.params import parse_params
+from mmproc.core.config import parse_params
 from mmproc.core.errors import ConfigError, DataError, MissingFileError, config_path, located
 from mmproc.core.files import find_data, under
 from mmproc.core.storage import storage
@@ -16,7 +16,6 @@ from mmproc.datasets.sources.formats.image_folder import read_image_folder
 from mmproc.datasets.sources.formats.lines import TextLines
 from mmproc.datasets.sources.formats.questions import read_questions
 from mmproc.datasets.sources.formats.tar import TarShards
-
 from .hugging_face import hugging_face_source
 from .objects import IterableStream, SequenceRecords, is_stream
 from .packed import PackedRecords

@@ -13,7 +13,6 @@ import orjson
 from xxhash import xxh3_64_hexdigest
 
 from mmproc.core.errors import DataError
-
 from .parsing import Slices, is_plain, parse_records
 from .records import Record, Records, reopen
 

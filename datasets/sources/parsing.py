@@ -8,7 +8,6 @@ import numpy as np
 import orjson
 
 from mmproc.core.errors import DataError
-
 from .limits import MAX_DEPTH, MAX_RECORD_BYTES, TOO_DEEP, check_content, check_size
 from .records import Record
 from .unpacking import decode_utf8

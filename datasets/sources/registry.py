@@ -11,7 +11,6 @@ from mmproc.datasets.sources.formats.json_files import read_json
 from mmproc.datasets.sources.formats.lines import JsonLines, TextLines, scan_json_lines
 from mmproc.datasets.sources.formats.parquet import ParquetRecords, scan_parquet
 from mmproc.datasets.sources.formats.tables import read_table, scan_table
-
 from .packed import PackedRecords
 from .records import Records
 from .streams import Scan

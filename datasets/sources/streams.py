@@ -5,7 +5,6 @@ from pathlib import Path
 
 from mmproc.core.errors import DataError
 from mmproc.datasets.config.entry import Entry
-
 from .parsing import parse_records
 from .records import NUMBERS_PER_FILE, FileStream, Record, Streamed
 

@@ -13,7 +13,6 @@ from typing import IO, Any, BinaryIO
 
 from mmproc.core.errors import DataError
 from mmproc.core.storage import storage
-
 from .limits import MAX_RECORD_BYTES, check_expansion, check_size
 
 NAME_THE_ENCODING = "Set `encoding` to the file's own, such as cp1252 or utf-16."

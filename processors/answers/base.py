@@ -9,14 +9,9 @@ import torch
 
 from mmproc.core import buffers
 from mmproc.core.chunk import Column
-from mmproc.core.config.params import param
-from mmproc.core.errors import BadSample, DataError, config_path
-from mmproc.core.processor.base import BaseProcessor
-from mmproc.core.processor.build import build_processor
-from mmproc.core.processor.columns import Columns
-from mmproc.core.processor.traits import trait
+from mmproc.core.errors import BadSample, DataError
+from mmproc.core.processor import BaseProcessor, Columns, build_part, param, trait
 from mmproc.core.rng import seed_global_rngs
-
 from .vocabulary import AnswerVocab, read_entries
 
 _PREPROCESSORS = ("preprocessor", "context_preprocessor")
@@ -95,12 +90,7 @@ class AnswerProcessor(BaseProcessor):
         self.PAD_IDX, self.BOS_IDX = vocab.word2idx(vocab.PAD_TOKEN), vocab.word2idx(vocab.START_TOKEN)
         self.EOS_IDX = vocab.stoi.get(vocab.END_TOKEN, len(vocab))
         self._cleaners: dict[str, _Cleaner] = {}
-        self.preprocessor = self._build_preprocessor("preprocessor")
-
-    def _build_preprocessor(self, key: str) -> Any:
-        spec = getattr(self.params, key)
-        with config_path(key):
-            return spec and build_processor(spec, self.data_dir, training=self.training)
+        self.preprocessor = build_part(self, "preprocessor")
 
     def _cleaner(self, key: str) -> _Cleaner | None:
         """For the member `key`, which a subclass may have replaced."""

@@ -1,19 +1,14 @@
 """Class labels to indices, and a model's scores to predictions."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import BadSample, DataError, suggest
-from mmproc.core.processor.base import BaseProcessor
-from mmproc.core.processor.columns import Columns
-from mmproc.core.registry import registry
+from mmproc.core.processor import BaseProcessor, Columns, param, registry
 from mmproc.processors.text.counting import CountingIndex, count_lookups
-
 from .base import AnswerParams
 from .vocabulary import AnswerVocab, read_entries
 
@@ -22,7 +17,6 @@ from .vocabulary import AnswerVocab, read_entries
 class MultiClassFromFile(BaseProcessor):
     """Turns `label`, or a bare string, into `class_index`: its line in the file, from 0, not counting `<unk>`."""
 
-    @dataclass
     class Params(AnswerParams):
         pass
 
@@ -64,7 +58,6 @@ class MultiClassFromFile(BaseProcessor):
 class ArgMaxPredictionProcessor(BaseProcessor):
     """Turns a batch's `id` and `scores` into a list with, for each sample, its id and its best class."""
 
-    @dataclass
     class Params:
         id_key: str = param("The key of the id in each prediction.", "id")
         result_key: str = param("The key of the class in each prediction.", "answer")

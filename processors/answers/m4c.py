@@ -1,21 +1,16 @@
 """Targets for M4C, which spells out an answer word by word from a vocabulary and the words in the image."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from itertools import islice, product
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import BadSample, ConfigError
-from mmproc.core.processor.build import ProcessorSpec
-from mmproc.core.processor.columns import Columns
-from mmproc.core.registry import registry
+from mmproc.core.processor import Columns, ProcessorSpec, param, registry
 from mmproc.processors.text.counting import count_lookups
 from mmproc.processors.text.simple import split_sentence
-
 from .base import AnswerParams, AnswerProcessor, soft_score, string_lists, zero_scores
 
 _MAX_SPELLINGS = 20
@@ -29,7 +24,6 @@ class M4CAnswerProcessor(AnswerProcessor):
     It returns `answers`, `answers_scores`, `sampled_idx_seq`, `train_prev_inds` and `train_loss_mask`.
     """
 
-    @dataclass
     class Params(AnswerParams):
         preprocessor: ProcessorSpec = param("Cleans each answer.")
         num_answers: int = param("How many answers each sample has.", minimum=1)

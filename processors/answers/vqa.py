@@ -11,16 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmproc.core.config.params import param
 from mmproc.core.dependencies import note_file
 from mmproc.core.errors import ConfigError
 from mmproc.core.files import first_existing, places_of
-from mmproc.core.processor.build import ProcessorSpec
-from mmproc.core.processor.columns import Columns
-from mmproc.core.processor.traits import Reads
-from mmproc.core.registry import registry
+from mmproc.core.processor import Columns, ProcessorSpec, Reads, build_part, param, registry
 from mmproc.processors.text.counting import count_lookups
-
 from .base import AnswerParams, AnswerProcessor, soft_score, string_lists, zero_scores
 
 ANNOTATORS = 10
@@ -40,7 +35,6 @@ class VQAAnswerProcessor(AnswerProcessor):
     A subclass that scores its own way overrides `compute_answers_scores`.
     """
 
-    @dataclass
     class Params(VQAParams):
         pass
 
@@ -118,7 +112,6 @@ class MultiHotAnswerFromVocabProcessor(VQAAnswerProcessor):
 class SoftCopyAnswerProcessor(VQAAnswerProcessor):
     """Like `vqa_answer`, but `answers_scores` goes on with a score for each of `tokens`, the words in the image."""
 
-    @dataclass
     class Params(VQAParams):
         max_length: int = param("How many of `tokens` are scored.", 50, minimum=0)
         context_preprocessor: ProcessorSpec | None = param("Cleans each of `tokens`.", None)
@@ -129,7 +122,7 @@ class SoftCopyAnswerProcessor(VQAAnswerProcessor):
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
         self.max_length = self.extra_scores = self.params.max_length
-        self.context_preprocessor = self._build_preprocessor("context_preprocessor")
+        self.context_preprocessor = build_part(self, "context_preprocessor")
 
     def get_vocab_size(self) -> int:
         return len(self.answer_vocab) + self.max_length
@@ -149,7 +142,6 @@ class SoftCopyAnswerProcessor(VQAAnswerProcessor):
 class GraphVQAAnswerProcessor(VQAAnswerProcessor):
     """Like `vqa_answer`, but `answers_scores` can go on with the scores of a knowledge graph's answers."""
 
-    @dataclass
     class Params(VQAParams):
         graph_vocab_file: str = param(
             "Strings in a .json list, or from torch.save: as given, under `data_dir`, or in MMF_DATA_DIR/datasets."

@@ -7,8 +7,8 @@ import torch
 
 from mmproc.core import buffers
 from mmproc.core.errors import DataError
-from mmproc.core.pipeline.item import Item
-from mmproc.core.processor.columns import keys_read
+from mmproc.core.pipeline import Item
+from mmproc.core.processor import keys_read
 
 
 def check_batch(batch: Any) -> None:

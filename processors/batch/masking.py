@@ -1,18 +1,14 @@
 """Hiding random parts of a tensor, for a model to fill in."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import ConfigError, DataError
-from mmproc.core.processor.build import BatchProcessor
-from mmproc.core.registry import registry
+from mmproc.core.processor import BatchProcessor, param, registry
 from mmproc.core.structured.tensors import mask_of
-
 from .fields import find_tensor, result_like, valid_rows
 
 
@@ -23,7 +19,6 @@ class MaskTensorProcessor(BatchProcessor):
     The field itself stays as it is, to serve as the target.
     """
 
-    @dataclass
     class Params:
         field: str | None = param("The field to mask. Default: `x`, or else `image`.", None)
         probability: float = param("The chance that a block is masked.", 0.15, minimum=0, maximum=1)

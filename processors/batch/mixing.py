@@ -1,23 +1,18 @@
 """MixUp and CutMix, with the draws and results of torchvision's, on the real rows of a batch."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import ConfigError, DataError
-from mmproc.core.processor.build import BatchProcessor
-from mmproc.core.registry import registry
-
+from mmproc.core.processor import BatchProcessor, param, registry
 from .fields import find_tensor, result_like, valid_rows
 
 
 class Mixer(BatchProcessor):
     """Mixes each row with the one before it, and their targets in the same shares."""
 
-    @dataclass
     class Params:
         alpha: float = param("A row's own share is drawn from Beta(alpha, alpha), once per batch.", 1.0, minimum=0)
         num_classes: int | None = param("Needed if the targets are class numbers.", None, minimum=1)

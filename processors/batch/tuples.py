@@ -1,14 +1,9 @@
 """From a batch with named fields to a plain tuple."""
 
-from dataclasses import dataclass
 from typing import Any
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import ConfigError
-from mmproc.core.processor.build import BatchProcessor
-from mmproc.core.processor.columns import missing_key
-from mmproc.core.registry import registry
-
+from mmproc.core.processor import BatchProcessor, missing_key, param, registry
 from .fields import check_batch
 
 
@@ -16,7 +11,6 @@ from .fields import check_batch
 class AsTupleProcessor(BatchProcessor):
     """Returns the batch's `fields` as a tuple, for a loop such as `for x, y in loader`. It must come last."""
 
-    @dataclass
     class Params:
         fields: list[str] = param("The fields, in order.")
 

@@ -3,9 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from mmproc.core.processor.base import BaseProcessor
-from mmproc.core.processor.columns import Columns
-from mmproc.core.processor.traits import Reads
+from mmproc.core.processor import BaseProcessor, Columns, Reads
 from mmproc.core.rng import seed_global_rngs
 
 if TYPE_CHECKING:

@@ -1,15 +1,10 @@
 """Detection steps made of other steps. All of ours in one chain share a single pass over the pixels."""
 
 from copy import deepcopy
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import ConfigError, DataError, ProcessorError, config_path
-from mmproc.core.processor.columns import Columns, keys_read
-from mmproc.core.processor.traits import trait
-from mmproc.core.registry import is_built_in, registry
-
+from mmproc.core.processor import Columns, is_built_in, keys_read, param, registry, trait
 from .base import DetectionStep
 from .steps import (
     DetectionNormalize,
@@ -65,7 +60,6 @@ class _Steps:
 class DetectionCompose(DetectionStep):
     """Runs detection steps on `image` and `target`, in order."""
 
-    @dataclass
     class Params:
         transforms: list[Any] = param("The steps: names, `{type, params}`, or callables of (image, target).")
 
@@ -90,7 +84,6 @@ class DetectionCompose(DetectionStep):
 class DetectionRandomSelect(DetectionStep):
     """Runs one of two detection steps on `image` and `target`."""
 
-    @dataclass
     class Params:
         transforms1: Any = param("A step, or a list of steps.")
         transforms2: Any = param("The other step, or list of steps.")
@@ -116,7 +109,6 @@ class DETRImageAndTargetProcessor(DetectionStep):
     It augments if `dataset_type` is `train`. Without that key, it does so in a split for training.
     """
 
-    @dataclass
     class Params:
         train_image_sizes: Sizes = param("The short sides that the result's is drawn from in training.")
         train_resize_random_sizes: Sizes = param("The short sides to draw from before a crop.")

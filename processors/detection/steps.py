@@ -1,13 +1,10 @@
 """Single steps on `image` and `target`. They draw from Python's `random`, but for a crop's position."""
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import ConfigError
-from mmproc.core.registry import registry
+from mmproc.core.processor import param, registry
 from mmproc.processors.arrays import MeanStd
-
 from .base import DetectionStep
 
 if TYPE_CHECKING:
@@ -36,7 +33,6 @@ class DetectionToTensor(DetectionStep):
 class DetectionNormalize(DetectionStep):
     """Normalises an `image` tensor. The boxes of `target` become centre x, centre y, width and height, from 0 to 1."""
 
-    @dataclass
     class Params(MeanStd):
         pass
 
@@ -51,7 +47,6 @@ class DetectionNormalize(DetectionStep):
 class DetectionRandomHorizontalFlip(DetectionStep):
     """Mirrors `image` and the boxes of `target`, or leaves both."""
 
-    @dataclass
     class Params:
         p: float = param("The chance of mirroring.", 0.5, minimum=0, maximum=1)
 
@@ -64,7 +59,6 @@ class DetectionRandomHorizontalFlip(DetectionStep):
 class DetectionRandomResize(DetectionStep):
     """Resizes `image` to one of `sizes`. In `target` it scales `boxes` and `area`, and sets `size`."""
 
-    @dataclass
     class Params:
         sizes: Sizes = param("To draw from. A number is the short side; a pair is an exact width and height.")
         max_size: int | None = param("The short side is lowered until the long one is about this.", None, minimum=1)
@@ -89,7 +83,6 @@ class DetectionRandomResize(DetectionStep):
 class DetectionRandomSizeCrop(DetectionStep):
     """Cuts a random window out of `image`. In `target` it clips the boxes, drops those outside, and sets `size`."""
 
-    @dataclass
     class Params:
         min_size: int = param("The least width and height, unless the image is smaller.", minimum=1)
         max_size: int = param("The greatest width and height.", minimum=1)

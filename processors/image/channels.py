@@ -7,9 +7,8 @@ from PIL import Image
 
 from mmproc.core.errors import DataError
 from mmproc.core.images.decoding import DecodeParams, upright_rgb
-from mmproc.core.registry import registry
+from mmproc.core.processor import registry
 from mmproc.processors.arrays import ValueProcessor
-
 from .values import array_to_image
 
 

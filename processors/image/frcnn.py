@@ -9,13 +9,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import ConfigError, DataError
 from mmproc.core.images.decoding import ImageFile
-from mmproc.core.processor.base import BaseProcessor
-from mmproc.core.registry import registry
+from mmproc.core.processor import BaseProcessor, param, registry
 from mmproc.processors.arrays import as_tensor, check_mean_std, normalized, value_of
-
 from .channels import grey_or_rgb
 
 
@@ -48,7 +45,6 @@ class FRCNNPreprocess(BaseProcessor):
     A picture is a [height, width, 3] RGB tensor or array from 0 to 255, a PIL image or a file.
     """
 
-    @dataclass
     class Params:
         input: FrcnnInput = param("`min_size_test`, `max_size_test` and `format`.", FrcnnInput())
         model: FrcnnModel = param("`device`, `pixel_mean` and `pixel_std`.", FrcnnModel())

@@ -1,15 +1,12 @@
 """MMF's image processors that are short, fixed chains."""
 
-from dataclasses import dataclass
 from typing import Any
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import ConfigError
-from mmproc.core.registry import registry
+from mmproc.core.processor import param, registry
 from mmproc.processors.arrays import MeanStd
 from mmproc.processors.image.chain.adapters import as_transform
 from mmproc.processors.image.chain.base import Chain
-
 from .channels import GrayScaleTo3Channels
 
 
@@ -36,7 +33,6 @@ class Preset(Chain):
 class VILTImageProcessor(Preset):
     """Resizes a picture, bare or under `image`, and gives float32 [3, height, width] from -1 to 1."""
 
-    @dataclass
     class Params:
         size: tuple[int, int] | int = param("Height and width, or the short side alone.", (224, 224), minimum=1)
 
@@ -57,7 +53,6 @@ class VILTImageProcessor(Preset):
 class ResizeShortest(Preset):
     """Scales a picture, bare or under `image`, so that its short side is `min_size`."""
 
-    @dataclass
     class Params:
         min_size: int | list[int] = param("The short side, or a list to draw it from.", minimum=1)
         max_size: int | None = param("The short side is lowered until the long one fits this.", None, minimum=1)
@@ -77,7 +72,6 @@ class ResizeShortest(Preset):
 class NormalizeBGR255(Preset):
     """Normalises a float [3, height, width] tensor, bare or under `image`, as Caffe-style backbones expect."""
 
-    @dataclass
     class Params(MeanStd):
         to_bgr255: bool = param("First reverse the channels and multiply by 255.")
         pad_size: int = param("If above 0, pad the result on the right and bottom with 0, to this square.", 0)

@@ -1,11 +1,9 @@
 """torchvision transforms and registered processors in one chain."""
 
-from dataclasses import dataclass
 from typing import Any, Literal
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import ConfigError, config_path
-from mmproc.core.registry import registry
+from mmproc.core.processor import param, registry
 from mmproc.processors.image.chain.base import Chain
 
 
@@ -13,7 +11,6 @@ from mmproc.processors.image.chain.base import Chain
 class TorchvisionTransforms(Chain):
     """Runs a list of steps on `image`. A dict gives a dict, and a bare image gives a bare result."""
 
-    @dataclass
     class Params:
         transforms: list[Any] | dict[str, Any] | str = param("The steps: names, or `{type, params}`.")
         fuse: bool = param("Run the steps that are known as one pass. False runs torchvision's own code.", True)

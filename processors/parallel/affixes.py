@@ -1,13 +1,9 @@
 """Fixed tokens before or after each side."""
 
 from collections import Counter
-from dataclasses import dataclass
 from typing import ClassVar
 
-from mmproc.core.config.params import param
-from mmproc.core.processor.columns import Columns
-from mmproc.core.registry import registry
-
+from mmproc.core.processor import Columns, param, registry
 from .sides import SIDES, Edit, Edits, Side, SideProcessor, in_form_of, tokens_of
 
 
@@ -45,7 +41,6 @@ class Affix(SideProcessor):
 class PrefixProcessor(Affix):
     """Puts fixed tokens before `src` and `tgt`, and shifts `align`."""
 
-    @dataclass
     class Params:
         src_prefix: str = param("Tokens to put before `src`, with spaces between them.", "")
         tgt_prefix: str = param("Tokens to put before `tgt`, with spaces between them.", "")
@@ -73,7 +68,6 @@ class PrefixProcessor(Affix):
 class SuffixProcessor(Affix):
     """Puts fixed tokens after `src` and `tgt`. `align` stays as it is."""
 
-    @dataclass
     class Params:
         src_suffix: str = param("Tokens to put after `src`, with spaces between them.", "")
         tgt_suffix: str = param("Tokens to put after `tgt`, with spaces between them.", "")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from mmproc.core.errors import BadSample
+from mmproc.processors.text.memory import WordCache
 
 Link = tuple[int, int]
 Places = Sequence[Sequence[int]]
@@ -23,21 +24,9 @@ def _parse(text: str) -> Link:
     return int(match[1]), int(match[2])
 
 
-class _Memo(dict[Any, Any]):
-    """A corpus uses the same few thousand links over and over. A plain dict finds them faster than `lru_cache`."""
-
-    def __init__(self, compute: Callable[[Any], Any]) -> None:
-        self._compute = compute
-
-    def __missing__(self, key: Any) -> Any:
-        if len(self) > 1 << 16:
-            self.clear()
-        self[key] = value = self._compute(key)
-        return value
-
-
-_parsed = _Memo(_parse).__getitem__
-_written = _Memo(lambda link: f"{link[0]}-{link[1]}").__getitem__
+# A corpus uses the same few thousand links over and over.
+_parsed = WordCache(_parse).__getitem__
+_written = WordCache(lambda link: f"{link[0]}-{link[1]}").__getitem__
 
 
 def _links(alignment: Any) -> list[Link]:

@@ -3,17 +3,14 @@
 import math
 from bisect import bisect
 from collections import Counter
-from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, chain, pairwise
 from typing import Any, Literal
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import ConfigError
-from mmproc.core.pipeline.stage import Stage
-from mmproc.core.registry import registry
+from mmproc.core.pipeline import Stage
+from mmproc.core.processor import param, registry
 from mmproc.core.rng import SampleRng
-
 from .alignment import places_from
 from .assets import substitutes
 from .noise import Noise, check_mask_token, mask_token_param
@@ -30,7 +27,6 @@ Origins = list[tuple[int, ...]]
 class BartNoiseProcessor(Noise):
     """In training, shuffles the sentences of `src`, masks, inserts and rotates, in that order. `align` follows."""
 
-    @dataclass
     class Params:
         permute_sent_ratio: float = param("The share of the sentences that are shuffled.", 0.0, minimum=0, maximum=1)
         mask_ratio: float = param("The share of the words or subwords that are masked.", 0.0, minimum=0, maximum=1)

@@ -5,12 +5,10 @@ from itertools import takewhile
 from typing import Any
 
 from mmproc.core.errors import ConfigError, DataError
-from mmproc.core.pipeline.checks import family_checks
-from mmproc.core.pipeline.stage import Stage
-from mmproc.core.processor.traits import trait
+from mmproc.core.pipeline import Stage, family_checks
+from mmproc.core.processor import trait
 from mmproc.processors.text.vocab import VocabProcessor
 from mmproc.processors.text.vocabulary import Vocab
-
 from .affixes import Affix
 from .clean import CleanProcessor
 from .noise import UpperCaseProcessor

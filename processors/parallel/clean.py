@@ -4,22 +4,16 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import regex
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import ConfigError, config_path, suggest
 from mmproc.core.files import find_asset
-from mmproc.core.processor.base import BaseProcessor
-from mmproc.core.processor.columns import KEEP, Columns
-from mmproc.core.processor.traits import Reads
-from mmproc.core.registry import registry
+from mmproc.core.processor import KEEP, BaseProcessor, Columns, Reads, param, registry
 from mmproc.processors.text.fasttext_model import open_model
-
 from .sides import sides_in, text_of, tokens_of
 
 _LABEL = "__label__"
@@ -30,7 +24,6 @@ _SAME_CHARACTER = re.compile(r"(\D)\1\1\1")
 class CleanProcessor(BaseProcessor):
     """Drops a sample whose `src` or `tgt` is empty, repeats itself, or is of the wrong script, language or length."""
 
-    @dataclass
     class Params:
         src_eq_tgt: bool = param("Drop a pair whose sides are the same.", True)
         same_char: bool = param("Drop on a character other than a digit four times running.", True)

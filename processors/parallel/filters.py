@@ -1,20 +1,14 @@
 """Dropping samples by length."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import BadSample, ConfigError
-from mmproc.core.pipeline.stage import Stage
-from mmproc.core.processor.base import BaseProcessor
-from mmproc.core.processor.columns import KEEP, Columns
-from mmproc.core.processor.traits import Reads
-from mmproc.core.registry import registry
+from mmproc.core.pipeline import Stage
+from mmproc.core.processor import KEEP, BaseProcessor, Columns, Reads, param, registry
 from mmproc.core.text import length_of
-
 from .sides import in_form_of, tokens_of
 
 _TARGET_MARKS = 2
@@ -87,7 +81,6 @@ class LengthFilter(BaseProcessor):
 class FilterTooLongProcessor(LengthFilter):
     """Drops a sample whose `src`, `tgt` or any of `fields` is too long."""
 
-    @dataclass
     class Params:
         src_seq_length: int | None = param("The most tokens in `src`.", 192, minimum=0)
         tgt_seq_length: int | None = param("The most in `tgt`, with 2 counted for its start and end.", 192, minimum=2)
@@ -104,7 +97,6 @@ class FilterTooLongProcessor(LengthFilter):
 class FilterTooShortProcessor(LengthFilter):
     """Drops a sample whose `src`, `tgt` or any of `fields` is too short."""
 
-    @dataclass
     class Params:
         src_seq_length: int | None = param("The fewest tokens in `src`.", 48, minimum=0)
         tgt_seq_length: int | None = param("The fewest in `tgt`, with 2 counted for its start and end.", 48, minimum=0)

@@ -2,18 +2,15 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import ConfigError, DataError, config_path
 from mmproc.core.files import asset_places, first_existing
-from mmproc.core.registry import registry
+from mmproc.core.processor import param, registry
 from mmproc.core.stats import MarkedTokens
 from mmproc.processors.transformer.loading import find_tokenizer, read_tokenizer
-
 from .alignment import Places
 from .assets import Reloadable
 from .sides import SIDES, Edit, Side, text_of
@@ -26,7 +23,6 @@ _UNKNOWN = ("[UNK]", "<unk>")
 class HuggingFaceTokenizeProcessor(SubwordTokenizer):
     """Splits `src` and `tgt` into tokens, with lists of their ids in `src_ids` and `tgt_ids`. `align` follows."""
 
-    @dataclass
     class Params:
         path: str | None = param("A tokenizer.json, or its folder. It comes before `huggingface_model`.", None)
         huggingface_model: str | None = param("The name of a model on the Hugging Face Hub.", None)

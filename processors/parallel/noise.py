@@ -3,16 +3,13 @@
 import math
 import unicodedata
 from collections import Counter
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import regex
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import ConfigError
-from mmproc.core.registry import registry
+from mmproc.core.processor import param, registry
 from mmproc.core.rng import SampleRng
-
 from .alignment import Moves, Places
 from .assets import substitutes
 from .sides import SIDES, Edit, Side, SideProcessor, in_form_of, tokens_of
@@ -40,7 +37,6 @@ class Noise(SideProcessor):
 class UpperCaseProcessor(Noise):
     """In training, writes `src` and `tgt` of some samples in capitals without accents."""
 
-    @dataclass
     class Params:
         upper_corpus_ratio: float = param("The share of the samples.", 0.01, minimum=0, maximum=1)
 
@@ -103,7 +99,6 @@ def check_mask_token(token: str) -> None:
 class TokenDropProcessor(TokenNoise):
     """In training, removes a few tokens from `src` and `tgt`, and their links from `align`."""
 
-    @dataclass
     class Params:
         tokendrop_temperature: float = _temperature_param("dropped")
 
@@ -130,7 +125,6 @@ class TokenDropProcessor(TokenNoise):
 class TokenMaskProcessor(TokenNoise):
     """In training, replaces a few tokens of `src` with a mask."""
 
-    @dataclass
     class Params:
         tokenmask_temperature: float = _temperature_param("masked")
         mask_token: str = mask_token_param()
@@ -157,7 +151,6 @@ class TokenMaskProcessor(TokenNoise):
 class SwitchOutProcessor(TokenNoise):
     """In training, replaces a few tokens of `src` and `tgt` with other tokens of the vocabulary."""
 
-    @dataclass
     class Params:
         switchout_temperature: float = _temperature_param("replaced")
         src_vocab: str = param("The tokens to draw from: a file with one on each line.")

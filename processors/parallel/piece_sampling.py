@@ -11,7 +11,6 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from mmproc.core.rng import SampleRng
-
 from .subwords import Span
 
 _SPACE = "▁"

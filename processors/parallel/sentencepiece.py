@@ -2,22 +2,18 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import ConfigError, config_path
 from mmproc.core.extras import import_extra
 from mmproc.core.files import find_asset
-from mmproc.core.processor.columns import Columns
-from mmproc.core.registry import registry
+from mmproc.core.processor import Columns, param, registry
 from mmproc.core.rng import SampleRng
 from mmproc.core.stats import MarkedTokens
-
 from .assets import Reloadable, listed_tokens
 from .piece_sampling import PieceSampler, resplit_spans
 from .sides import SIDES, Edit, Edits, sides_in, text_of
@@ -45,7 +41,6 @@ def _alpha_param(side: str) -> Any:
 class SentencePieceProcessor(SubwordTokenizer):
     """Splits `src` and `tgt` into the pieces of a SentencePiece model. `align` follows."""
 
-    @dataclass
     class Params:
         src_subword_model: str = param("The model file for `src`.")
         tgt_subword_model: str | None = param("The model file for `tgt`, if it has its own.", None)

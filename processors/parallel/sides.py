@@ -8,12 +8,9 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from mmproc.core.errors import BadSample, DataError
-from mmproc.core.pipeline.stage import Stage
-from mmproc.core.processor.base import BaseProcessor
-from mmproc.core.processor.columns import Columns
-from mmproc.core.processor.traits import Reads
+from mmproc.core.pipeline import Stage
+from mmproc.core.processor import BaseProcessor, Columns, Reads
 from mmproc.core.text import split_words
-
 from .alignment import Moves, realigned
 
 SIDES = ("src", "tgt")

@@ -8,7 +8,6 @@ from typing import Any
 
 from mmproc.core.errors import DataError
 from mmproc.core.text import WORD
-
 from .alignment import Places
 from .sides import Side, SideProcessor, tokens_of
 

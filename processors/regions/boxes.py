@@ -1,18 +1,13 @@
 """Boxes as a model's input."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from mmproc.core.config.params import param
-from mmproc.core.errors import BadSample, DataError, config_path
-from mmproc.core.processor.base import BaseProcessor
-from mmproc.core.processor.build import ProcessorSpec, build_processor
-from mmproc.core.processor.traits import trait
-from mmproc.core.registry import registry
+from mmproc.core.errors import BadSample, DataError
+from mmproc.core.processor import BaseProcessor, ProcessorSpec, build_part, param, registry, trait
 from mmproc.core.sample import Sample
 from mmproc.processors.arrays import as_boxes, value_of
 
@@ -24,7 +19,6 @@ class BBoxProcessor(BaseProcessor):
     A `bounding_box` has `width`, `height`, and `top_left_x` and `top_left_y` or `topLeftX` and `topLeftY`.
     """
 
-    @dataclass
     class Params:
         max_length: int = param("Extra boxes are dropped, and missing ones are zero.", 50, minimum=0)
         preprocessor: ProcessorSpec | None = param("A processor that is called on the list first.", None)
@@ -34,9 +28,7 @@ class BBoxProcessor(BaseProcessor):
 
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
-        spec = self.params.preprocessor
-        with config_path("preprocessor"):
-            self.preprocessor = spec and build_processor(spec, self.data_dir, training=self.training)
+        self.preprocessor = build_part(self, "preprocessor")
         self.max_length = self.params.max_length
 
     @property
@@ -84,7 +76,6 @@ def _row(entry: Mapping[str, Any]) -> tuple[float, ...]:
 class TransformerBboxProcessor(BaseProcessor):
     """Returns the input with `bbox` set to float32 [n, 5]: x1, y1, x2, y2 and the area, as fractions of the image."""
 
-    @dataclass
     class Params:
         bbox_key: str = param("The key of [n, 4 or more] boxes that start with x1, y1, x2, y2.", "bbox")
         image_width_key: str = param("The key of the image's width.", "image_width")

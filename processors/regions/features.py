@@ -2,17 +2,13 @@
 
 import random
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import DataError
-from mmproc.core.processor.base import BaseProcessor
-from mmproc.core.processor.columns import Columns, keys_read
-from mmproc.core.registry import registry
+from mmproc.core.processor import BaseProcessor, Columns, keys_read, param, registry
 from mmproc.processors.arrays import ValueProcessor, as_tensor, cut_or_padded
 
 
@@ -20,7 +16,6 @@ from mmproc.processors.arrays import ValueProcessor, as_tensor, cut_or_padded
 class CopyProcessor(ValueProcessor):
     """Copies `blob`, an [n, ...] array, into a tensor of `max_length` rows and the same dtype."""
 
-    @dataclass
     class Params:
         max_length: int = param("Extra rows are dropped, and missing ones are zero.", minimum=0)
 
@@ -37,7 +32,6 @@ class MaskedRegionProcessor(BaseProcessor):
     Called on a bare array or tensor, it zeroes the rows in place and returns the bare labels.
     """
 
-    @dataclass
     class Params:
         mask_probability: float = param("The chance that a row is picked.", 0.15, minimum=0, maximum=1)
         mask_region_probability: float = param("The chance that a picked row is zeroed.", 0.9, minimum=0, maximum=1)

@@ -1,13 +1,9 @@
 """Word indices back to words."""
 
-from dataclasses import dataclass
 from typing import Any
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import DataError, config_path
-from mmproc.core.processor.base import BaseProcessor
-from mmproc.core.registry import registry
-
+from mmproc.core.processor import BaseProcessor, param, registry
 from .vocabulary import Vocab, VocabParams
 
 
@@ -15,7 +11,6 @@ from .vocabulary import Vocab, VocabParams
 class CaptionProcessor(BaseProcessor):
     """Turns a bare sequence of word indices, up to the end marker, into `tokens` and their `caption`."""
 
-    @dataclass
     class Params:
         vocab: VocabParams = param("The vocabulary.")
 

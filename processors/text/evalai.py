@@ -3,9 +3,8 @@
 import re
 from typing import Any
 
-from mmproc.core.registry import registry
+from mmproc.core.processor import registry
 from mmproc.core.text import clean_word
-
 from .simple import TextToText
 
 _PUNCTUATION = frozenset(';/[]"{}()=+\\_-><@`!')

@@ -2,20 +2,15 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import MissingFileError, config_path
 from mmproc.core.files import find_asset
-from mmproc.core.processor.base import BaseProcessor
-from mmproc.core.processor.columns import Columns, missing_key
-from mmproc.core.registry import registry
+from mmproc.core.processor import BaseProcessor, Columns, missing_key, param, registry
 from mmproc.core.storage import PathLike
-
 from .fasttext_model import FastTextModel, open_model
 from .simple import texts_in
 from .vocab import TokenParams, VocabProcessor
@@ -25,7 +20,6 @@ from .vocab import TokenParams, VocabProcessor
 class FastTextProcessor(VocabProcessor):
     """Like `vocab`, but `text` is a fastText vector per token. Subclasses find the model in `self.model`."""
 
-    @dataclass
     class Params(TokenParams):
         model_file: str = param("A fastText .bin or .ftz: as given, under `data_dir`, or in the cache folder.")
         download_initially: bool = param("False puts off finding the file until the first call.", True)

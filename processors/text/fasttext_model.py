@@ -16,7 +16,6 @@ import torch
 
 from mmproc.core.errors import DataError
 from mmproc.core.storage import storage
-
 from .fasttext_file import FastTextFile
 from .fasttext_ngrams import END, word_ngram_rows, word_rows
 

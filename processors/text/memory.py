@@ -1,6 +1,7 @@
 """Remembering what was computed for each word, in bounded memory."""
 
 from collections.abc import Callable
+from typing import Any
 
 MAX_BYTES = 1 << 25
 _LONGEST_WORD = 64
@@ -8,14 +9,14 @@ _LONGEST_WORD = 64
 _OVERHEAD = 160
 
 
-class WordCache(dict[str, bytes]):
-    """`memory[word]` is `compute(word)`. When it is full it starts afresh. Threads may share it."""
+class WordCache(dict[Any, Any]):
+    """`cache[word]` is `compute(word)`. When it is full it starts afresh. Threads may share it."""
 
-    def __init__(self, compute: Callable[[str], bytes]) -> None:
+    def __init__(self, compute: Callable[[Any], Any]) -> None:
         self._compute = compute
         self._bytes = 0
 
-    def __missing__(self, word: str) -> bytes:
+    def __missing__(self, word: Any) -> Any:
         value = self._compute(word)
         if len(word) <= _LONGEST_WORD:
             if self._bytes > MAX_BYTES:

@@ -2,13 +2,11 @@
 
 import re
 import string
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
-from mmproc.core.registry import registry
-
+from mmproc.core.processor import registry
 from .memory import WordCache
 from .vocab import TokenParams, VocabProcessor
 
@@ -52,7 +50,6 @@ _remembered = WordCache(_histogram)
 class PhocProcessor(VocabProcessor):
     """Like `vocab`, but `text` is 604 zeros and ones per token, for the characters in each part of it."""
 
-    @dataclass
     class Params(TokenParams):
         pass
 

@@ -7,9 +7,7 @@ from typing import Any
 
 from mmproc.core.chunk import Column
 from mmproc.core.errors import BadSample, DataError
-from mmproc.core.processor.base import BaseProcessor
-from mmproc.core.processor.columns import Columns, missing_key
-from mmproc.core.registry import registry
+from mmproc.core.processor import BaseProcessor, Columns, missing_key, registry
 from mmproc.core.text import clean_word
 
 _DELETED = (",", "?")

@@ -17,7 +17,6 @@ from mmproc.core.files import asset_places, cache_folder, first_existing
 from mmproc.core.iteration import groups_of
 from mmproc.core.storage import PathLike, storage
 from mmproc.core.writing import atomic_write
-
 from .fasttext_file import MAGIC
 
 SPECIAL_LEVELS = (0.0, 0.1, 0.2, 0.3)

@@ -8,15 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import DataError, config_path
-from mmproc.core.processor.base import BaseProcessor
-from mmproc.core.processor.build import ProcessorSpec, build_processor
-from mmproc.core.processor.columns import Columns, missing_key
-from mmproc.core.processor.traits import Padding, Reads, trait
-from mmproc.core.registry import registry
+from mmproc.core.processor import (
+    BaseProcessor,
+    Columns,
+    Padding,
+    ProcessorSpec,
+    Reads,
+    build_part,
+    missing_key,
+    param,
+    registry,
+    trait,
+)
 from mmproc.core.stats import MarkedTokens
-
 from .simple import TextToText
 from .vocabulary import Vocab, VocabParams
 
@@ -34,7 +39,6 @@ class VocabProcessor(BaseProcessor):
     A subclass that encodes tokens its own way overrides `_map_strings_to_indices`.
     """
 
-    @dataclass
     class Params(TokenParams):
         vocab: VocabParams = param("The vocabulary.")
 
@@ -48,10 +52,7 @@ class VocabProcessor(BaseProcessor):
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
         self.max_length: int | None = self.params.max_length
-        self.preprocessor: Any = None
-        if self.params.preprocessor:
-            with config_path("preprocessor"):
-                self.preprocessor = build_processor(self.params.preprocessor, self.data_dir, training=self.training)
+        self.preprocessor = build_part(self, "preprocessor")
         is_plain = isinstance(self.preprocessor, TextToText) and trait(self.preprocessor, "process_batch")
         self._plain_preprocessor = self.preprocessor if is_plain else None
         self._init_lookup()

@@ -9,15 +9,11 @@ import numpy as np
 import torch
 
 from mmproc.core.chunk import Column
-from mmproc.core.config.params import param
 from mmproc.core.errors import BadSample, config_path
-from mmproc.core.processor.base import BaseProcessor
-from mmproc.core.processor.columns import Columns, keys_read
-from mmproc.core.processor.traits import Padding, Reads
+from mmproc.core.processor import BaseProcessor, Columns, Padding, Reads, keys_read, param
 from mmproc.core.rng import SampleRng
 from mmproc.core.stats import MarkedTokens
 from mmproc.processors.text.simple import texts_in
-
 from .engine import Encoded, Engine, TokenizerConfig, build_engine
 from .masking import NO_LABEL
 from .pieces import packed

@@ -1,20 +1,15 @@
 """The BERT and RoBERTa tokenizers. Each takes its layout from the model, so the two kinds differ only in name."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import BadSample
 from mmproc.core.iteration import grouped
-from mmproc.core.processor.base import BaseProcessor
-from mmproc.core.processor.columns import Columns
-from mmproc.core.registry import registry
+from mmproc.core.processor import BaseProcessor, Columns, param, registry
 from mmproc.core.stats import MarkedTokens
-
 from .base import TENSORS, TokenizerParams, TokenizerProcessor, is_correct, probability_param, reads_of
 from .engine import Encoded
 
@@ -26,7 +21,6 @@ class BertTokenizer(TokenizerProcessor):
     It returns `input_ids`, `input_mask`, `segment_ids`, `lm_label_ids`, and the pieces as `tokens` and `text`.
     """
 
-    @dataclass
     class Params(TokenizerParams):
         pass
 
@@ -40,7 +34,6 @@ class RobertaTokenizer(BertTokenizer):
 class MaskedTokenProcessor(TokenizerProcessor):
     """Like `bert_tokenizer`, but it reads `text_a`, masks by default, and returns `is_correct` instead of `text`."""
 
-    @dataclass
     class Params(TokenizerParams):
         mask_probability: float = probability_param(0.15)
 
@@ -60,7 +53,6 @@ class MaskedRobertaTokenizer(MaskedTokenProcessor):
 class MultiSentenceBertTokenizer(BaseProcessor):
     """Like `bert_tokenizer` on each of the sentences in `text`. A sentence's `segment_ids` are its position."""
 
-    @dataclass
     class Params(TokenizerParams):
         fusion: str = param("`concat` joins the sentences' tensors end to end. Anything else stacks them.", "concat")
 

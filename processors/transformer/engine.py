@@ -8,11 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import ConfigError, config_path, located
 from mmproc.core.iteration import grouped
+from mmproc.core.processor import param
 from mmproc.core.storage import PathLike
-
 from .loading import find_tokenizer, read_tokenizer
 from .masking import Masker
 from .pieces import ID_BYTES, Splitter, packed

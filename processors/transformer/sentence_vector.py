@@ -1,20 +1,15 @@
 """Sentence vectors from a transformer encoder."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import ConfigError, MissingFileError, config_path
 from mmproc.core.extras import import_extra
-from mmproc.core.processor.base import BaseProcessor
-from mmproc.core.processor.columns import Columns, keys_read
-from mmproc.core.registry import registry
+from mmproc.core.processor import BaseProcessor, Columns, keys_read, param, registry
 from mmproc.processors.text.simple import texts_in
-
 from .engine import Engine, TokenizerOptions
 from .loading import TOKENIZER_FILES, find_model, read_settings, tokenizer_in
 
@@ -110,7 +105,6 @@ class Encoder:
 class TransformerSentenceVectorProcessor(BaseProcessor):
     """Turns `text`, or `tokens` joined by spaces, into a transformer encoder's sentence vector (`text`)."""
 
-    @dataclass
     class Params:
         model: str = param("A Hugging Face name or a folder.", "sentence-transformers/all-MiniLM-L6-v2")
         max_seq_length: int | None = param("Texts are cut to this many ids. Null is the model's own.", None, minimum=2)

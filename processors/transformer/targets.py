@@ -1,18 +1,13 @@
 """Masked-token targets, drawn for a whole collated batch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import ConfigError, DataError, config_path
-from mmproc.core.processor.build import BatchProcessor
-from mmproc.core.processor.columns import keys_read
-from mmproc.core.registry import registry
-
+from mmproc.core.processor import BatchProcessor, keys_read, param, registry
 from .base import probability_param
 from .engine import TokenizerConfig, build_engine
 from .masking import NO_LABEL, Masker
@@ -25,7 +20,6 @@ class MaskedTokenTargets(BatchProcessor):
     `input_mask` or `length` says where the padding is. A batch with any ordinary token has at least one target.
     """
 
-    @dataclass
     class Params:
         tokenizer_config: TokenizerConfig | None = param("The tokenizer that made the ids, if one did.", None)
         vocab_size: int | None = param("Without a tokenizer: how many ids there are.", None, minimum=1)

@@ -8,14 +8,10 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import BadSample, config_path, located
-from mmproc.core.processor.columns import Columns
-from mmproc.core.processor.traits import Padding, Reads
-from mmproc.core.registry import registry
+from mmproc.core.processor import Columns, Padding, Reads, param, registry
 from mmproc.core.rng import SampleRng
 from mmproc.processors.text.simple import texts_in
-
 from .base import ANY_TEXT, TENSORS, TokenizerProcessor, is_correct, length_param, probability_param, reads_of, seeds_of
 from .engine import Encoded, Engine, TokenizerOptions
 from .loading import find_tokenizer
@@ -38,7 +34,6 @@ class PretrainedParams:
 class VILTTextTokenizer(TokenizerProcessor):
     """Like `bert_tokenizer`, with the tokenizer named by `from_pretrained`."""
 
-    @dataclass
     class Params(PretrainedParams):
         pass
 
@@ -96,7 +91,6 @@ class VinVLTextTokenizer(_KeepsUnmasked):
     `segment_ids_corrupt` and `contrastive_label`: 0 for no change, 1 for a random caption, 2 for a random label.
     """
 
-    @dataclass
     class Params(PretrainedParams):
         max_seq_length: int = length_param(70)
         corrupt_probability: float = param("The chance that a pair is corrupted.", 0.0, minimum=0, maximum=1)

@@ -1,13 +1,11 @@
 """Waveforms."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import DataError
-from mmproc.core.registry import registry
+from mmproc.core.processor import param, registry
 from mmproc.processors.arrays import ValueProcessor, as_tensor, cut_or_padded
 
 
@@ -15,7 +13,6 @@ from mmproc.processors.arrays import ValueProcessor, as_tensor, cut_or_padded
 class TruncateOrPad(ValueProcessor):
     """Keeps `output_size` samples of the first channel of [channels, samples], which is bare or under `audio`."""
 
-    @dataclass
     class Params:
         output_size: int = param("The length of the result. A shorter recording is followed by zeros.", minimum=1)
 

@@ -1,13 +1,10 @@
 """A transform list for clips."""
 
-from dataclasses import dataclass
 from typing import Any
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import config_path
-from mmproc.core.registry import registry
+from mmproc.core.processor import param, registry
 from mmproc.processors.image.chain.base import Chain
-
 from .clips import as_clip
 
 
@@ -15,7 +12,6 @@ from .clips import as_clip
 class VideoTransforms(Chain):
     """Runs a list of steps on a clip, which is bare or under `video`. torchvision's steps treat all frames alike."""
 
-    @dataclass
     class Params:
         transforms: list[Any] | dict[str, Any] | str = param("The steps: names, or `{type, params}`.")
 
@@ -25,7 +21,6 @@ class VideoTransforms(Chain):
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
         from mmproc.processors.image.chain.plan import Plan
-
         from .steps import VideoStepBuilder
 
         with config_path("transforms"):

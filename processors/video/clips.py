@@ -1,15 +1,13 @@
 """Steps on a clip, which is bare or under `video`. The random ones draw from Python's `random`."""
 
 import random
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from mmproc.core.config.params import param
 from mmproc.core.errors import BadSample, ConfigError, DataError
-from mmproc.core.registry import registry
+from mmproc.core.processor import param, registry
 from mmproc.processors.arrays import MeanStd, ValueProcessor, as_tensor, normalized
 
 
@@ -59,7 +57,6 @@ class VideoToTensor(ValueProcessor):
 class VideoResize(ClipStep):
     """Resizes the frames of `video` bilinearly, without antialiasing."""
 
-    @dataclass
     class Params:
         size: tuple[int, int] | int = param("Height and width, or the short side alone.", minimum=1)
 
@@ -71,7 +68,6 @@ class VideoResize(ClipStep):
 
 
 class _Crop(ClipStep):
-    @dataclass
     class Params:
         size: tuple[int, int] = param("Height and width.", minimum=1)
 
@@ -112,7 +108,6 @@ class VideoRandomCrop(_Crop):
 class VideoRandomHorizontalFlip(ClipStep):
     """Mirrors all frames of `video`, or none."""
 
-    @dataclass
     class Params:
         p: float = param("The chance of mirroring.", 0.5, minimum=0, maximum=1)
 
@@ -126,7 +121,6 @@ class VideoRandomHorizontalFlip(ClipStep):
 class VideoNormalize(ClipStep):
     """Normalises each channel of `video`."""
 
-    @dataclass
     class Params(MeanStd):
         pass
 
@@ -138,7 +132,6 @@ class VideoNormalize(ClipStep):
 class VideoPad(ClipStep):
     """Pads the frames of `video` with a constant."""
 
-    @dataclass
     class Params:
         padding: list[int] = param("In torch's order: left, right, top, bottom, then frames before and after.")
         fill: float = param("The constant.", 0.0)

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
-from mmproc.core.registry import registry
+from mmproc.core.processor import registry
 from mmproc.processors.image.chain.adapters import Wrapper
 from mmproc.processors.image.chain.builder import StepBuilder, StepSpec
 from mmproc.processors.image.chain.native import native_name
-
 from .clips import channels_first
 
 

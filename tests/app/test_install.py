@@ -41,7 +41,7 @@ def test_the_demo_runs_from_an_install(tmp_path, form):
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "mmproc"}
 
     environment = os.environ | {"PYTHONPATH": str(site)}
-    kernel_cache = site / "mmproc" / "processors" / "image" / "__pycache__"
+    kernel_cache = site / "mmproc" / "processors" / "image" / "fused" / "__pycache__"
     if form == "git":
         # A file in a folder's place stops even root from writing there.
         kernel_cache.write_text("")

@@ -10,12 +10,10 @@ from mmproc.core.chunk import Chunk
 from mmproc.core.deferred import resolved
 from mmproc.core.encoding import NotStorable, encode
 from mmproc.core.errors import DataError
-from mmproc.core.pipeline.item import Item
-from mmproc.core.pipeline.pipeline import Observer
-from mmproc.core.pipeline.stage import Stage
-from mmproc.core.processor.columns import Columns, keys_read
+from mmproc.core.pipeline import Item, Observer, Stage
+from mmproc.core.processor import Columns, keys_read
 from mmproc.core.sample import Sample
-from mmproc.datasets.dataset.reader import own_copy
+from mmproc.datasets.dataset import own_copy
 
 
 class _NotesKeys(dict[str, Any]):

@@ -8,21 +8,18 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from mmproc.core.chunk import Chunk, columns_of
-from mmproc.core.config.loading import check_extent
-from mmproc.core.config.params import parse_params
+from mmproc.core.config import check_extent, parse_params
 from mmproc.core.errors import DataError, MissingFileError, config_path, suggest
 from mmproc.core.files import SealedFolder, under
-from mmproc.core.pipeline.pipeline import Pipeline
+from mmproc.core.pipeline import Pipeline
 from mmproc.core.rng import SeedContext
 from mmproc.core.sample import Sample
 from mmproc.core.storage import PathLike
 from mmproc.datasets.config.entry import Entry
+from mmproc.datasets.dataset import Members, own_copy
 from mmproc.datasets.dataset.fields import Fields
-from mmproc.datasets.dataset.members import Members
-from mmproc.datasets.dataset.reader import own_copy
-from mmproc.datasets.loading.assembly import BatchAssembler
+from mmproc.datasets.loading import BatchAssembler
 from mmproc.datasets.sources.objects import GivenRecords
-
 from .folder import CONFIG, FILES, MANIFEST, Description, check_classes, check_files
 from .inputs import SkipStagesWithoutInput
 from .packing import with_paths

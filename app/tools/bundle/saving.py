@@ -10,19 +10,16 @@ from typing import Any
 
 import yaml
 
-from mmproc.core.config.values import to_plain
+from mmproc.core.config import to_plain
 from mmproc.core.dependencies import FileDependency
 from mmproc.core.errors import ConfigError
 from mmproc.core.files import find_data, under
-from mmproc.core.processor.records import dependencies_of
+from mmproc.core.processor import dependencies_of
 from mmproc.core.rng import preserve_global_rngs
 from mmproc.core.storage import PathLike
 from mmproc.core.writing import require_new_folder
-from mmproc.datasets.dataset.base import BaseDataset
-from mmproc.datasets.dataset.protocol import LeafView, files_of_processors
-from mmproc.datasets.dataset.views import unwrap
-from mmproc.datasets.sampling.partitions import trial_samples
-
+from mmproc.datasets.dataset import BaseDataset, LeafView, files_of_processors, unwrap
+from mmproc.datasets.sampling import trial_samples
 from .folder import CONFIG, FILES, MANIFEST, Description, listing, origin_of
 from .inputs import KeyRecorder
 from .packing import Packer, with_paths

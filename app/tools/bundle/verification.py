@@ -11,11 +11,9 @@ from typing import Any
 from PIL import Image
 
 from mmproc.core.errors import ConfigError, MissingFileError
-from mmproc.core.pipeline.pipeline import NO_OBSERVER, Observer
+from mmproc.core.pipeline import NO_OBSERVER, Observer
 from mmproc.core.stats import Stats
-from mmproc.datasets.dataset.protocol import DatasetView, LeafView, with_named_parts
-from mmproc.datasets.dataset.views import unwrap
-
+from mmproc.datasets.dataset import DatasetView, LeafView, unwrap, with_named_parts
 from .folder import Description
 from .inputs import values_differ
 from .loading import Bundle

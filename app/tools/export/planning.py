@@ -9,14 +9,12 @@ import pyarrow as pa
 
 from mmproc.core.chunk import Chunk
 from mmproc.core.files import under
-from mmproc.core.processor.records import code_digest, dependencies_of
-from mmproc.core.processor.traits import trait
+from mmproc.core.processor import code_digest, dependencies_of, trait
 from mmproc.core.rng import SeedContext
 from mmproc.core.stats import Stats
 from mmproc.core.storage import storage
-from mmproc.datasets.dataset.protocol import DatasetView, files_of_processors, short_digest, with_named_parts
-from mmproc.datasets.dataset.reader import KeepFiles
-from mmproc.datasets.sampling.partitions import trial_samples
+from mmproc.datasets.dataset import DatasetView, KeepFiles, files_of_processors, short_digest, with_named_parts
+from mmproc.datasets.sampling import trial_samples
 from mmproc.datasets.sources.formats.export.shard import SOURCE_INDEX, table_of
 from mmproc.datasets.sources.records import FileStream
 

@@ -13,15 +13,9 @@ from mmproc.core.rng import SeedContext
 from mmproc.core.stats import Stats
 from mmproc.core.storage import PathLike
 from mmproc.core.writing import require_new_folder
-from mmproc.datasets.dataset.protocol import DatasetView
-from mmproc.datasets.dataset.views import unwrap
-from mmproc.datasets.loading.assembly import TaskResult
-from mmproc.datasets.loading.passes import DatasetPass, processes
-from mmproc.datasets.loading.state import first_difference
-from mmproc.datasets.loading.workers import Workers
-from mmproc.datasets.sampling.grouping import require_count
-from mmproc.datasets.sampling.partitions import partition_tasks
-from mmproc.datasets.sampling.schedule import Task
+from mmproc.datasets.dataset import DatasetView, unwrap
+from mmproc.datasets.loading import DatasetPass, TaskResult, Workers, first_difference, processes
+from mmproc.datasets.sampling import Task, partition_tasks, require_count
 from mmproc.datasets.sources.formats.export.folder import MANIFEST, is_left_over, is_shard, place_of, shard_name
 from mmproc.datasets.sources.formats.export.shard import (
     align_types,
@@ -31,7 +25,6 @@ from mmproc.datasets.sources.formats.export.shard import (
     table_of,
     write_shard,
 )
-
 from .planning import CODE, fitting_shard_size, identity_of, processed, sample_digests, trial_table
 
 

@@ -8,16 +8,14 @@ from typing import Any
 import torch
 
 from mmproc.core.errors import DataError
-from mmproc.core.pipeline.pipeline import NO_OBSERVER, Observer
-from mmproc.core.pipeline.stage import Stage
+from mmproc.core.pipeline import NO_OBSERVER, Observer, Stage
 from mmproc.core.structured import Padded, uncollate
 from mmproc.core.structured.field import Field
 from mmproc.core.structured.tree import parts_of
-from mmproc.datasets.dataset.protocol import LeafView
-from mmproc.datasets.loading.assembly import BatchAssembler
-from mmproc.datasets.sampling.schedule import Task
+from mmproc.datasets.dataset import LeafView
+from mmproc.datasets.loading import BatchAssembler
+from mmproc.datasets.sampling import Task
 from mmproc.datasets.sources.records import number_of
-
 from .field_roles import FieldRoles
 from .samples import Seen, Step, merged, watch
 from .stage_diff import MAX_FIELDS, StageDiff, ViewCache

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
-from mmproc.core.pipeline.stage import Stage
-from mmproc.core.processor.traits import trait
+from mmproc.core.pipeline import Stage
+from mmproc.core.processor import trait
 from mmproc.processors.arrays import ValueProcessor
 from mmproc.processors.batch.masking import MaskTensorProcessor
 from mmproc.processors.batch.mixing import Mixer
@@ -18,7 +18,6 @@ from mmproc.processors.image.chain.base import Chain
 from mmproc.processors.image.chain.native import native_name
 from mmproc.processors.image.frcnn import FRCNNPreprocess
 from mmproc.processors.regions.boxes import BBoxProcessor, TransformerBboxProcessor
-
 from .colours import LEVELS, Colours, after, changed_by, colours_of, runs_built_in_code
 
 

@@ -10,19 +10,15 @@ import numpy as np
 import torch
 
 from mmproc.core.chunk import Chunk, entries
-from mmproc.core.pipeline.observing import look_at_inputs
-from mmproc.core.pipeline.pipeline import Observer
-from mmproc.core.pipeline.stage import Stage
-from mmproc.core.processor.traits import token_counter, token_marker
+from mmproc.core.pipeline import Observer, Stage, look_at_inputs
+from mmproc.core.processor import token_counter, token_marker
 from mmproc.core.stats import Stats, TokenCounts
 from mmproc.core.text import length_of
-from mmproc.datasets.dataset.protocol import WHOLE, DatasetView
-from mmproc.datasets.loading.assembly import BatchAssembler, TaskResult
-from mmproc.datasets.sampling.lengths import unpadded
-from mmproc.datasets.sampling.schedule import Task
+from mmproc.datasets.dataset import WHOLE, DatasetView
+from mmproc.datasets.loading import BatchAssembler, TaskResult
+from mmproc.datasets.sampling import Task, unpadded
 from mmproc.datasets.sources.records import number_of
 from mmproc.processors.parallel.filters import FilterTooShortProcessor, LengthFilter
-
 from .text import failure_text
 
 

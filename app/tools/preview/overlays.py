@@ -10,7 +10,6 @@ from torchvision.ops import box_convert
 
 from mmproc.core.errors import DataError
 from mmproc.processors.arrays import as_boxes, as_tensor
-
 from .field_roles import Boxes
 from .pictures import SIDE, Box, Picture
 from .text import counted

@@ -4,9 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmproc.datasets.sampling.grouping import Grouping
-from mmproc.datasets.sampling.lengths import DROPPED
-
+from mmproc.datasets.sampling import DROPPED, Grouping
 from .measuring import FieldLengths
 from .survey import Survey
 

@@ -13,8 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from mmproc.core.files import under
-from mmproc.datasets.dataset.protocol import DatasetView, LeafView
-
+from mmproc.datasets.dataset import DatasetView, LeafView
 from . import charts
 from .batches import first_batch
 from .padding import wastes_of

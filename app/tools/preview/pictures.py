@@ -11,7 +11,6 @@ from PIL import Image
 
 from mmproc.core.errors import DataError
 from mmproc.processors.arrays import as_tensor
-
 from .colours import Colours, colours_of
 
 SIDE = 224

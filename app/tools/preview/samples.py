@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from mmproc.core.pipeline.stage import Stage
-from mmproc.datasets.dataset.protocol import LeafView
+from mmproc.core.pipeline import Stage
+from mmproc.datasets.dataset import LeafView
 from mmproc.datasets.sources.records import Streamed
-
 from .digests import value_digest
 from .stage_diff import MAX_FIELDS, StageDiff, ViewCache
 from .tracing import LOADING, OWN_CODE, RECORD, Moment, can_vary, trace

@@ -14,8 +14,7 @@ from PIL import Image
 from mmproc.core.deferred import Deferred
 from mmproc.core.errors import DataError
 from mmproc.core.images.decoding import ImageFile
-from mmproc.core.pipeline.stage import Stage
-
+from mmproc.core.pipeline import Stage
 from .colours import LEVELS, after
 from .digests import value_digest
 from .field_roles import Boxes, FieldRoles

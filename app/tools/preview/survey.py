@@ -9,12 +9,9 @@ from typing import Any
 import numpy as np
 
 from mmproc.core.stats import Stats
-from mmproc.datasets.dataset.protocol import DatasetView
-from mmproc.datasets.loading.assembly import BatchAssembler, TaskResult
-from mmproc.datasets.loading.passes import DatasetPass, ShowProgress, workers_for
-from mmproc.datasets.sampling.partitions import tasks_in_order
-from mmproc.datasets.sampling.schedule import Task
-
+from mmproc.datasets.dataset import DatasetView
+from mmproc.datasets.loading import BatchAssembler, DatasetPass, ShowProgress, TaskResult, workers_for
+from mmproc.datasets.sampling import Task, tasks_in_order
 from .measuring import Measurer, Measures
 
 MAX_EXAMPLES = 4

@@ -5,16 +5,13 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from mmproc.core.chunk import Chunk
-from mmproc.core.pipeline.observing import look_at_inputs
-from mmproc.core.pipeline.pipeline import Observer
-from mmproc.core.pipeline.stage import Stage
-from mmproc.core.processor.traits import token_marker
+from mmproc.core.pipeline import Observer, Stage, look_at_inputs
+from mmproc.core.processor import token_marker
 from mmproc.core.stats import MarkedTokens
 from mmproc.core.structured.tree import is_record, record_parts
-from mmproc.datasets.dataset.protocol import WHOLE, LeafView
+from mmproc.datasets.dataset import WHOLE, LeafView
 from mmproc.datasets.sources.objects import as_record
 from mmproc.datasets.sources.records import Streamed
-
 from .text import failure_text
 
 RECORD, OWN_CODE, LOADING = "record", "own code", "loading"

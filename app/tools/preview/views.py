@@ -12,7 +12,6 @@ from PIL import Image
 from mmproc.core.stats import MarkedTokens
 from mmproc.core.structured.field import Field
 from mmproc.core.structured.tree import parts_of
-
 from .pictures import SIDE, Picture, frames_of, thumbnail
 from .text import counted, shortened
 

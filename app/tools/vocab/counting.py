@@ -7,25 +7,17 @@ from itertools import chain
 from typing import Any
 
 from mmproc.core.chunk import Chunk
-from mmproc.core.config.values import escaped, merge
+from mmproc.core.config import escaped, merge
 from mmproc.core.errors import config_path
-from mmproc.core.pipeline.observing import DeferredStage, opens_files
-from mmproc.core.pipeline.pipeline import Observer
-from mmproc.core.pipeline.stage import Stage
-from mmproc.core.processor.base import BaseProcessor
-from mmproc.core.processor.columns import Columns
+from mmproc.core.pipeline import DeferredStage, Observer, Stage, opens_files
+from mmproc.core.processor import BaseProcessor, Columns
 from mmproc.core.stats import Stats
-from mmproc.datasets.dataset.build import build_dataset
-from mmproc.datasets.dataset.protocol import DatasetView
-from mmproc.datasets.dataset.views import unwrap
-from mmproc.datasets.loading.assembly import TaskResult
-from mmproc.datasets.loading.passes import DatasetPass, ShowProgress, processes
-from mmproc.datasets.sampling.partitions import batch_count, tasks_in_order
-from mmproc.datasets.sampling.schedule import Task
+from mmproc.datasets.dataset import DatasetView, build_dataset, unwrap
+from mmproc.datasets.loading import DatasetPass, ShowProgress, TaskResult, processes
+from mmproc.datasets.sampling import Task, batch_count, tasks_in_order
 from mmproc.processors.answers.vqa import VQAAnswerProcessor
 from mmproc.processors.text.counting import collecting_lookups, count_lookups
 from mmproc.processors.text.vocab import VocabProcessor
-
 from .files import Member
 
 _TEXT_CHUNK_SIZE, _FILE_CHUNK_SIZE, _IMAGE_CHUNK_SIZE = 2048, 512, 64

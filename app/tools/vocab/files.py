@@ -8,11 +8,10 @@ from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
-from mmproc.core.config.params import convert
-from mmproc.core.config.values import merge, require
+from mmproc.core.config import convert, merge, require
 from mmproc.core.errors import ConfigError, config_path
 from mmproc.core.files import under
-from mmproc.core.processor.build import ProcessorSpec, parse_specs
+from mmproc.core.processor import ProcessorSpec, parse_specs
 from mmproc.core.registry import registry
 from mmproc.core.storage import PathLike
 from mmproc.core.writing import atomic_write

@@ -11,7 +11,6 @@ from mmproc.datasets.sources.limits import MAX_JSON_BYTES, check_size
 from mmproc.datasets.sources.packed import Listing
 from mmproc.datasets.sources.parsing import parse_json
 from mmproc.datasets.sources.unpacking import decode_utf8, utf8_blocks
-
 from .coco import is_coco, read_coco
 
 

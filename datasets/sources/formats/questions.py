@@ -8,7 +8,6 @@ from mmproc.core.errors import DataError
 from mmproc.core.text import clean_word
 from mmproc.datasets.sources.packed import Listing
 from mmproc.datasets.sources.records import Record
-
 from .json_files import load_json, records_in
 
 

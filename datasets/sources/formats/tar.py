@@ -13,7 +13,6 @@ from mmproc.datasets.sources.limits import MAX_SHARD_FILE_BYTES, check_content, 
 from mmproc.datasets.sources.parsing import parse_json
 from mmproc.datasets.sources.records import NUMBERS_PER_FILE, FileStream, Record, Streamed
 from mmproc.datasets.sources.unpacking import NAME_THE_ENCODING
-
 from .image_folder import image_extensions
 
 _PARSERS: dict[str, Callable[[str], Any]] = {"txt": str.strip, "text": str.strip, "cls": int, "json": parse_json}

@@ -6,7 +6,7 @@ from typing import Any
 from PIL import Image
 
 from mmproc.core.errors import ProcessorError
-from mmproc.core.processor.traits import trait
+from mmproc.core.processor import trait
 
 
 class SampleDropped(ProcessorError):

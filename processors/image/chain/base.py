@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from mmproc.core.errors import DataError
-from mmproc.core.processor.base import BaseProcessor
-from mmproc.core.processor.columns import Columns, keys_read
+from mmproc.core.processor import BaseProcessor, Columns, keys_read
 
 if TYPE_CHECKING:
     from .plan import Plan

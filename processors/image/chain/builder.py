@@ -12,15 +12,11 @@ import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from mmproc.core.config.params import check_keys, convert, mend_for, param
+from mmproc.core.config import check_keys, convert, mend_for
 from mmproc.core.errors import ConfigError, config_path, suggest
-from mmproc.core.processor.base import BaseProcessor, declares_params
-from mmproc.core.processor.build import build_processor
-from mmproc.core.processor.traits import trait
-from mmproc.core.registry import is_built_in, registry
+from mmproc.core.processor import BaseProcessor, build_processor, declares_params, is_built_in, param, registry, trait
 from mmproc.core.storage import PathLike
 from mmproc.processors.arrays import ValueProcessor
-
 from .adapters import OnImage, ProcessorTransform, as_transform
 from .base import Chain
 from .native import V1, V2, native_name, transform_classes

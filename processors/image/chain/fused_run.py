@@ -13,7 +13,6 @@ from mmproc.processors.image.fused.geometry import FusedOp, Resize
 from mmproc.processors.image.fused.lazy_image import EagerImage, LazyImage, LazyPillowImage, open_file
 from mmproc.processors.image.fused.output import LookupTable, PendingTensor
 from mmproc.processors.image.values import array_to_image, suits_kernels
-
 from .operations import operation_of
 from .own_steps import NormalizeBGR255
 from .plain import PlainStep

@@ -12,7 +12,6 @@ from mmproc.processors.image.channels import GrayScaleTo3Channels
 from mmproc.processors.image.fused.filters import BICUBIC, BILINEAR, NEAREST
 from mmproc.processors.image.fused.geometry import CenterCrop, Flip, FusedOp, RandomCrop, RandomResizedCrop, Resize
 from mmproc.processors.image.fused.lazy_image import Resampling
-
 from . import own_steps
 from .adapters import ProcessorTransform
 from .native import native_name

@@ -7,10 +7,8 @@ from PIL import Image
 
 from mmproc.core.deferred import resolved
 from mmproc.core.errors import DataError
-from mmproc.core.processor.traits import trait
-from mmproc.core.registry import is_built_in
+from mmproc.core.processor import is_built_in, trait
 from mmproc.processors.image.values import array_to_image
-
 from .adapters import ProcessorTransform, unwrapped
 from .native import native_name
 from .operations import operation_of

@@ -7,12 +7,11 @@ import torch
 
 from mmproc.core.chunk import Column
 from mmproc.core.errors import ConfigError
-from mmproc.core.processor.columns import KEEP
+from mmproc.core.processor import KEEP
 from mmproc.core.rng import SampleRng, seed_global_rngs
 from mmproc.processors.image.fused.geometry import FusedOp
 from mmproc.processors.image.fused.output import ImageColumn, materialized
 from mmproc.processors.image.values import accepted
-
 from .adapters import SampleDropped, unwrapped
 from .fused_run import FusedRun
 from .native import native_name

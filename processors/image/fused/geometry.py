@@ -11,7 +11,6 @@ from typing import Any, ClassVar, Literal
 
 from mmproc.core.errors import BadSample
 from mmproc.core.rng import SampleRng
-
 from .lazy_image import EagerImage, LazyImage, Resampling
 
 AnyImage = LazyImage | EagerImage

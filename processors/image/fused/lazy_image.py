@@ -13,7 +13,6 @@ from torchvision.transforms.v2 import functional as v2_functional
 from mmproc.core.errors import BadSample
 from mmproc.core.images.decoding import MAX_PIXELS, ImageFile
 from mmproc.core.images.jpeg import Jpeg
-
 from . import kernels
 
 _MIN_OVERSAMPLING = 1.5

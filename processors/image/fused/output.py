@@ -11,7 +11,6 @@ from torchvision import tv_tensors
 from mmproc.core import buffers
 from mmproc.core.chunk import Column
 from mmproc.core.deferred import resolved
-
 from .lazy_image import LazyImage
 
 _BITS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}

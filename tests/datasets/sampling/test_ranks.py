@@ -153,7 +153,7 @@ def samplers_on_a_rank(rank, folder):
 def test_ranks_find_out_whether_a_sampler_splits_the_data_itself(tmp_path):
     torch.multiprocessing.start_processes(samplers_on_a_rank, (tmp_path,), nprocs=2)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
-    assert {name: sorted(first[name] + second[name]) for name in first} == dict.fromkeys(first, list(range(32)))
+    assert [sorted(first[name] + second[name]) for name in first] == [list(range(32))] * 4
 
 
 def test_without_a_process_group_a_sampler_that_may_be_a_share_has_to_be_explained():

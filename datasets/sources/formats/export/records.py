@@ -23,7 +23,6 @@ from mmproc.datasets.sources.records import (
     reopen,
 )
 from mmproc.datasets.sources.unpacking import mapped_copy
-
 from .shard import ShardRows, footer_of, image_columns, recipe_of
 
 _MAX_FOOTERS = 256

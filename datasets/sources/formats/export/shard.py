@@ -19,7 +19,6 @@ from mmproc.core.stats import Stats
 from mmproc.core.storage import storage
 from mmproc.core.writing import atomic_write
 from mmproc.datasets.sources.formats.parquet import unreadable
-
 from .columns import from_arrow, to_arrow
 from .folder import MANIFEST
 
