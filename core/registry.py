@@ -78,28 +78,39 @@ class Registry:
         self._built_in_modules: list[str] = []
 
     def add_built_ins(self, module: str) -> None:
+        """Import `module`, which registers classes, at the first look-up."""
         self._built_in_modules.append(module)
 
     def register_processor(self, name: str, *, replace: bool = False) -> Callable[[Class], Class]:
-        """Class decorator. It may take a built-in's name; another user class's name needs `replace`."""
+        """A class decorator that lets configs name a processor.
+
+        Args:
+            name: What a config writes as `type`. It may be the name of a built-in, which it then replaces.
+            replace: Take the name even if another class of yours has it.
+        """
         return self._processors.decorator(name, replace)
 
     def register_dataset(self, name: str, *, replace: bool = False) -> Callable[[Class], Class]:
+        """A class decorator that lets configs name a dataset. `name` and `replace` are as for a processor."""
         return self._datasets.decorator(name, replace)
 
     def get_processor_class(self, name: str) -> type:
+        """The processor registered as `name`. An unknown name is a ConfigError that suggests the nearest."""
         self._load()
         return self._processors.get(name)
 
     def get_dataset_class(self, name: str) -> type:
+        """The dataset registered as `name`. An unknown name is a ConfigError that suggests the nearest."""
         self._load()
         return self._datasets.get(name)
 
     def processors(self) -> dict[str, type]:
+        """Every processor class, by its name."""
         self._load()
         return self._processors.classes()
 
     def datasets(self) -> dict[str, type]:
+        """Every dataset class, by its name."""
         self._load()
         return self._datasets.classes()
 

@@ -9,7 +9,7 @@ from typing import Any, get_args, get_type_hints
 from mmproc import registry
 from mmproc.core.config import REQUIRED, describe_type
 from mmproc.core.plugins import load_user_dir
-from mmproc.core.processor import ProcessorSpec
+from mmproc.core.processor import PARAMS_HEADING, ProcessorSpec
 from mmproc.core.registry import is_built_in
 from mmproc.datasets.config.entry import Entry
 from .terminal import print_table
@@ -49,7 +49,8 @@ def reference_page() -> str:
                 family = _family(cls)
                 lines += ["", f"## Processors: {family}"]
             table = _markdown_table(getattr(cls, "Params", None))
-            lines += ["", f"### `{name}`", "", _doc(cls), *(["", *table] if table else [])]
+            doc = _doc(cls).replace("Example:\n", "Example:\n\n")  # Markdown then shows it as code.
+            lines += ["", f"### `{name}`", "", doc, *(["", *table] if table else [])]
     return "\n".join(lines) + "\n"
 
 
@@ -62,7 +63,7 @@ def _family(cls: type) -> str:
 
 
 def _doc(cls: type) -> str:
-    return inspect.cleandoc(cls.__doc__ or "")
+    return inspect.cleandoc(cls.__doc__ or "").partition(PARAMS_HEADING)[0]
 
 
 def _markdown_table(declared: Any) -> list[str]:

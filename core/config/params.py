@@ -26,7 +26,14 @@ _TYPE_NAMES = {
 
 
 def param(doc: str, default: Any = REQUIRED, *, minimum: float | None = None, maximum: float | None = None) -> Any:
-    """A field of a params dataclass, with its description and, for numbers, its inclusive range."""
+    """Declare one param in a processor's `Params` class.
+
+    Args:
+        doc: What it means. `help()`, `mmproc describe` and error messages show this.
+        default: Its value if the config leaves it out. Without a default, the param is required.
+        minimum: The smallest number allowed, for the value or for each item of a list.
+        maximum: The largest number allowed.
+    """
     metadata = {"doc": doc, "minimum": minimum, "maximum": maximum}
     if isinstance(default, list | dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata, kw_only=True)

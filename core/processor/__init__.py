@@ -2,7 +2,7 @@
 
 from mmproc.core.config import param
 from mmproc.core.registry import is_built_in, registry
-from .base import BaseProcessor, declares_params
+from .base import PARAMS_HEADING, BaseProcessor, declares_params
 from .build import BatchProcessor, ProcessorSpec, build_part, build_processor, build_processors, parse_specs
 from .columns import KEEP, Columns, checked_columns, keys_read, missing_key
 from .records import code_digest, dependencies_of, environment_digest, results_key

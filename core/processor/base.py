@@ -1,6 +1,7 @@
 """The processor contract."""
 
 import dataclasses
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +16,9 @@ from mmproc.core.stats import Statistic, running_stage
 from mmproc.core.storage import PathLike
 from .columns import KEEP, Columns
 from .traits import Traits
+
+PARAMS_HEADING = "\n\nParams:\n"
+"""Starts the list of params that is added to a processor's docstring, so that `help()` shows them."""
 
 
 class BaseProcessor(Traits):
@@ -51,6 +55,9 @@ class BaseProcessor(Traits):
         # Without the decorator, the fields of a derived `Params` would be ignored without a word.
         if "Params" in vars(cls) and "__dataclass_fields__" not in vars(cls.Params):
             dataclass(cls.Params)
+        lines = [f"    {p.name}: {p.metadata['doc']}" for p in dataclasses.fields(cls.Params) if "doc" in p.metadata]
+        if lines and cls.__doc__:
+            cls.__doc__ = inspect.cleandoc(cls.__doc__) + PARAMS_HEADING + "\n".join(lines)
 
     def __init__(self, config: Any = None, *args: Any, data_dir: PathLike | None = None, **kwargs: Any) -> None:
         if config is not None or kwargs:
