@@ -43,7 +43,7 @@ def copies(sources, count, folder):
 
 def ours(folder, processors, batch_size=BATCH, worker_type="auto", **entry):
     dataset = dataset_from(folder, "train.jsonl", processors, **entry)
-    return build_loader(dataset, batch_size, num_workers=WORKERS, worker_type=worker_type)
+    return build_loader(dataset, batch_size, num_workers=WORKERS, worker_type=worker_type, persistent_workers=True)
 
 
 def rows(setting):

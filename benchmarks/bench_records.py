@@ -54,7 +54,7 @@ def large_file_rows(setting):
 
     dataset = open_it()
     alone = memory_after_an_epoch(dataset)
-    shared = memory_after_an_epoch(dataset, num_workers=2, worker_type="processes")
+    shared = memory_after_an_epoch(dataset, num_workers=2, worker_type="processes", persistent_workers=True)
     ours = f"{shared:,.0f} MB ({shared / alone - 1:+.1%})"
     work = "Memory of all processes after a shuffled epoch of it, two workers"
     yield Row(work, ours, f"no workers: {alone:,.0f} MB", None, "under 10% more", shared < 1.1 * alone)

@@ -32,7 +32,8 @@ def epoch_over(setting, count):
 
     def run():
         dataset = dataset_from(setting.scratch, f"{count}.jsonl", vocab(setting.scratch))
-        loaders.append(build_loader(dataset, 256, shuffle=True, num_workers=2, worker_type="processes"))
+        workers = {"num_workers": 2, "worker_type": "processes", "persistent_workers": True}  # To be measured later.
+        loaders.append(build_loader(dataset, 256, shuffle=True, **workers))
         one_pass(loaders[0])
 
     elapsed = seconds(run)

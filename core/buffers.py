@@ -29,7 +29,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 
 
 def bytes_of(tensor: torch.Tensor) -> np.ndarray:
-    """Its elements in order, with no copy if they lie so already."""
+    """The tensor's bytes in row-major order. A contiguous tensor is not copied."""
     flat = tensor.resolve_conj().resolve_neg().contiguous()
     # A single element counts as contiguous with any stride, but cannot be viewed as bytes with it.
     return flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy()

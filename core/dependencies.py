@@ -19,7 +19,7 @@ from xxhash import xxh3_128_hexdigest
 
 from .storage import Signature, storage
 
-_MAX_BYTES_HASHED_AT_ONCE = 1 << 26
+_MAX_BYTES_HASHED_EAGERLY = 1 << 26
 _MAX_UNDECLARED_FILES = 256
 
 
@@ -60,7 +60,7 @@ class FileDependency:
         if self.is_declared or len(files) <= _MAX_UNDECLARED_FILES:
             signatures = {file: storage.signature(file) for file in files}
             # A large model is hashed only when someone asks, so that building a dataset stays quick.
-            is_small = sum(each.size for each in signatures.values()) <= _MAX_BYTES_HASHED_AT_ONCE
+            is_small = sum(each.size for each in signatures.values()) <= _MAX_BYTES_HASHED_EAGERLY
             self.as_built = {f: (each, _checksum(f, each) if is_small else None) for f, each in signatures.items()}
 
     def _files(self) -> Iterator[Path]:

@@ -33,7 +33,7 @@ def encode_pixels(pixels: np.ndarray) -> list[Any]:
 
 
 def decode_pixels(data: memoryview) -> np.ndarray:
-    """With no copy."""
+    """The pixels as a view of `data`, with no copy."""
     return np.ndarray(_SHAPE.unpack_from(data), np.uint8, data, _SHAPE.size)
 
 
@@ -61,7 +61,7 @@ def is_plain_tensor(value: Any) -> bool:
 
 
 def tensor_of(data: Any, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
-    """With no copy, so `data` has to be writable."""
+    """A tensor that views `data` with no copy, so `data` has to be writable."""
     return torch.frombuffer(data, dtype=dtype).view(shape) if len(data) else torch.empty(shape, dtype=dtype)
 
 
@@ -83,7 +83,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 
 def instance_of(module: str, name: str, attributes: dict[str, Any]) -> Any:
-    """Of a class that is loaded already. Stored data imports nothing and calls no constructor."""
+    """An instance of a class that is loaded already. Stored data imports nothing and calls no constructor."""
     cls: Any = sys.modules.get(module.replace("__mp_main__", "__main__"))
     for part in name.split("."):
         cls = getattr(cls, "__dict__", {}).get(part)

@@ -14,7 +14,12 @@ class MMProcError(Exception):
 
 
 class ConfigError(MMProcError, ValueError):
-    """A mistake in a config. The message starts with the path of the key that is being read."""
+    """A mistake in a config.
+
+    Args:
+        message: What is wrong. The path of the config key that is being read is put before it.
+        keys: Further keys, which lengthen that path.
+    """
 
     def __init__(self, message: str, *keys: object) -> None:
         super().__init__(located(message, *keys))
@@ -29,7 +34,12 @@ class DataError(MMProcError, ValueError):
 
 
 class BadSample(DataError):
-    """The fault lies in this one sample, so `on_error: skip` may leave it out. It is counted under `cause`."""
+    """A fault that lies in one sample alone, so that `on_error: skip` may leave the sample out.
+
+    Args:
+        message: What is wrong. The stage, the sample and its file are added to it.
+        cause: A few words, under which `loader.stats.skipped` counts it.
+    """
 
     def __init__(self, message: str, cause: str = "bad sample") -> None:
         super().__init__(message)
@@ -72,7 +82,7 @@ def suggest(name: object, options: Iterable[object]) -> str:
 
 
 def raise_with_context(error: Exception, where: str) -> NoReturn:
-    """Raise `error` again, told where it happened. One that would end a loop silently goes under one of ours."""
+    """Raise `error` again, with `where` added. One that would end a loop silently becomes a ProcessorError."""
     if isinstance(error, StopIteration | IndexError):
         raise ProcessorError(f"{where}: {type(error).__name__}: {error}") from error
     if isinstance(error, MMProcError):

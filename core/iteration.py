@@ -8,7 +8,7 @@ Value = TypeVar("Value")
 
 
 def groups_of(items: Iterable[Value], size: int) -> Iterator[list[Value]]:
-    """The last may be shorter."""
+    """The items in lists of `size`. The last list may be shorter."""
     items = iter(items)
     while group := list(islice(items, size)):
         yield group

@@ -54,5 +54,5 @@ class Manifest:
 
 
 def _checksum(content: dict[str, Any]) -> str:
-    """Of the values, so that other line ends or indents do not count as a change."""
+    """A hash of the parsed values, so that other line ends or indents do not count as a change."""
     return xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())

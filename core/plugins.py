@@ -17,7 +17,7 @@ _imported: dict[str, Path] = {}
 
 
 def is_library_file(file: str) -> bool:
-    """It was installed, as opposed to being the user's own code."""
+    """Whether the file was installed, and so is not the user's own code."""
     return file.startswith(_STANDARD_LIBRARY) or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 
 
@@ -72,7 +72,7 @@ def _import_module_name(name: str) -> None:
 
 
 def _registering_files(folder: Path) -> list[Path]:
-    """Scripts that lie beside the plugins must not run, and neither must the one that is running."""
+    """The files that register something. Other scripts, and the one that is running, must not be imported."""
     running = Path(getattr(sys.modules["__main__"], "__file__", "")).resolve()
     files = []
     for path in sorted(folder.iterdir()):

@@ -64,7 +64,7 @@ class SampleRng(random.Random):
             self._generator.manual_seed(seed)
 
     def getrandbits(self, k: Any) -> int:
-        """At most 64."""
+        """A number of `k` random bits, where `k` is at most 64."""
         self._state = state = xxh3_64_intdigest(self._purpose, self._state)
         return state >> (64 - k)
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple, Protocol, Self
 
 
@@ -13,27 +13,38 @@ class Statistic(Protocol):
     """A processor's own statistics. `str()` of it is its message."""
 
     def merge(self, other: Self) -> Self:
-        """Both together."""
+        """A statistic of both this one's samples and those of `other`."""
 
 
 class MarkedTokens(NamedTuple):
-    """One text's tokens before any are cut off. A processor's `mark_tokens(item)` returns a list of these."""
+    """One text's tokens before any are cut off. A processor's `mark_tokens(item)` returns a list of these.
+
+    Args:
+        tokens: All the tokens.
+        unknown: The positions of those that the vocabulary lacks.
+        cut_off: The positions of those that do not reach the result.
+        limit: The most tokens that a result may have.
+        added: How many special tokens count towards the limit too.
+        name: Tells apart the kinds of text that one processor splits, such as `src` and `tgt`.
+    """
 
     tokens: Sequence[str]
     unknown: Collection[int] = ()
-    """The positions of those that the vocabulary lacks."""
     cut_off: Collection[int] = ()
-    """The positions of those that do not reach the result."""
     limit: int | None = None
     added: int = 0
-    """How many special tokens count towards the limit too."""
     name: str = ""
-    """Tells apart the kinds of text that one processor splits, such as `src` and `tgt`."""
 
 
 @dataclass
 class TokenCounts:
-    """What a processor's `count_tokens(item)` returns. `mmproc check` adds them up."""
+    """What a processor's `count_tokens(item)` returns. `mmproc check` adds them up.
+
+    Args:
+        total: The number of tokens before any are cut off.
+        unknown: How many of them the vocabulary lacks.
+        cut_off: How many of them do not reach the result.
+    """
 
     total: int = 0
     unknown: int = 0
@@ -41,17 +52,16 @@ class TokenCounts:
 
     @classmethod
     def of(cls, texts: Iterable[MarkedTokens]) -> "TokenCounts":
-        counts = cls()
-        for text in texts:
-            counts.total += len(text.tokens)
-            counts.unknown += len(text.unknown)
-            counts.cut_off += len(text.cut_off)
-        return counts
+        """The counts of all these `texts` together."""
+        counts = (cls(len(text.tokens), len(text.unknown), len(text.cut_off)) for text in texts)
+        return reduce(cls.merge, counts, cls())
 
     def merge(self, other: "TokenCounts") -> "TokenCounts":
+        """The sum of these counts and `other`."""
         return TokenCounts(self.total + other.total, self.unknown + other.unknown, self.cut_off + other.cut_off)
 
     def shares(self) -> dict[str, float]:
+        """The unknown and the cut-off tokens, as shares of the total."""
         return {"unknown_share": self.unknown / max(self.total, 1), "cut_off_share": self.cut_off / max(self.total, 1)}
 
     def __str__(self) -> str:
@@ -60,28 +70,35 @@ class TokenCounts:
 
 @dataclass
 class Stats:
-    """Counts that add up: over batches, workers, ranks and corpora. `read` is `kept` plus all of `dropped`."""
+    """What happened to the samples of an epoch. Stats add up with `+` and `sum`, over ranks or corpora.
+
+    Args:
+        read: The number of samples that were read. It equals `kept` plus all of `dropped`.
+        kept: The number that reached a batch.
+        dropped: The samples that were dropped, by the name of the member that dropped them.
+        counters: The processors' own counters, as `member.counter`.
+        custom: The processors' own statistics objects, by member name.
+        skipped: The samples that `on_error: skip` left out, by cause. In `dropped` they count under `on_error`.
+        faults: What was wrong with each of those, and in which file.
+        seconds: The time spent in each stage, summed over the workers.
+    """
 
     read: int = 0
     kept: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
-    """Samples dropped, by member name."""
     counters: Counter[str] = field(default_factory=Counter)
-    """Processors' own counters, as `member.counter`."""
     custom: dict[str, Any] = field(default_factory=dict)
-    """Processors' own statistics objects, by member name."""
     skipped: Counter[str] = field(default_factory=Counter)
-    """Samples that `on_error: skip` left out, by cause. In `dropped` they count under `on_error`."""
     faults: list[str] = field(default_factory=list, compare=False, repr=False)
-    """What was wrong with each of those, and in which file."""
     seconds: defaultdict[str, float] = field(default_factory=partial(defaultdict, float), compare=False, repr=False)
-    """Time spent in each stage, summed over workers."""
 
     def report(self, member: str, statistic: Statistic) -> None:
+        """Merge `statistic` into what the processor `member` has reported so far."""
         earlier = self.custom.get(member)
         self.custom[member] = deepcopy(statistic) if earlier is None else earlier.merge(statistic)
 
     def skip(self, where: str, error: Exception) -> None:
+        """Count a sample that was left out because of `error`. `where` names the sample."""
         self.dropped["on_error"] += 1
         self.skipped[getattr(error, "cause", "bad record")] += 1
         self.faults.append(f"{where}: {error}")

@@ -11,7 +11,7 @@ from .errors import ConfigError
 
 
 def require_new_file(path: Path, overwrite: bool) -> None:
-    """For a command's `--out`, before the work begins."""
+    """Refuse a command's `--out` before the work begins, if the file could not or must not be written."""
     if path.is_dir():
         raise ConfigError(f"{path} is a folder. Name a file.")
     if os.path.lexists(path) and not overwrite:

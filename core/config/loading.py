@@ -99,7 +99,7 @@ def _find_config(name: PathLike, folder: Path, *keys: object) -> Path:
 
 
 def check_extent(text: BinaryIO | str) -> None:
-    """Before any parser that recurses, or that expands aliases, sees it."""
+    """Refuse YAML that is too deep or too large, before a parser that recurses or expands aliases sees it."""
     values, anchored = 0, dict[str | None, int]()
     open_blocks: list[tuple[str | None, int]] = []
     for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
@@ -191,7 +191,7 @@ def _anchor(config: DictConfig, keys: Keys, folder: Path) -> None:
 
 
 def _apply_overrides(config: DictConfig, overrides: list[str]) -> set[str]:
-    """Returns the keys that were set."""
+    """Apply the overrides in place, and return the keys that were set."""
     pairs = []
     for override in overrides:
         key, equals, text = override.partition("=")
@@ -222,7 +222,7 @@ def _override(config: DictConfig, key: str, value: Any) -> None:
 
 
 def _check_override_key(config: DictConfig, key: str) -> None:
-    """Deeper keys are checked when a dataset is built. A typo in these would never be read at all."""
+    """Refuse a mistyped top-level key or dataset, which nothing would ever read. Deeper keys are checked later."""
     first, *rest = key.split(".")
     if first not in config.keys() and first not in ("user_dir", "env"):  # noqa: SIM118 (`in` skips `???`)
         raise ConfigError(f"the config has no key {first!r} to override.{suggest(first, config.keys())}", key)

@@ -78,8 +78,8 @@ def convert(value: Any, hint: Any) -> Any:
     fitting = [option for option in options if _fits(value, option)]
     if not fitting:
         choices = [choice for option in options if get_origin(option) is Literal for choice in get_args(option)]
-        mend = suggest(value, choices) if choices else mend_for(value)
-        raise ConfigError(f"expected {describe_type(hint)}, got {value!r}.{mend}")
+        advice = suggest(value, choices) if choices else yaml_advice(value)
+        raise ConfigError(f"expected {describe_type(hint)}, got {value!r}.{advice}")
     hint = fitting[0]
     origin, args = get_origin(hint), get_args(hint)
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
@@ -94,7 +94,7 @@ def convert(value: Any, hint: Any) -> Any:
     return hint(value) if hint in (float, tuple) else value
 
 
-def mend_for(value: Any) -> str:
+def yaml_advice(value: Any) -> str:
     """Advice for values that YAML read otherwise than they were meant."""
     if isinstance(value, bool):
         return " YAML reads a bare yes, no, on or off as true or false: put it in quotes if it is text."

@@ -27,7 +27,7 @@ def resolved_config(values: Mapping[str, Any]) -> DictConfig:
 
 
 def escaped(value: Any) -> Any:
-    """So that a `${` in a resolved value stays text when OmegaConf reads it again."""
+    """The value with each `${` escaped, so that it stays text when OmegaConf reads it again."""
     if isinstance(value, str):
         return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
     if isinstance(value, Mapping):

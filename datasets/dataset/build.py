@@ -66,6 +66,12 @@ def attach_processors(
         name: The entry, if a whole config has several.
         split: The split, whose overrides apply.
         data_dir: Where the processors' files lie, in place of the entry's `data_dir`.
+
+    Example:
+        >>> class Captions(list): ...
+        >>> dataset = attach_processors(Captions([{"text": "Two dogs"}]), {"split": "simple_sentence"})
+        >>> dataset.split(dataset[0])
+        {'text': ['two', 'dogs']}
     """
     _, block, path = entry_in(config, name)
     with config_path(*path):

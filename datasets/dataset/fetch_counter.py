@@ -1,7 +1,7 @@
 """The epoch of a dataset that is read by a plain DataLoader.
 
-A DataLoader never says that an epoch has begun, so every epoch would repeat the same draws. Instead, a sample's
-epoch is the number of times it has been fetched, counted in memory that all workers share.
+A DataLoader never says that an epoch has begun, so every epoch would repeat the same random numbers. Instead, a
+sample's epoch is the number of times it has been fetched, counted in memory that all workers share.
 """
 
 import mmap

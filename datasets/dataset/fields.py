@@ -35,7 +35,7 @@ class Fields:
     """Makes the columns of a chunk from records, as the entry's `fields` say."""
 
     def __init__(self, entry: Entry, source: Source, cache: PixelCache | None = None, has_folder: bool = True) -> None:
-        """Without a folder, paths in records are relative to the working directory."""
+        """If `has_folder` is false, the paths in records are relative to the working directory."""
         head = source.head()
         self._decoding, self._cache = entry.decode, cache
         self._columns: dict[str, str] | None = None

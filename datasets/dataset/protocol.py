@@ -28,7 +28,7 @@ from .members import members_of
 from .reader import REPEAT
 
 WHOLE = ""
-"""The key of the one column of samples that are no dicts."""
+"""The key of the one column of samples that are not dicts."""
 
 
 class DatasetView(ABC):
@@ -85,7 +85,7 @@ class DatasetView(ABC):
         return list(dict.fromkeys(stage.padding for leaf in self.leaves for stage in leaf.stages if stage.padding))
 
     def seeding(self, epoch: int = 0) -> SeedContext:
-        """Under the seed in the config of its first dataset."""
+        """The seeds of `epoch`, under the seed in the config of its first dataset."""
         return SeedContext(self.leaves[0].seed, epoch)
 
     def load(self, samples: list[Any], seeding: SeedContext, observer: Observer = NO_OBSERVER) -> Chunk:
@@ -116,7 +116,7 @@ class LeafView(DatasetView):
 
     @property
     def stages(self) -> list[Stage]:
-        """Those that run, or for a dataset that calls its members itself, those that may."""
+        """The stages that run. If the dataset calls its members itself, these are the ones that may run."""
         return self.members.stages(self.dataset) if self.members else []
 
     @property

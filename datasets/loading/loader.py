@@ -36,12 +36,22 @@ class _SequentialEpochSetter(_EpochSetter, SequentialSampler):
 
 
 class Loader:
-    """Each loop over it is one epoch. `build_loader` makes one, and explains the options.
+    """Each loop over it is one epoch. Make one with `build_loader`, which explains the options.
 
     Attributes:
         dataset: The dataset that it was given.
         workers: The kind and number of workers. Its `str` says why they were chosen.
         valid_count: How many rows of the latest batch count, if it is a filler or `pad_last` is set. They come first.
+
+    Args:
+        view: The unwrapped dataset.
+        schedule: Plans the tasks of each epoch.
+        rank_options: The `rank` and `world_size` that were given.
+        settings: The options that decide the batches, which a resumed run must share.
+        make_assembler: Makes the BatchAssembler for an epoch.
+        worker_options: The arguments of `choose_workers` after the first.
+        pin_memory: Whether to pin each batch's memory.
+        rebuild: Calls `build_loader` again, for `with_options`.
     """
 
     batch_sampler = None  # Lightning reads this of whatever has a `sampler`.
@@ -106,7 +116,7 @@ class Loader:
         return (_EpochSetter if self._settings["shuffle"] else _SequentialEpochSetter)(self._announce_epoch)
 
     def _announce_epoch(self, epoch: int) -> None:
-        """Of a loader with no length, Lightning holds a batch in advance, and fetches the first before this call."""
+        """`set_epoch` for trainers. If a loader has no length, Lightning has begun the epoch before it calls this."""
         if self.has_length or not (self.training and self._begun):
             self.set_epoch(epoch)
         elif not self._announced and (epoch or self._resumed):
@@ -171,7 +181,7 @@ class Loader:
         return BatchMaker(self._view, self._make_assembler(masked=may_fill and not self.training))
 
     def _start_workers(self, job: BatchMaker) -> Workers:
-        """Those of the last epoch stay, unless the indices, the ranks or the kind that is needed have changed."""
+        """Reuses the last epoch's Workers, unless the indices, the ranks or the kind that is needed have changed."""
         self.workers = choose_workers(job.thread_hazard(), *self._worker_options)
         conditions = self._schedule.refresh(), self._ranks, self.workers.kind
         if self._running is None or self._running[0] != conditions:
@@ -226,7 +236,7 @@ class Loader:
         return torch.distributed.new_group(backend="gloo")
 
     def _fallback_tasks(self, seeding: SeedContext) -> Iterator[Task | None]:
-        """It never ends. None marks each time that all the samples have come."""
+        """Endless tasks for steps that have no samples. None follows each full round of the dataset."""
         while True:
             yield from self._schedule.fallback_tasks(seeding, self._ranks)
             yield None

@@ -42,7 +42,7 @@ def _field_of_same_shape(chunk: Chunk, keys: list[str], paddings: Sequence[Paddi
 
 
 def _fitted(column: Column, longest: int) -> Column | None:
-    """None if more than padding would be cut off: a later stage has made something else of the field."""
+    """The column cut to `longest`. None if that would cut off more than padding, which a later stage can cause."""
     if isinstance(column, list) and all(isinstance(value, list) for value in column):
         return (
             [value[:longest] for value in column]

@@ -1,4 +1,4 @@
-"""One pass over a dataset that is no training, as the tools make it."""
+"""One pass over a dataset, for the tools."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -20,7 +20,7 @@ class DatasetPass:
         self.stats = Stats()
 
     def run(self, job: Job, tasks: Iterable[Task], workers: Workers) -> Iterator[TaskResult]:
-        """The workers are stopped when it ends."""
+        """The result of each task, in order. The workers are stopped at the end."""
         try:
             for result in workers.run(job, iter(tasks)):
                 self.count(result.stats)
@@ -39,10 +39,10 @@ class DatasetPass:
 
 
 def workers_for(view: DatasetView, count: int) -> Workers:
-    """Of the kind that a loader would use."""
+    """Workers of the kind that a loader would use."""
     return choose_workers(BatchMaker(view, BatchAssembler.of(view)).thread_hazard(), count).start()
 
 
 def processes(count: int) -> Workers:
-    """For jobs that hold the GIL and return little."""
+    """Worker processes, for jobs that hold the GIL and return little."""
     return choose_workers(None, count, "processes", prefetch=2).start()

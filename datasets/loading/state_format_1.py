@@ -27,7 +27,7 @@ def upgrade_format_1(identity: dict[str, Any], view: DatasetView, current_files:
 
 
 def _file_digests(value: Any, key: str, data_dir: PathLike | None) -> Iterator[str]:
-    """Of the size and the first 16 MiB of each file under a key with `file` or `vocab` in it."""
+    """A hash of the size and the first 16 MiB of each file under a key with `file` or `vocab` in it."""
     if isinstance(value, dict | list | tuple):
         for inner, item in value.items() if isinstance(value, dict) else zip(repeat(key), value):
             yield from _file_digests(item, str(inner), data_dir)

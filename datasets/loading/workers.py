@@ -72,7 +72,7 @@ def _keep_to_one_core(openmp: ThreadpoolController) -> None:
 
 
 class Processes(Workers):
-    """New processes for each run, which so see the dataset as it is then. `persistent` ones keep their first job."""
+    """Starts processes for each run, so that they see the dataset as it is then. `persistent` ones start once."""
 
     def __init__(self, count: int, prefetch: int, context: Any, persistent: bool) -> None:
         super().__init__()

@@ -72,8 +72,8 @@ class BatchSampler(RankedSampler):
     def __iter__(self) -> Iterator[list[int]]:
         if self.ranks.world_size > 1 and self._is_split_by_accelerate():
             raise ConfigError(
-                "this BatchSampler splits the data among the ranks, and Accelerate would split each share again. Give "
-                "it world_size=1, or prepare the result of build_loader with mmproc.frameworks.accelerate.Accelerator."
+                "this BatchSampler splits the data among the ranks, and Accelerate would split it again. Give it "
+                "world_size=1, or prepare the result of build_loader with mmproc.frameworks.accelerate.Accelerator."
             )
         batches = self._plan()
         self.set_epoch(self._seeding.epoch + 1)

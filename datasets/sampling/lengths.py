@@ -85,7 +85,7 @@ class LengthEstimator(Observer):
         return lengths
 
     def lengths(self, samples: list[Any]) -> np.ndarray:
-        """Of these indices or items of a stream."""
+        """The lengths of `samples`, which are indices or items of a stream."""
         chunk = with_named_parts(self._leaf.fetch(samples, self._leaf.seeding(), Stats(), self))
         if chunk.indices and (self._field not in chunk.columns or self._field in chunk.partial_keys):
             raise ConfigError(
@@ -110,7 +110,7 @@ class LengthEstimator(Observer):
 
 
 def unpadded(chunk: Chunk, padding: Padding) -> list[int] | None:
-    """None if the field is not what the processor declares, as with a subclass that makes a sentence vector."""
+    """Each sample's length without padding. None if a subclass returns something else, such as a sentence vector."""
     if padding.length in chunk.columns and padding.length not in chunk.partial_keys:
         lengths = chunk.columns[str(padding.length)]
         if isinstance(lengths, torch.Tensor):

@@ -1,4 +1,4 @@
-"""A dataset in its own order, for passes that are no training: in batches, or in parts that workers read alone."""
+"""A dataset in its own order, for the tools: in batches, or in parts that workers read alone."""
 
 from collections.abc import Iterator
 from itertools import islice

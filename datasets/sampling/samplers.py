@@ -70,7 +70,7 @@ class UserSampler:
         if self._is_split is None and ranks.world_size > 1:
             self.announce(seed, size, ranks)
             if self._keys is not None:
-                self._is_split = _are_shares(collect(self._keys), size)
+                self._is_split = _are_partitions(collect(self._keys), size)
             elif len(self.batches(SeedContext(seed), size).order) <= -(-size // ranks.world_size) < size:
                 raise ConfigError(
                     "gives few enough samples to be one rank's share, and without a process group the ranks cannot "
@@ -82,13 +82,13 @@ class UserSampler:
         return bool(self._is_split)
 
 
-def _are_shares(summaries: list[Any], size: int) -> bool:
+def _are_partitions(summaries: list[Any], size: int) -> bool:
     orders, contents, counts = zip(*summaries, strict=True)
     if len(set(orders)) == 1:
         return False
     if len(set(contents)) == 1 or max(counts) >= size:
         raise ConfigError(
-            "gives the ranks different orders that are no shares of one epoch, so splitting them would lose samples. "
+            "gives the ranks different orders that are not parts of one epoch, so splitting them would lose samples. "
             "Seed it alike on all ranks, or pass sampler_is_split=True to use each order whole.",
             "sampler",
         )

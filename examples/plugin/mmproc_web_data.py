@@ -18,7 +18,7 @@ class CleanWebText(BaseProcessor):
     class Params:
         link: str = param("What takes the place of a link. An empty string removes it.", "URL")
 
-    # Optional claims: they let mmproc check keys early, cache the result, and use threads.
+    # Optional traits: they let mmproc check keys early, skip seeding, and use threads.
     deterministic = thread_safe = True
     reads = writes = ("text",)
 

@@ -144,7 +144,7 @@ def samplers_on_a_rank(rank, folder):
     dist.barrier()
     seen = {name: [i for batch in ids(loader) for i in batch] for name, loader in loaders.items()}
     (folder / f"{rank}.json").write_text(json.dumps(seen))
-    with pytest.raises(ConfigError, match="different orders that are no shares"):
+    with pytest.raises(ConfigError, match="different orders that are not parts"):
         list(build_loader(numbered(32), 4, sampler=own_order))
     dist.barrier()
     dist.destroy_process_group()
