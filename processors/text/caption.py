@@ -4,12 +4,12 @@ from typing import Any
 
 from mmproc.core.errors import DataError, config_path
 from mmproc.core.processor import BaseProcessor, param, registry
-from .vocabulary import Vocab, VocabParams
+from .vocabulary import Vocab, VocabParams, decode_indices
 
 
 @registry.register_processor("caption")
 class CaptionProcessor(BaseProcessor):
-    """Turns a bare sequence of word indices, up to the end marker, into `tokens` and their `caption`."""
+    """Turns a bare sequence of word indices, up to the end token, into `tokens` and their `caption`."""
 
     class Params:
         vocab: VocabParams = param("The vocabulary.")
@@ -26,12 +26,5 @@ class CaptionProcessor(BaseProcessor):
         indices = item.tolist() if hasattr(item, "tolist") else item
         if not isinstance(indices, list | tuple) or not all(hasattr(index, "__index__") for index in indices):
             raise DataError(f"the input must be one sequence of word indices, not {item!r:.80}")
-        words, tokens = self.vocab.itos, []
-        for index in map(int, indices):
-            if index == Vocab.EOS_INDEX:
-                break
-            if index not in words:
-                raise DataError(f"{index} is no index of this vocabulary, which has {len(words)} entries")
-            if index not in (Vocab.PAD_INDEX, Vocab.SOS_INDEX):
-                tokens.append(words[index])
+        tokens = decode_indices(map(int, indices), self.vocab)
         return {"tokens": tokens, "caption": " ".join(tokens)}

@@ -1,4 +1,4 @@
-"""Vocabularies that have no file yet. `mmproc vocab` builds processors on them, to count what those look up."""
+"""Placeholder vocabularies that record which words are looked up. `mmproc vocab` uses them to count words."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,16 +7,16 @@ from contextvars import ContextVar
 from typing import Any
 
 PREFIX = "counted://"
-"""A `vocab_file` that starts with this names no file, but the key under which its look-ups are counted."""
+"""A `vocab_file` that starts with this is a placeholder. The rest is the key under which its look-ups are counted."""
 ANY_WORD = "<word>"
-"""The one ordinary entry of such a vocabulary. Every word gets its index."""
+"""The one ordinary entry of a placeholder vocabulary. Every word gets its index."""
 
 _lookups: ContextVar[defaultdict[str, list[str]] | None] = ContextVar("lookups", default=None)
 
 
 @contextmanager
 def collecting_lookups() -> Iterator[defaultdict[str, list[str]]]:
-    """The words that are looked up inside the block, by key."""
+    """Collect the words that are looked up inside the block, by key."""
     token = _lookups.set(found := defaultdict[str, list[str]](list))
     try:
         yield found
@@ -29,13 +29,13 @@ def counting_key(vocab_file: str | None) -> str | None:
 
 
 def count_lookups(key: str | None, words: Iterable[str]) -> None:
-    """Without a key, as in a vocabulary that has a file, it does nothing."""
+    """Record that `words` were looked up. It does nothing if `key` is None, as for a vocabulary with a file."""
     if key is not None and (found := _lookups.get()) is not None:
         found[key] += words
 
 
 class CountingIndex(dict[str, int]):
-    """Knows every word, as a vocabulary of the whole dataset would. With a `key`, it counts each look-up."""
+    """A word index that contains every word, so none is unknown. With a `key`, it counts each look-up."""
 
     def __init__(self, index: Mapping[str, int], key: str | None = None) -> None:
         super().__init__(index.items())

@@ -27,7 +27,7 @@ _REPLACEMENTS = {
     **{form[:at] + form[at + 1 :]: form for form in _CONTRACTIONS for at, mark in enumerate(form) if mark == "'"},
     **{word: str(number) for number, word in enumerate(_NUMBERS)},
     "none": "0",
-    "somebody'd": "somebodyd",  # Backwards in the challenge's own table, and published scores depend on it.
+    "somebody'd": "somebodyd",  # The challenge's table has this pair reversed. Published scores depend on that.
 }
 
 

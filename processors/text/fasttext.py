@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +23,7 @@ class FastTextProcessor(VocabProcessor):
     class Params(TokenParams):
         model_file: str = param("A fastText .bin or .ftz: as given, under `data_dir`, or in the cache folder.")
         download_initially: bool = param("False puts off finding the file until the first call.", True)
-        unused: ClassVar = ("vocab",)
+        unused = ("vocab",)
 
     def _init_lookup(self) -> None:
         self.model_file: str = self.params.model_file
@@ -38,6 +38,7 @@ class FastTextProcessor(VocabProcessor):
 
     @cached_property
     def model(self) -> FastTextModel:
+        """The fastText model. With `download_initially: false`, it is opened when it is first used."""
         self._load_fasttext_model(self.model_file)
         return self.model
 
@@ -56,7 +57,13 @@ class FastTextProcessor(VocabProcessor):
 
 @registry.register_processor("fasttext_sentence_vector")
 class FastTextSentenceVectorProcessor(FastTextProcessor):
-    """Turns `text`, or `tokens` joined by spaces, into the model's own sentence vector (`text`)."""
+    """Turns `text`, or `tokens` joined by spaces, into the model's own sentence vector (`text`).
+
+    Example:
+        >>> processor = FastTextSentenceVectorProcessor(model_file="demo/vectors.bin")
+        >>> processor({"text": "a red circle"})["text"].shape
+        torch.Size([16])
+    """
 
     deterministic = thread_safe = True
     reads = (("text", "tokens"),)

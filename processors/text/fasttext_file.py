@@ -1,4 +1,4 @@
-"""The layout of a binary fastText model: checked against the file's size, and mapped.
+"""Reading a binary fastText model through a memory map, after checking its layout against the file's size.
 
 A file is a header, a dictionary of `word NUL count(8) type(1)` entries, pairs of pruned buckets, and two
 matrices: input and output. Each matrix follows a byte that says whether it is quantised.
@@ -24,17 +24,19 @@ _ENTRY_TAIL = 10
 _ENTRIES_CHUNK_SIZE = 1 << 15
 _SUPERVISED = 3
 _LOSSES = (1, 2, 3, 4)
-_LONGEST_NGRAM = 100
+_MAX_NGRAM = 100
 
 
 class FastTextFile:
+    """The settings, the dictionary and the input matrix of a fastText model file."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         with path.open("rb") as stream:
             header = stream.read(_HEADER.size)
             if not header.startswith(MAGIC):
                 self._refuse(
-                    "is no binary fastText model, or is in the format from before 2017, which fastText itself "
+                    "is not a binary fastText model, or is in the format from before 2017, which fastText itself "
                     "no longer reads. Vectors in a text file go under `vocab.embedding_name`."
                 )
             if len(header) < _HEADER.size:
@@ -47,9 +49,9 @@ class FastTextFile:
         self.supervised = model == _SUPERVISED
         if version == 11 and self.supervised:
             self.max_n = 0
-        sane = self.dim > 0 and min(self.buckets, self.words, labels) >= 0 and model in (1, 2, _SUPERVISED)
-        sane = sane and loss in _LOSSES and max(self.max_n, self.word_ngrams) <= _LONGEST_NGRAM
-        if not sane or self._entries != self.words + labels or self._entries * _ENTRY_TAIL > len(self._bytes):
+        is_valid = self.dim > 0 and min(self.buckets, self.words, labels) >= 0 and model in (1, 2, _SUPERVISED)
+        is_valid = is_valid and loss in _LOSSES and max(self.max_n, self.word_ngrams) <= _MAX_NGRAM
+        if not is_valid or self._entries != self.words + labels or self._entries * _ENTRY_TAIL > len(self._bytes):
             self._refuse_damaged("its header does not fit its size")
         if not self.buckets and (self.max_n > 0 or (self.supervised and self.word_ngrams > 1)):
             self._refuse_damaged("it uses n-grams but has no buckets for them")
@@ -65,7 +67,7 @@ class FastTextFile:
         return self._input[numbers].view(np.float32)
 
     def word_ids(self, words: list[bytes]) -> list[int]:
-        """Each word's place in the dictionary, or -1."""
+        """Each word's index in the dictionary, or -1 if it is not there."""
         hashes, ids = self._index
         wanted = np.fromiter(map(hash, words), np.int64, len(words))
         if not len(hashes):
@@ -76,13 +78,13 @@ class FastTextFile:
 
     @cached_property
     def _input(self) -> np.ndarray:
-        # As bytes, because the matrix starts wherever the dictionary ends and so is not aligned.
+        # The rows are bytes, not floats, because the matrix follows the dictionary at an unaligned offset.
         shape = self.words + self.buckets, 4 * self.dim
         return np.frombuffer(self._bytes, np.uint8, shape[0] * shape[1], self._input_at + _DENSE.size).reshape(shape)
 
     @cached_property
     def _index(self) -> tuple[np.ndarray, np.ndarray]:
-        """Sorted 64-bit hashes, and their ids: 12 bytes a word, a tenth of what a dict takes."""
+        """The words' 64-bit hashes in order, and their ids. This takes 12 bytes a word, a tenth of a dict's size."""
         hashes = np.empty(self._entries, np.int64)
         done, end = 0, _HEADER.size
         for words, end in self._dictionary(self._input_at):  # noqa: B007
@@ -105,7 +107,7 @@ class FastTextFile:
             start, left = block.end(), left - count
 
     def _locate_dense_input(self) -> int:
-        """Where the input matrix starts, or -1. Measured from the end, so the dictionary is not read."""
+        """The offset of an unquantised input matrix, or -1. Counting from the end avoids reading the dictionary."""
         output_at = len(self._bytes) - _DENSE.size - 4 * self._output_rows * self.dim
         input_at = output_at - _DENSE.size - 4 * (self.words + self.buckets) * self.dim
         fits = (
@@ -117,7 +119,7 @@ class FastTextFile:
         return input_at if fits else -1
 
     def _check_quantised(self) -> None:
-        """fastText reads these itself, and would not notice that one is cut short."""
+        """Check the size of a quantised model. The fastText library loads it, and would not notice a truncation."""
         at = max((end for _, end in self._dictionary(len(self._bytes))), default=_HEADER.size)
         if self._pruned > 0:
             rows = self._read(f"<{2 * min(self._pruned, len(self._bytes))}i", at)[1::2]
@@ -135,6 +137,7 @@ class FastTextFile:
         self._refuse_damaged(f"its size, {len(self._bytes):,} bytes, is not what its header implies")
 
     def _skip_quantised(self, at: int, rows: int) -> int:
+        """Check the quantised matrix at offset `at`, and return the offset at which it ends."""
         has_norms, *shape, code_bytes = self._read("<?2qi", at)
         if shape != [rows, self.dim] or code_bytes < 0:
             self._refuse_damaged("a matrix does not fit the header")

@@ -1,4 +1,4 @@
-"""fastText's word and sentence vectors, computed in batches from a mapped model."""
+"""fastText's word and sentence vectors, computed in batches from a memory-mapped model."""
 
 import contextlib
 import io
@@ -19,8 +19,8 @@ from mmproc.core.storage import storage
 from .fasttext_file import FastTextFile
 from .fasttext_ngrams import END, word_ngram_rows, word_rows
 
-MAX_REMEMBERED_BYTES = 1 << 26
-"""The limit on remembered word vectors, per model and process."""
+MAX_CACHE_BYTES = 1 << 26
+"""The limit on cached word vectors, per model and process."""
 
 _LABEL = b"__label__"
 _ROWS_CHUNK_SIZE = 1 << 11
@@ -30,34 +30,37 @@ _open_models: "WeakValueDictionary[Any, FastTextModel]" = WeakValueDictionary()
 
 
 def open_model(path: Path) -> "FastTextModel":
-    """One object per file, so that splits and processors share what it remembers."""
+    """Open the model in `path`. A file is opened once, so that splits and processors share its cached vectors."""
     key = path.resolve(), storage.signature(path)
     return _open_models.get(key) or _open_models.setdefault(key, FastTextModel(path))
 
 
-class _Memory:
-    """The vectors of the words seen lately, with what each weighs in a sentence."""
+class _VectorCache:
+    """The vectors of recently seen words. `slots` gives each word's row in the arrays.
+
+    A sentence vector is the sum of its words' `vectors` times their `weights`, divided by the sum of their `divisors`.
+    """
 
     def __init__(self, capacity: int, dim: int) -> None:
         self.slots: dict[bytes, int] = {}
         self.vectors = np.empty((capacity, dim), np.float32)
         self.table = torch.from_numpy(self.vectors)
         self.weights = np.empty(capacity, np.float32)
-        self.shares = np.empty(capacity, np.float32)
+        self.divisors = np.empty(capacity, np.float32)
 
 
 class FastTextModel:
-    """Stands in for the object that `fasttext.load_model` returns. Methods that it lacks go to that object."""
+    """A faster replacement for the result of `fasttext.load_model`. Other methods are forwarded to that object."""
 
     def __init__(self, path: Path) -> None:
         self.file = FastTextFile(path)
-        self._start_afresh()
+        self._reset_cache()
 
-    def _start_afresh(self) -> None:
+    def _reset_cache(self) -> None:
         self._lock = threading.Lock()
-        # A remembered word costs its vector and about 150 bytes of bookkeeping.
-        self._capacity = max(MAX_REMEMBERED_BYTES // (4 * self.file.dim + 150), 1)
-        self._memory = _Memory(0, self.file.dim)
+        # A cached word costs its vector and about 150 bytes of bookkeeping.
+        self._capacity = max(MAX_CACHE_BYTES // (4 * self.file.dim + 150), 1)
+        self._cache = _VectorCache(0, self.file.dim)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return open_model, (self.file.path,)
@@ -66,7 +69,7 @@ class FastTextModel:
     def library_model(self) -> Any:
         import fasttext
 
-        with contextlib.redirect_stderr(io.StringIO()):  # It prints a note about its own return type.
+        with contextlib.redirect_stderr(io.StringIO()):  # load_model prints a warning about its return type.
             try:
                 return fasttext.load_model(str(self.file.path))
             except (RuntimeError, ValueError) as error:
@@ -96,18 +99,18 @@ class FastTextModel:
         if self.file.quantised:
             return self._stacked([self.library_model.get_word_vector(word) for word in words])
         with self._lock:
-            memory, slots = self._remember([word.encode(errors="surrogatepass") for word in words])
-            return torch.from_numpy(memory.vectors[slots])
+            cache, slots = self._look_up([word.encode(errors="surrogatepass") for word in words])
+            return torch.from_numpy(cache.vectors[slots])
 
     def token_vectors(self, tokens: Sequence[str]) -> torch.Tensor:
-        """For each token, the mean over its parts between single spaces."""
+        """A vector for each token. A token with spaces gets the mean of its words' vectors."""
         if " " not in "".join(tokens):
             return self.word_vectors(tokens)
         parts = [token.split(" ") for token in tokens]
         return _means(self.word_vectors(list(chain.from_iterable(parts))), list(map(len, parts)))
 
     def sentence_vectors(self, texts: Sequence[str]) -> torch.Tensor:
-        """As fastText's, but a newline or `</s>` does not end the sentence."""
+        """A vector for each text. Unlike in fastText, a newline or `</s>` does not end the sentence."""
         sentences = (
             [self._split(text) for text in texts]
             if self.file.supervised
@@ -119,60 +122,60 @@ class FastTextModel:
 
         bounds = np.fromiter(accumulate(map(len, sentences), initial=0), np.int64, len(sentences) + 1)
         with self._lock:
-            memory, slots = self._remember(list(chain.from_iterable(sentences)))
-            sums = _weighted_sums(memory.table, slots, bounds, memory.weights[slots])
+            cache, slots = self._look_up(list(chain.from_iterable(sentences)))
+            sums = _weighted_sums(cache.table, slots, bounds, cache.weights[slots])
             running = np.zeros(len(slots) + 1)
-            np.cumsum(memory.shares[slots], dtype=np.float64, out=running[1:])
+            np.cumsum(cache.divisors[slots], dtype=np.float64, out=running[1:])
         running = running[bounds]
-        shares = running[1:] - running[:-1]
+        divisors = running[1:] - running[:-1]
         values = sums.numpy()
         if self.file.supervised and self.file.word_ngrams > 1:
             ngrams = [self._word_ngram_rows(words) for words in sentences]
             counts = np.array(list(map(len, ngrams)))
             values += self._sums(np.fromiter(chain.from_iterable(ngrams), np.int64), counts)
-            shares += counts
-        values /= np.maximum(shares, 1, dtype=np.float32)[:, None]
+            divisors += counts
+        values /= np.maximum(divisors, 1, dtype=np.float32)[:, None]
         return sums
 
     def _split(self, text: str) -> list[bytes]:
-        """A supervised model also splits at NUL, and sees an end token after the last word."""
+        """Split as a supervised model does: also at NUL, and with an end token after the last word."""
         words = text.encode("utf-8", "surrogatepass").replace(b"\0", b" ").split()
         return [*(word for word in words if word != END), END]
 
     def _stacked(self, vectors: list[np.ndarray]) -> torch.Tensor:
         return torch.from_numpy(np.array(vectors, np.float32).reshape(-1, self.file.dim))
 
-    def _remember(self, words: list[bytes]) -> tuple[_Memory, np.ndarray]:
-        """A memory that holds all these words, and where each lies in it."""
-        memory = self._memory
+    def _look_up(self, words: list[bytes]) -> tuple[_VectorCache, np.ndarray]:
+        """A cache that holds all of `words`, and each word's row in it."""
+        cache = self._cache
         try:
-            return memory, np.fromiter(map(memory.slots.__getitem__, words), np.int64, len(words))
+            return cache, np.fromiter(map(cache.slots.__getitem__, words), np.int64, len(words))
         except KeyError:
-            new = [word for word in dict.fromkeys(words) if word not in memory.slots]
-        if len(memory.slots) + len(new) > len(memory.vectors):
-            # Forgetting everything is cheap, as the frequent words come straight back.
+            new = [word for word in dict.fromkeys(words) if word not in cache.slots]
+        if len(cache.slots) + len(new) > len(cache.vectors):
+            # A full cache is replaced by an empty one. That is cheap, since frequent words are soon added again.
             new = list(dict.fromkeys(words))
-            memory = _Memory(max(self._capacity, len(new)), self.file.dim)
+            cache = _VectorCache(max(self._capacity, len(new)), self.file.dim)
             if len(new) <= self._capacity:
-                self._memory = memory
+                self._cache = cache
         for start in range(0, len(new), _WORDS_CHUNK_SIZE):
-            self._learn(memory, new[start : start + _WORDS_CHUNK_SIZE])
-        return memory, np.fromiter(map(memory.slots.__getitem__, words), np.int64, len(words))
+            self._add_to_cache(cache, new[start : start + _WORDS_CHUNK_SIZE])
+        return cache, np.fromiter(map(cache.slots.__getitem__, words), np.int64, len(words))
 
-    def _learn(self, memory: _Memory, words: list[bytes]) -> None:
-        fresh = slice(len(memory.slots), len(memory.slots) + len(words))
+    def _add_to_cache(self, cache: _VectorCache, words: list[bytes]) -> None:
+        new_slots = slice(len(cache.slots), len(cache.slots) + len(words))
         ids = self.file.word_ids(words)
         rows, counts = word_rows(self.file, words, ids)
-        vectors = memory.vectors[fresh]
+        vectors = cache.vectors[new_slots]
         vectors[:] = self._sums(rows, counts) / np.maximum(counts, 1, dtype=np.float32)[:, None]
-        if self.file.supervised:  # the mean over all the rows of all the words
+        if self.file.supervised:  # A sentence vector is the mean over all the rows of all its words.
             is_label = [self._is_label(word, word_id) for word, word_id in zip(words, ids, strict=True)]
-            memory.weights[fresh] = memory.shares[fresh] = np.where(is_label, 0, counts)
-        else:  # the mean over the words' unit vectors
+            cache.weights[new_slots] = cache.divisors[new_slots] = np.where(is_label, 0, counts)
+        else:  # A sentence vector is the mean over its words' unit vectors.
             norms = np.sqrt(np.square(vectors).sum(axis=1))
-            memory.shares[fresh] = norms > 0
-            memory.weights[fresh] = memory.shares[fresh] / np.where(norms > 0, norms, 1)
-        memory.slots.update(zip(words, range(fresh.start, fresh.stop), strict=True))
+            cache.divisors[new_slots] = norms > 0
+            cache.weights[new_slots] = cache.divisors[new_slots] / np.where(norms > 0, norms, 1)
+        cache.slots.update(zip(words, range(new_slots.start, new_slots.stop), strict=True))
 
     def _sums(self, rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """The sum of each run of `counts` rows of the model, added in order so that it rounds as fastText's does."""
@@ -208,12 +211,12 @@ def _means(rows: torch.Tensor, counts: list[int]) -> torch.Tensor:
     return sums.div_(torch.tensor(counts, device="cpu").clamp(min=1)[:, None])
 
 
-def _forget_after_fork() -> None:
-    """Another thread may have been in the middle of a change."""
+def _reset_after_fork() -> None:
+    """Empty each cache that another thread was using during the fork, since it may be half updated."""
     for model in list(_open_models.values()):
         if model._lock.locked():
-            model._start_afresh()
+            model._reset_cache()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_after_fork)
+    os.register_at_fork(after_in_child=_reset_after_fork)

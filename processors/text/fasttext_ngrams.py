@@ -1,6 +1,6 @@
-"""Which rows of a fastText model make up a word, and which stand for runs of words.
+"""The rows of a fastText model that hold a word's character n-grams and a sentence's word n-grams.
 
-Both go by 32-bit FNV-1a over UTF-8, with each byte taken as signed.
+Both kinds are found by the 32-bit FNV-1a hash of the UTF-8 bytes, with each byte taken as signed.
 """
 
 import numpy as np
@@ -14,7 +14,10 @@ _WORD_MULTIPLIER = 116049371
 
 
 def word_rows(file: FastTextFile, words: list[bytes], ids: list[int]) -> tuple[np.ndarray, np.ndarray]:
-    """Word after word: its own row, if it has one, then those of its character n-grams. And how many each has."""
+    """The model's rows for all of `words` in one array, and how many belong to each word.
+
+    A word has its own row if it is in the dictionary, followed by the rows of its character n-grams.
+    """
     data = np.frombuffer(b"<%b>" % b"><".join(words), np.int8)
     starts = np.flatnonzero(data >= -64)  # The others are UTF-8's continuation bytes.
     word_ends = np.searchsorted(starts, np.cumsum([len(word) + 2 for word in words]))
@@ -22,7 +25,7 @@ def word_rows(file: FastTextFile, words: list[bytes], ids: list[int]) -> tuple[n
     sizes = word_ends - firsts
     lengths = np.arange(max(file.min_n, 1), min(file.max_n, sizes.max()) + 1)
 
-    # A line for each character, with a column for each length of n-gram, after one for the word's own row.
+    # This table has a line per character. Column 0 is the word's own row, and the others are the n-grams by length.
     rows = np.full((len(starts), 1 + len(lengths)), -1)
     rows[firsts, 0] = [word_id if word_id < file.words + file.buckets else -1 for word_id in ids]
     if len(lengths):
@@ -31,14 +34,14 @@ def word_rows(file: FastTextFile, words: list[bytes], ids: list[int]) -> tuple[n
         byte_counts = np.append(starts, len(data)).take(ends, mode="clip") - starts[:, None]
         buckets = _hashes(data, starts, byte_counts) % file.buckets
         rows[:, 1:] = np.where(ends <= limits, buckets.astype(np.int64) + file.words, -1)
-        if lengths[0] == 1:  # The marks alone are no n-grams.
+        if lengths[0] == 1:  # `<` and `>` do not count as n-grams on their own.
             rows[firsts, 1] = rows[word_ends - 1, 1] = -1
     used = rows >= 0
     return rows[used], np.add.reduceat(used.sum(axis=1), firsts)
 
 
 def _hashes(data: np.ndarray, starts: np.ndarray, byte_counts: np.ndarray) -> np.ndarray:
-    """Of `data[starts[i] : starts[i] + byte_counts[i, j]]`, for all at once."""
+    """The hash of `data[starts[i] : starts[i] + byte_counts[i, j]]` for every i and j."""
     values = data.astype(np.uint32).take(starts + np.arange(byte_counts.max())[:, None], mode="clip")
     code, prime = np.uint32(_SEED), np.uint32(_PRIME)
     for step in values:
@@ -50,7 +53,7 @@ def _hashes(data: np.ndarray, starts: np.ndarray, byte_counts: np.ndarray) -> np
 
 
 def word_ngram_rows(file: FastTextFile, words: list[bytes]) -> list[int]:
-    """For a supervised model that was trained with `wordNgrams` above 1."""
+    """The rows of a sentence's word n-grams, in a supervised model that was trained with `wordNgrams` above 1."""
     data = np.frombuffer(b"".join(words), np.int8)
     sizes = np.array([len(word) for word in words])
     codes = _hashes(data, np.cumsum(sizes) - sizes, sizes[:, None])[:, 0].astype(np.int32).tolist()

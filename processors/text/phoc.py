@@ -7,8 +7,8 @@ from functools import lru_cache
 import numpy as np
 
 from mmproc.core.processor import registry
-from .memory import WordCache
 from .vocab import TokenParams, VocabProcessor
+from .word_cache import WordCache
 
 WIDTH = 604
 _CHARACTERS = {character: number for number, character in enumerate(string.ascii_lowercase + string.digits)}
@@ -18,13 +18,13 @@ _COMMON_PAIRS = (
 )
 _PAIRS = {pair: number for number, pair in enumerate(_COMMON_PAIRS.split())}
 _OTHER_CHARACTERS = re.compile("[^a-z0-9]+")
-# The size of a piece, its alphabet, the levels that it is counted at, and its first entry.
+# For single characters and for pairs: the n-gram's size, its alphabet, the pyramid's levels, and the offset.
 _HISTOGRAMS = ((1, _CHARACTERS, (2, 3, 4, 5), 0), (2, _PAIRS, (2,), 504))
 
 
 @lru_cache(maxsize=128)
 def _memberships(length: int, size: int, levels: tuple[int, ...]) -> list[list[int]]:
-    """Each (position, region) where half of the piece or more lies in the region. Float32 decides the ties."""
+    """Each (position, region) where at least half of the n-gram lies in the region. Ties round as in float32."""
     regions = np.array([(region, level) for level in levels for region in range(level)], np.float32)
     region_starts, region_ends = regions[:, 0] / regions[:, 1], (regions[:, 0] + 1) / regions[:, 1]
     positions = np.arange(length - size + 1, dtype=np.float32)[:, None]
@@ -43,7 +43,7 @@ def _histogram(token: str) -> bytes:
     return bytes(entries)
 
 
-_remembered = WordCache(_histogram)
+_histogram_cache = WordCache(_histogram)
 
 
 @registry.register_processor("phoc")
@@ -54,11 +54,11 @@ class PhocProcessor(VocabProcessor):
         pass
 
     def _init_lookup(self) -> None:
-        """It has no vocabulary."""
+        """There is no vocabulary to load."""
 
     def get_vocab_size(self) -> int | None:
         return None
 
     def _encode(self, tokens: list[str]) -> np.ndarray:
-        entries = np.frombuffer(b"".join(map(_remembered.__getitem__, tokens)), np.uint8)
+        entries = np.frombuffer(b"".join(map(_histogram_cache.__getitem__, tokens)), np.uint8)
         return entries.reshape(-1, WIDTH).astype(np.float32)

@@ -18,6 +18,7 @@ _RUN = re.compile(r"\w+|[^\w\s](?:\W*[^\w\s])?")
 
 
 def strings(column: Column | Iterable[Any]) -> list[str]:
+    """The column as a list. A value that is not a string makes its sample bad."""
     values = column if isinstance(column, list) else list(column)
     if set(map(type, values)) != {str}:
         for value in values:
@@ -27,7 +28,7 @@ def strings(column: Column | Iterable[Any]) -> list[str]:
 
 
 def texts_in(column: Column) -> list[str]:
-    """Lists of words are joined by spaces."""
+    """The column as a list of strings. A list of words is joined by spaces."""
     if isinstance(column, list) and set(map(type, column)) == {str}:
         return column
     return strings([" ".join(strings(text)) if isinstance(text, list | tuple) else text for text in column])
@@ -57,15 +58,16 @@ def split_sentence(
     remove: Iterable[str] = _DELETED,
     regex: re.Pattern[str] | str | None = None,
 ) -> list[str]:
+    """MMF's `tokenize`: it puts a space before each of `keep`, deletes each of `remove`, and splits at `regex`."""
     text = _prepared(text, keep, remove)
     return _RUN.findall(text) if regex is None else [piece for run in re.split(regex, text) if (piece := run.strip())]
 
 
 def split_sentences(texts: list[str]) -> list[list[str]]:
-    """Most sentences are plain words and perhaps a full stop. For those, str.split is several times faster."""
+    """`split_sentence` for many texts. Those of plain words and at most one full stop use the faster str.split."""
     block = _prepared("\n".join(texts), _SPACED, _DELETED)
     rows = list(map(str.split, block.replace(".", " . ").split("\n")))
-    if len(rows) != len(texts):  # Some have newlines of their own.
+    if len(rows) != len(texts):  # A text contains a newline, so the rows do not match the texts.
         return list(map(split_sentence, texts))
     other_characters = block.encode("ascii", "replace").translate(None, _PLAIN).split(b"\n")
     for position in [i for i, others in enumerate(other_characters) if others not in {b"", b"."}]:
@@ -74,7 +76,7 @@ def split_sentences(texts: list[str]) -> list[list[str]]:
 
 
 class TextToText(BaseProcessor):
-    """A function of one string, from `text` to `text`."""
+    """The base of the processors that apply one function, `_convert`, to the string in `text`."""
 
     deterministic = thread_safe = True
     reads = writes = ("text",)
@@ -99,7 +101,14 @@ class SimpleWordProcessor(TextToText):
 
 @registry.register_processor("simple_sentence")
 class SimpleSentenceProcessor(TextToText):
-    """Lower-cases `text` and cuts it into words and runs of punctuation."""
+    """Lower-cases `text` and cuts it into words and runs of punctuation.
+
+    Commas and question marks are deleted.
+
+    Example:
+        >>> SimpleSentenceProcessor()({"text": "Is it the dog's ball?"})
+        {'text': ['is', 'it', 'the', 'dog', "'", 's', 'ball']}
+    """
 
     _convert = staticmethod(split_sentence)
 

@@ -1,4 +1,4 @@
-"""Word vectors in files (GloVe, fastText's .vec, word2vec): parsed once, and mapped afterwards."""
+"""Files of word vectors (GloVe, fastText's .vec, word2vec). Each is parsed once, then mapped from the cache folder."""
 
 import json
 import mmap
@@ -19,8 +19,8 @@ from mmproc.core.storage import PathLike, storage
 from mmproc.core.writing import atomic_write
 from .fasttext_file import MAGIC
 
-SPECIAL_LEVELS = (0.0, 0.1, 0.2, 0.3)
-"""What fills the vectors of the four special tokens."""
+SPECIAL_VALUES = (0.0, 0.1, 0.2, 0.3)
+"""The vector of each of the four special tokens is filled with one of these values."""
 
 _FORMAT_VERSION = 1
 _LINES_CHUNK_SIZE = 4096
@@ -30,7 +30,7 @@ Vectors = tuple[list[str], np.ndarray]
 
 
 def find_embedding(name: str, data_dir: PathLike | None, *keys: object, affects_samples: bool = True) -> Path:
-    """`name` is a file, or a torchtext alias such as `glove.6B.300d`."""
+    """Find the vector file `name`, which is a path or a torchtext alias such as `glove.6B.300d`."""
     if name in ALIASES:
         names = [ALIASES[name]]
     else:
@@ -42,7 +42,7 @@ def find_embedding(name: str, data_dir: PathLike | None, *keys: object, affects_
 
 
 def special_rows(width: int) -> np.ndarray:
-    return np.repeat(np.array(SPECIAL_LEVELS, np.float32)[:, None], width, axis=1)
+    return np.repeat(np.array(SPECIAL_VALUES, np.float32)[:, None], width, axis=1)
 
 
 def load_vectors(path: Path) -> Vectors:
@@ -58,14 +58,14 @@ def load_vectors(path: Path) -> Vectors:
         with atomic_write(stored) as stream:
             np.save(stream, matrix)
         return _mapped(stored)
-    except OSError:  # A read-only or full cache folder costs only the next start's time.
+    except OSError:  # The cache folder is read-only or full, so the file will be parsed again next time.
         return words, matrix
 
 
 def _mapped(stored: Path) -> Vectors:
     words = json.loads(stored.with_suffix(".json").read_bytes())
     matrix = np.asarray(np.load(stored, mmap_mode="c"))
-    if len(matrix) != len(words) + len(SPECIAL_LEVELS):
+    if len(matrix) != len(words) + len(SPECIAL_VALUES):
         raise ValueError(f"{stored} does not match its word list")
     return words, matrix
 
@@ -74,33 +74,33 @@ def _parse(path: Path) -> Vectors:
     with path.open("rb") as stream:
         if stream.peek(len(MAGIC)).startswith(MAGIC):
             raise DataError(f"{path} is a fastText model, not a list of vectors. Give it as `model_file`.")
-        texts = (text for line in stream for text in line.splitlines())  # which also splits at a lone CR
+        texts = (text for line in stream for text in line.splitlines())  # This also splits at a lone CR.
         lines = ((n, text.rstrip().replace(b"\t", b" ")) for n, text in enumerate(texts, 1) if text.strip())
         head = list(islice(lines, 32))
         if not head:
             raise DataError(f"{path} is empty")
         head[0] = (head[0][0], head[0][1].removeprefix(b"\xef\xbb\xbf"))
-        promised = None
+        declared = None
         fields = head[0][1].split()
         if len(fields) == 2 and all(field.isdigit() for field in fields):
-            promised, width = map(int, fields)
+            declared, width = map(int, fields)
             if width and not any(_trailing_numbers(line) >= width for _, line in head[1:]) and _is_binary(head[1:]):
-                return _parse_binary(path, promised, width)
+                return _parse_binary(path, declared, width)
             del head[0]
         else:
             width = Counter(_trailing_numbers(line) for _, line in head).most_common(1)[0][0]
         if not width:
-            raise DataError(f"{path} is no vector file: its lines should be a word followed by numbers")
+            raise DataError(f"{path} is not a vector file: its lines should be a word followed by numbers")
 
         words: list[str] = []
         remaining = chain(head, lines)
         blocks = [_parse_block(block, width, words, path) for block in groups_of(remaining, _LINES_CHUNK_SIZE)]
-    return _assembled(path, promised, words, blocks)
+    return _assembled(path, declared, words, blocks)
 
 
-def _assembled(path: Path, promised: int | None, words: list[str], blocks: list[np.ndarray]) -> Vectors:
-    if not words or promised not in (None, len(words)):
-        raise DataError(f"{path} promises {promised} vectors but has {len(words)}. It may be cut short.")
+def _assembled(path: Path, declared: int | None, words: list[str], blocks: list[np.ndarray]) -> Vectors:
+    if not words or declared not in (None, len(words)):
+        raise DataError(f"{path} declares {declared} vectors but has {len(words)}. It may be cut short.")
     return words, np.concatenate([special_rows(blocks[0].shape[1]), *blocks])
 
 
@@ -108,8 +108,8 @@ def _is_binary(lines: list[Line]) -> bool:
     return any(min(line, default=255) < ord(" ") or not line.partition(b" ")[2].isascii() for _, line in lines)
 
 
-def _parse_binary(path: Path, promised: int, width: int) -> Vectors:
-    """word2vec's other form: each word is followed by a space and its float32 values."""
+def _parse_binary(path: Path, declared: int, width: int) -> Vectors:
+    """Parse word2vec's binary format, in which each word is followed by a space and its float32 values."""
     words, values = [], bytearray()
     with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
         at = data.find(b"\n")
@@ -117,11 +117,11 @@ def _parse_binary(path: Path, promised: int, width: int) -> Vectors:
             words.append(data[at:space].lstrip(b"\n").decode(errors="surrogateescape"))
             at = space + 1 + 4 * width
             values += data[space + 1 : at]
-    return _assembled(path, promised, words, [np.frombuffer(values, "<f4").reshape(len(words), width)])
+    return _assembled(path, declared, words, [np.frombuffer(values, "<f4").reshape(len(words), width)])
 
 
 def _parse_block(block: list[Line], width: int, words: list[str], path: Path) -> np.ndarray:
-    """The last `width` fields of a line are its numbers. The rest, spaces and all, is the word."""
+    """Parse lines of a word and `width` numbers, and append the words to `words`. A word may contain spaces."""
     numbers = []
     for _, line in block:
         *pieces, rest = line.split(b" ", max(line.count(b" ") - width + 1, 1))

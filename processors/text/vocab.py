@@ -36,7 +36,13 @@ class TokenParams:
 class VocabProcessor(BaseProcessor):
     """Turns `tokens`, or `text` through the preprocessor, into word indices (`text`), `tokens` and `length`.
 
-    A subclass that encodes tokens its own way overrides `_map_strings_to_indices`.
+    To encode tokens in another way, a subclass overrides `_map_strings_to_indices`.
+
+    Example:
+        >>> vocab = {"type": "random", "vocab_file": "demo/known_words.txt"}
+        >>> processor = VocabProcessor(vocab=vocab, max_length=4, preprocessor={"type": "simple_sentence"})
+        >>> processor({"text": "A red kite"})
+        {'text': tensor([4, 8, 3, 0]), 'tokens': ['a', 'red', 'kite', '<pad>'], 'length': tensor(3)}
     """
 
     class Params(TokenParams):
@@ -53,11 +59,12 @@ class VocabProcessor(BaseProcessor):
         super().__init__(config, *args, **kwargs)
         self.max_length: int | None = self.params.max_length
         self.preprocessor = build_part(self, "preprocessor")
-        is_plain = isinstance(self.preprocessor, TextToText) and trait(self.preprocessor, "process_batch")
-        self._plain_preprocessor = self.preprocessor if is_plain else None
+        is_built_in = isinstance(self.preprocessor, TextToText) and trait(self.preprocessor, "process_batch")
+        self._built_in_preprocessor = self.preprocessor if is_built_in else None
         self._init_lookup()
 
     def _init_lookup(self) -> None:
+        """Load what `_encode` needs."""
         with config_path("vocab"):
             self.vocab = Vocab(self.params.vocab, self.data_dir)
 
@@ -70,9 +77,11 @@ class VocabProcessor(BaseProcessor):
         return self.deterministic and (self.preprocessor is None or bool(trait(self.preprocessor, "thread_safe")))
 
     def get_vocab_size(self) -> int | None:
+        """Return the number of entries in the vocabulary, or None if the processor has no vocabulary."""
         return self.vocab.get_size()
 
     def get_pad_index(self) -> int:
+        """Return the index that pads the result's `text`."""
         return self.PAD_INDEX
 
     def __call__(self, item: Any, *args: Any, **kwargs: Any) -> Any:
@@ -94,8 +103,8 @@ class VocabProcessor(BaseProcessor):
 
     @property
     def process_batch(self) -> Any:
-        """None with a user's preprocessor, which may draw or drop, and so has to run sample by sample."""
-        return self._process_columns if self.preprocessor is self._plain_preprocessor else None
+        """The batch path. It is None with a user's preprocessor, which may be random or drop a sample."""
+        return self._process_columns if self.preprocessor is self._built_in_preprocessor else None
 
     def _process_columns(self, columns: Columns) -> Mapping[str, Any]:
         rows, limit = self.entries_in(columns), self.max_length
@@ -112,7 +121,7 @@ class VocabProcessor(BaseProcessor):
         return {"text": text, "tokens": self._padded(rows), "length": torch.from_numpy(lengths)}
 
     def entries_in(self, columns: Columns) -> list[list[str]]:
-        """For each sample in `columns`, the tokens that are looked up."""
+        """Return the tokens that are looked up for each sample in `columns`, cut to `max_length`."""
         rows, limit = self._token_rows(columns), self.max_length
         return rows if limit is None or max(map(len, rows)) <= limit else [row[:limit] for row in rows]
 
@@ -136,7 +145,7 @@ class VocabProcessor(BaseProcessor):
         return None if result is None else _token_list(result["text"], "the preprocessor's `text`")
 
     def mark_tokens(self, item: Mapping[str, Any]) -> list[MarkedTokens]:
-        """Only a word list has unknown tokens."""
+        """List the tokens of the sample `item`, and mark those that are cut off or missing from the word list."""
         tokens = (_token_list(item["tokens"], "`tokens`") if "tokens" in item else self._tokenize(item["text"])) or []
         vocab = getattr(self, "vocab", None)
         known = vocab.stoi if vocab is not None and vocab.type != "model" else None
@@ -144,7 +153,7 @@ class VocabProcessor(BaseProcessor):
         return [MarkedTokens(tokens, unknown, range(self.max_length or len(tokens), len(tokens)), self.max_length)]
 
     def _encode(self, tokens: list[str]) -> np.ndarray:
-        """A row for each token."""
+        """An index or a vector for each token."""
         if self.vocab.type == "model":
             return self.vocab.model.token_vectors(tokens).numpy()
         return np.fromiter(map(self.vocab.stoi.get, tokens, repeat(Vocab.UNK_INDEX)), np.int64, len(tokens))

@@ -1,6 +1,7 @@
 """Word vocabularies, with MMF's numbering."""
 
 import warnings
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -45,7 +46,7 @@ class VocabParams:
 
 
 def read_lines(path: Path) -> list[str]:
-    """Every line, trimmed. Blank ones count, since trained models depend on the line numbers."""
+    """The file's lines, stripped. Blank lines are kept, since trained models depend on the line numbers."""
     try:
         with path.open(encoding="utf-8-sig") as stream:
             return [line.strip() for line in stream]
@@ -54,14 +55,14 @@ def read_lines(path: Path) -> list[str]:
 
 
 class WordIndex(dict[str, int]):
-    """Unknown words give the index of `<unk>`, and are not added."""
+    """Maps words to indices. An unknown word gives the index of `<unk>`, and is not added."""
 
     def __missing__(self, word: str) -> int:
         return Vocab.UNK_INDEX
 
 
 class WordVectors:
-    """The `stoi` of a `model` vocabulary."""
+    """Maps any word to its fastText vector. It is the `stoi` of a vocabulary of type `model`."""
 
     def __init__(self, model: FastTextModel) -> None:
         self.model = model
@@ -71,7 +72,15 @@ class WordVectors:
 
 
 class Vocab:
-    """Indices 0 to 3 are the specials, and line i of the file is index i + 4. Vectors load when asked for."""
+    """A list of words and their vectors, with the interface of MMF's `Vocab`.
+
+    Indices 0 to 3 are `<pad>`, `<s>`, `</s>` and `<unk>`, and line i of the word list is index i + 4.
+    Vectors are loaded when they are first used.
+
+    Args:
+        params: The `vocab` block of a processor's params, as a `VocabParams`.
+        data_dir: The folder in which the files that `params` names are looked for.
+    """
 
     PAD_TOKEN, SOS_TOKEN, EOS_TOKEN, UNK_TOKEN = SPECIALS
     PAD_INDEX, SOS_INDEX, EOS_INDEX, UNK_INDEX = range(4)
@@ -82,21 +91,21 @@ class Vocab:
         self.data_dir = data_dir
         self.base_path = params.base_path
         self._check_params()
-        # The seed of torch.manual_seed, without using up any of the caller's draws.
+        # Random vectors follow torch.manual_seed, but must not advance the global generator.
         self._seed = torch.initial_seed()
-        self._listed: list[str] = []
+        self._file_words: list[str] = []
         self._counting_key = counting_key(params.vocab_file)
         if self._counting_key:
-            self._listed = [ANY_WORD]
+            self._file_words = [ANY_WORD]
         elif "vocab_file" in _REQUIRED_KEYS[self.type]:
-            self._listed = read_lines(find_data(str(params.vocab_file), data_dir, "vocab_file"))
-            if not any(self._listed):
+            self._file_words = read_lines(find_data(str(params.vocab_file), data_dir, "vocab_file"))
+            if not any(self._file_words):
                 raise ConfigError(f"{params.vocab_file} has no words", "vocab_file")
         if self.type == "custom":
             self._array_file = find_data(str(params.embedding_file), data_dir, "embedding_file")
             self._custom_rows()
         elif self.type == "intersected":
-            with suppress(MissingFileError):  # Only a model needs the vectors, but a bundle takes them along.
+            with suppress(MissingFileError):  # Processing needs no vectors. This records the file for bundles.
                 find_embedding(str(params.embedding_name), data_dir, affects_samples=False)
         elif self.type == "pretrained":
             self.load_vectors()
@@ -126,10 +135,12 @@ class Vocab:
 
     @cached_property
     def itos(self) -> dict[int, str]:
-        return dict(enumerate([*SPECIALS, *(self._pretrained[0] if self.type == "pretrained" else self._listed)]))
+        """The word at each index."""
+        return dict(enumerate([*SPECIALS, *(self._pretrained[0] if self.type == "pretrained" else self._file_words)]))
 
     @cached_property
     def stoi(self) -> Any:
+        """The index of each word, or of `<unk>` if it is unknown. For the type `model`, each word's vector."""
         if self.type == "model":
             return WordVectors(self.model)
         index = WordIndex((word, i) for i, word in self.itos.items())
@@ -138,7 +149,7 @@ class Vocab:
 
     @cached_property
     def vectors(self) -> Any:
-        """float32 [size, width]; None for `model` and `extracted`."""
+        """A float32 tensor with a row for each index. It is None for the types `model` and `extracted`."""
         if self.type == "random":
             shape = self.get_size(), self.params.embedding_dim or 300
             return torch.randn(shape, generator=torch.Generator().manual_seed(self._seed))
@@ -150,7 +161,7 @@ class Vocab:
         if self.type == "intersected":
             words, matrix = load_vectors(self._embedding_path)
             row_of = {word: row for row, word in enumerate(words, len(SPECIALS))}
-            rows_used = [*range(len(SPECIALS)), *(row_of.get(word, self.UNK_INDEX) for word in self._listed)]
+            rows_used = [*range(len(SPECIALS)), *(row_of.get(word, self.UNK_INDEX) for word in self._file_words)]
             return torch.from_numpy(matrix[rows_used])
         return None
 
@@ -158,10 +169,10 @@ class Vocab:
         try:
             rows: np.ndarray = np.lib.format.open_memmap(self._array_file, mode="r")
         except ValueError as error:
-            message = f"{self._array_file} is no .npy array of numbers ({error}). Write it with numpy.save."
+            message = f"{self._array_file} is not a .npy array of numbers ({error}). Write it with numpy.save."
             raise ConfigError(message, "embedding_file") from None
-        if rows.ndim != 2 or len(rows) != len(self._listed):
-            message = f"has shape {list(rows.shape)}, but needs a row for each of the {len(self._listed)} words"
+        if rows.ndim != 2 or len(rows) != len(self._file_words):
+            message = f"has shape {list(rows.shape)}, but needs a row for each of the {len(self._file_words)} words"
             raise ConfigError(message, "embedding_file")
         return rows
 
@@ -173,18 +184,23 @@ class Vocab:
         return len(self.itos)
 
     def get_size(self) -> int:
+        """Return the number of entries, including the four special tokens."""
         return len(self)
 
     def get_stoi(self) -> Any:
+        """Return `stoi`, which maps words to indices."""
         return self.stoi
 
     def get_itos(self) -> dict[int, str]:
+        """Return `itos`, which maps indices to words."""
         return self.itos
 
     def get_vectors(self) -> Any:
+        """Return `vectors`, which has a row for each index."""
         return self.vectors
 
     def get_embedding_dim(self) -> int:
+        """Return the length of a word vector."""
         if self.type == "model":
             return self.model.get_dimension()
         return int(self.params.embedding_dim or 0) if self.type == "extracted" else self.vectors.shape[1]
@@ -192,33 +208,45 @@ class Vocab:
     get_dim = get_embedding_dim
 
     def get_pad_index(self) -> int:
+        """Return the index of the padding token, 0."""
         return self.PAD_INDEX
 
     def get_start_index(self) -> int:
+        """Return the index of the start token, 1."""
         return self.SOS_INDEX
 
     def get_end_index(self) -> int:
+        """Return the index of the end token, 2."""
         return self.EOS_INDEX
 
     def get_unk_index(self) -> int:
+        """Return the index of the unknown token, 3."""
         return self.UNK_INDEX
 
     def get_pad_token(self) -> str:
+        """Return the padding token, `<pad>`."""
         return self.PAD_TOKEN
 
     def get_start_token(self) -> str:
+        """Return the start token, `<s>`."""
         return self.SOS_TOKEN
 
     def get_end_token(self) -> str:
+        """Return the end token, `</s>`."""
         return self.EOS_TOKEN
 
     def get_unk_token(self) -> str:
+        """Return the unknown token, `<unk>`."""
         return self.UNK_TOKEN
 
     def get_embedding(self, cls: type = torch.nn.Embedding, **kwargs: Any) -> torch.nn.Module:
-        """A trainable embedding that starts from `vectors`, followed by a projection if `embedding_dim` differs.
+        """Build a trainable embedding whose weights start as a copy of `vectors`.
 
-        If `cls` is a module with an `embedding` member, it is that module, with the member replaced.
+        Args:
+            cls: `torch.nn.Embedding`, a subclass of it, or a module class that takes `vocab_size` and `embedding_dim`.
+                Such a module is returned with its member `embedding` replaced.
+            kwargs: Passed on to `cls`. If `embedding_dim` is given and differs from the length of the vectors, a
+                linear layer projects them to that length.
         """
         if self.vectors is None:
             raise ConfigError(f"a vocabulary of type {self.type!r} has no matrix to start an embedding from")
@@ -232,6 +260,19 @@ class Vocab:
             return embedding
         module: torch.nn.Module = cls(vocab_size=size, embedding_dim=wanted, **kwargs)
         if not hasattr(module, "embedding"):
-            raise TypeError(f"{cls.__name__} is no Embedding, and has no member `embedding` to replace")
+            raise TypeError(f"{cls.__name__} is not an Embedding, and has no member `embedding` to replace")
         module.embedding = embedding
         return module
+
+
+def decode_indices(indices: Iterable[int], vocab: Vocab) -> list[str]:
+    """The words of `indices` up to the end token, without padding and the start token."""
+    words = []
+    for index in indices:
+        if index == Vocab.EOS_INDEX:
+            break
+        if index not in vocab.itos:
+            raise DataError(f"{index} is not an index of this vocabulary, which has {len(vocab)} entries")
+        if index not in (Vocab.PAD_INDEX, Vocab.SOS_INDEX):
+            words.append(vocab.itos[index])
+    return words

@@ -94,15 +94,15 @@ def test_nothing_after_a_newline_or_end_token_is_lost(corpus, name):
         np.testing.assert_allclose(FastTextModel(path).get_sentence_vector(text), expected, atol=1e-6)
 
 
-def test_vectors_do_not_depend_on_what_is_remembered(monkeypatch):
+def test_vectors_do_not_depend_on_what_is_cached(monkeypatch):
     texts = sentences(600) + ODD
     expected = FastTextModel(TINY_MODEL).sentence_vectors(texts)
-    monkeypatch.setattr(fasttext_model, "MAX_REMEMBERED_BYTES", 8000)
+    monkeypatch.setattr(fasttext_model, "MAX_CACHE_BYTES", 8000)
     model = FastTextModel(TINY_MODEL)
     with ThreadPoolExecutor(4) as pool:
         assert torch.equal(torch.cat(list(pool.map(lambda text: model.sentence_vectors([text]), texts))), expected)
     assert torch.equal(model.sentence_vectors(texts), expected)
-    assert len(model._memory.slots) < 50
+    assert len(model._cache.slots) < 50
 
 
 def test_other_methods_go_to_the_library(capsys):
@@ -117,13 +117,13 @@ def test_a_model_that_is_cut_short_is_refused_when_built(corpus, tmp_path, name)
     data = train_supervised(corpus, name, wordNgrams=2).read_bytes()
     for size in [0, 3, 50, 100, len(data) - 1, *random.Random(0).sample(range(len(data)), 60)]:
         (tmp_path / f"{size}").write_bytes(data[:size])
-        with pytest.raises(DataError, match=r"params\.model_file: .*(cut short|no binary fastText)"):
+        with pytest.raises(DataError, match=r"params\.model_file: .*(cut short|not a binary fastText)"):
             make("fasttext", model_file=tmp_path / f"{size}")
 
 
 @pytest.mark.parametrize("name", ["lee_fasttext.bin", "cp852_fasttext.bin", "toy-model.vec", "euclidean_vectors.bin"])
 def test_other_formats_are_refused(name):
-    with pytest.raises(DataError, match="no binary fastText model, or is in the format from before 2017"):
+    with pytest.raises(DataError, match="not a binary fastText model, or is in the format from before 2017"):
         make("fasttext", model_file=public(f"vectors/{name}"))
 
 

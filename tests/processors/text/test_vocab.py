@@ -49,7 +49,7 @@ def test_custom_vectors(tmp_path):
     np.save(tmp_path / "rows.npy", [[1.0, 2], [3, 4]])
     vectors = vocab_of(tmp_path, type="custom", vocab_file="words", embedding_file="rows.npy").vectors
     assert torch.equal(vectors, torch.tensor([[0, 0], [0.1, 0.1], [0.2, 0.2], [0.3, 0.3], [1, 2], [3, 4]]))
-    for rows, message in ((np.ones((3, 2)), "a row for each of the 2 words"), (np.array([{}, {}]), "no .npy array")):
+    for rows, message in ((np.ones((3, 2)), "a row for each of the 2 words"), (np.array([{}, {}]), "not a .npy array")):
         np.save(tmp_path / "rows.npy", rows)
         with pytest.raises(ConfigError, match=message):
             vocab_of(tmp_path, type="custom", vocab_file="words", embedding_file="rows.npy")
@@ -131,8 +131,8 @@ def test_the_last_fields_of_a_line_are_its_numbers(tmp_path, header):
     ("text", "message"),
     [
         ("a 1 2\nb 1 2\nc 1", "line 3: expected a word and 2"),
-        ("3 2\na 1 2\n", "promises 3"),
-        ("a\nb\n", "no vector file"),
+        ("3 2\na 1 2\n", "declares 3"),
+        ("a\nb\n", "not a vector file"),
     ],
 )
 def test_damaged_vector_files(tmp_path, text, message):
@@ -173,7 +173,7 @@ def test_word2vecs_binary_form(tmp_path, newline):
     assert words == [f"wörd{i}" for i in range(40)]
     np.testing.assert_array_equal(matrix[4:], rows)
     (tmp_path / "v.bin").write_bytes(data[:-9])
-    with pytest.raises(DataError, match="promises 40 vectors but has 39"):
+    with pytest.raises(DataError, match="declares 40 vectors but has 39"):
         vector_files.load_vectors(tmp_path / "v.bin")
 
 
@@ -184,8 +184,8 @@ def test_every_other_public_file_is_read_or_refused_with_the_cause():
     for name, cause in {
         "toy-model.bin": "is a fastText model.*`model_file`",
         "lid.176.ftz": "is a fastText model",
-        "lee_fasttext.bin": "no vector file",
-        "non_ascii_fasttext.bin": "no vector file",
+        "lee_fasttext.bin": "not a vector file",
+        "non_ascii_fasttext.bin": "not a vector file",
     }.items():
         with pytest.raises(DataError, match=cause):
             vocab_of(folder, embedding_name=name)
