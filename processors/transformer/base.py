@@ -1,8 +1,7 @@
-"""What every tokenizer processor does. The registered types are presets of it."""
+"""The base class of the tokenizer processors. The registered types differ only in their params and keys."""
 
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,10 @@ ANY_TEXT = ("text", "text_a", "tokens")
 
 
 def reads_of(first: tuple[str, ...], *optional: str) -> Reads:
-    """A key is optional if one that is there anyway may stand in for it."""
+    """The `reads` trait of a processor that needs one key of `first`, and uses the `optional` keys if present.
+
+    The trait cannot say "optional", so each such key is listed with the required keys as its alternatives.
+    """
     return first, *((key, *first) for key in optional)
 
 
@@ -35,18 +37,13 @@ def probability_param(default: float) -> Any:
     return param("The chance that a piece becomes a target for masked prediction.", default, minimum=0, maximum=1)
 
 
-@dataclass
-class TokenizerParams:
-    tokenizer_config: TokenizerConfig = param("The tokenizer.")
-    max_seq_length: int = length_param()
-    mask_probability: float = probability_param(0.0)
-
-
 def seeds_of(columns: Columns) -> list[int]:
+    """The pipeline's seed for each sample, or in a direct call, seeds from Python's global generator."""
     return columns.seeds or [random.getrandbits(64) for _ in range(columns.size)]
 
 
 def is_correct(columns: Columns) -> torch.Tensor:
+    """The column `is_correct` as a tensor. It is all ones if the input has no such key."""
     flags = columns.get("is_correct", [1] * columns.size)
     for flag in flags:
         if isinstance(flag, str | list | tuple | None) or np.ndim(flag) or flag % 1:
@@ -55,7 +52,12 @@ def is_correct(columns: Columns) -> torch.Tensor:
 
 
 class TokenizerProcessor(BaseProcessor):
-    """Splits, cuts, masks and pads. A subclass that splits its own way overrides `tokenize`."""
+    """Tokenizes, truncates, masks and pads. To split text in another way, a subclass overrides `tokenize`."""
+
+    class Params:
+        tokenizer_config: TokenizerConfig = param("The tokenizer.")
+        max_seq_length: int = length_param()
+        mask_probability: float = probability_param(0.0)
 
     unsupported_hooks = ("_truncate_seq_pair", "_random_word", "_convert_to_indices", "_convert_tokens_to_ids")
     thread_safe = True
@@ -79,13 +81,18 @@ class TokenizerProcessor(BaseProcessor):
         return self._masker is None
 
     def get_vocab_size(self) -> int:
+        """Return the number of tokens that the tokenizer has, including added ones."""
         return self.engine.vocab_size
 
     def tokenize(self, text: str) -> list[str]:
+        """Split `text` into pieces, without truncating it or adding special tokens."""
         return self.engine.tokenize(text)
 
     def mark_tokens(self, item: Mapping[str, Any]) -> list[MarkedTokens]:
-        """A pair is one text, since both parts share the limit."""
+        """List the pieces of the sample `item`, and mark those that are unknown or cut off.
+
+        A pair is listed as one text, since both parts share the length limit.
+        """
         texts = texts_in([item[keys_read(self.reads[:1], item)[0]], item.get("text_b") or ""])
         first, second = (self.tokenize(text) if text else [] for text in texts)
         second = [] if texts[1].isspace() else second
@@ -94,22 +101,23 @@ class TokenizerProcessor(BaseProcessor):
         spellings = (self.engine.options.unk_token, "[UNK]", "<unk>")
         unknown = [place for place, piece in enumerate(pieces) if piece in spellings]
         cut_off = [*range(kept, len(first)), *range(len(first) + second_kept, len(pieces))]
-        return [MarkedTokens(pieces, unknown, cut_off, limit, self.engine.marker_count(is_pair=second_kept > 0))]
+        return [MarkedTokens(pieces, unknown, cut_off, limit, self.engine.special_count(is_pair=second_kept > 0))]
 
     def process_batch(self, columns: Columns) -> Mapping[str, Any]:
         encoded = self._encode(self._first_texts(columns), columns.get("text_b"))
         ids, labels = encoded.ids, np.full_like(encoded.ids, NO_LABEL)
         if self._masker is not None:
-            draws = SampleRng.uniforms(seeds_of(columns), 2 * ids.shape[1]).reshape(*ids.shape, 2)
-            ids, chosen = self._masker(ids, encoded.real, draws, self.mask_probability)
+            uniforms = SampleRng.uniforms(seeds_of(columns), 2 * ids.shape[1]).reshape(*ids.shape, 2)
+            ids, chosen = self._masker(ids, encoded.real, uniforms, self.mask_probability)
             labels[chosen] = encoded.ids[chosen]
         masked = encoded._replace(ids=ids)
         result = self._tensors(masked)
         result["lm_label_ids"] = self._padded(labels, NO_LABEL)
         result["tokens"] = self.engine.tokens(masked)
-        return result | self._more_outputs(result, encoded, columns)
+        return result | self._extra_outputs(result, encoded, columns)
 
-    def _more_outputs(self, result: dict[str, Any], unmasked: Encoded, columns: Columns) -> dict[str, Any]:
+    def _extra_outputs(self, result: dict[str, Any], unmasked: Encoded, columns: Columns) -> dict[str, Any]:
+        """The keys that this type adds to `result`, or replaces in it."""
         return {"text": list(result["tokens"])}
 
     def _first_texts(self, columns: Columns) -> list[str]:
@@ -122,7 +130,7 @@ class TokenizerProcessor(BaseProcessor):
         if type(self).tokenize is not TokenizerProcessor.tokenize:
             return engine.lay_out(self._split_by_hook(firsts), self._split_by_hook(seconds), limit)
         encoded = engine.lay_out(engine.split(firsts), engine.split(seconds), limit)
-        return engine.looked_up_by_spelling(encoded, firsts, seconds)
+        return engine.replace_spaced_tokens(encoded, firsts, seconds)
 
     def _split_by_hook(self, texts: list[str]) -> list[bytes]:
         return [packed([self._id_of(token) for token in self.tokenize(text)]) if text else b"" for text in texts]

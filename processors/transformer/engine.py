@@ -1,10 +1,10 @@
-"""The one tokenizer engine: texts and pairs of texts to padded ids, in the model's own layout."""
+"""The engine of all tokenizer processors. It turns texts and pairs into padded ids with the model's special tokens."""
 
 import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ class TokenizerOptions:
     pad_token: str | None = param("The padding token, if it is not `[PAD]` or `<pad>`.", None)
     mask_token: str | None = param("The mask token, if it is not `[MASK]` or `<mask>`.", None)
     unk_token: str | None = param("The unknown token, if it is not `[UNK]` or `<unk>`.", None)
-    unused: ClassVar = ("use_fast",)
+    unused = ("use_fast",)
 
 
 @dataclass
@@ -42,22 +42,24 @@ class Encoded(NamedTuple):
     second_starts: list[int]
     """Where each row's second text starts. Past its end if it has none."""
     spellings: tuple[tuple[int, int, str], ...] = ()
-    """The row, place and text of each token that is not spelt as its id is."""
+    """The row, position and text of each token whose text differs from the vocabulary's entry for its id."""
 
 
 class Engine:
+    """Wraps a Hugging Face tokenizer that puts one special token at each end of a text, as BERT and RoBERTa do."""
+
     def __init__(self, file: Path, options: TokenizerOptions) -> None:
         from tokenizers.normalizers import BertNormalizer
 
         self.file, self.options = file, options
         self.tokenizer = tokenizer = read_tokenizer(file)
         self.own_lower_case: bool | None = None
-        """What the tokenizer's files say. None if it has no such switch."""
+        """Whether the tokenizer's files turn lower-casing on. None if it has no such setting."""
         if isinstance(tokenizer.normalizer, BertNormalizer):
             self.own_lower_case = tokenizer.normalizer.lowercase
             if options.do_lower_case not in (None, self.own_lower_case):
                 tokenizer.normalizer.lowercase = options.do_lower_case
-                # Added tokens are matched in the form that the normalizer gave them when they were read.
+                # Added tokens are normalized when the tokenizer is loaded, so it has to be loaded again.
                 self.tokenizer = tokenizer = tokenizer.from_str(tokenizer.to_str())
         if getattr(tokenizer.model, "dropout", None):
             raise ConfigError(f"{file} splits words at random (BPE dropout). Set its `dropout` to null.")
@@ -66,8 +68,8 @@ class Engine:
         added = tokenizer.get_added_tokens_decoder()
         self._added_specials = [index for index, token in added.items() if token.special]
         self._read_layout()
-        self._space_takers = [
-            index for index, token in added.items() if (token.lstrip or token.rstrip) and index not in self._markers
+        self._space_stripping_ids = [
+            id_ for id_, token in added.items() if (token.lstrip or token.rstrip) and id_ not in self._boundary_ids
         ]
         self.pad_id = self._special("pad_token", "[PAD]", "<pad>")
 
@@ -75,14 +77,14 @@ class Engine:
         return Engine, (self.file, self.options)
 
     def _read_layout(self) -> None:
-        """Learn the special tokens by watching the tokenizer lay out a pair."""
+        """Find the start, separator and end tokens by encoding an empty text and a pair."""
         single, pair = self.tokenizer.encode("").ids, self.tokenizer.encode("a", "a")
         word = self.tokenizer.encode("a", add_special_tokens=False).ids
-        joints = [single[1:] * count for count in (1, 2)] if len(single) == 2 else []
-        for joint in joints:
-            if pair.ids == [single[0], *word, *joint, *word, single[1]]:
-                self._start, self._joint, self._end = packed(single[:1]), packed(joint), packed(single[1:])
-                self._markers, self._second_segment = single, pair.type_ids[-1]
+        separators = [single[1:] * count for count in (1, 2)] if len(single) == 2 else []
+        for separator in separators:
+            if pair.ids == [single[0], *word, *separator, *word, single[1]]:
+                self._start, self._separator, self._end = packed(single[:1]), packed(separator), packed(single[1:])
+                self._boundary_ids, self._second_segment = single, pair.type_ids[-1]
                 return
         raise ConfigError(
             f"{self.file} lays out a pair as {' '.join(pair.tokens)}. A tokenizer of BERT's or RoBERTa's kind is "
@@ -90,26 +92,28 @@ class Engine:
         )
 
     def _special(self, option: str, *usual: str) -> int:
+        """The id of the token that `option` names, or else of the first of the `usual` tokens that exists."""
         names = [chosen] if (chosen := getattr(self.options, option)) else usual
         for name in names:
             if (found := self.tokenizer.token_to_id(name)) is not None:
                 return int(found)
         raise ConfigError(f"{self.file} has no {' or '.join(names)}. Name one of its tokens as `{option}`.")
 
-    def marker_count(self, is_pair: bool) -> int:
-        return len(self._markers) + is_pair * len(self._joint) // ID_BYTES
+    def special_count(self, is_pair: bool) -> int:
+        """How many special tokens `lay_out` adds to a text or a pair."""
+        return len(self._boundary_ids) + is_pair * len(self._separator) // ID_BYTES
 
     def kept_lengths(self, first: int, second: int, limit: int) -> tuple[int, int]:
         """How many pieces of each text `lay_out` keeps."""
-        kept, second_kept = _shares(first, second, self._pair_room(limit))
-        return (kept, second_kept) if second_kept else (min(first, limit - self.marker_count(is_pair=False)), 0)
+        kept, second_kept = _truncate_pair(first, second, self._pair_room(limit))
+        return (kept, second_kept) if second_kept else (min(first, limit - self.special_count(is_pair=False)), 0)
 
     def _pair_room(self, limit: int) -> int:
-        return max(limit - self.marker_count(is_pair=True), 0)
+        return max(limit - self.special_count(is_pair=True), 0)
 
     def masker(self) -> Masker:
         mask_id = self._special("mask_token", "[MASK]", "<mask>")
-        return Masker(self.vocab_size, mask_id, [*self._added_specials, *self._markers, self.pad_id])
+        return Masker(self.vocab_size, mask_id, [*self._added_specials, *self._boundary_ids, self.pad_id])
 
     @cached_property
     def _strings(self) -> np.ndarray:
@@ -129,11 +133,14 @@ class Engine:
             rows[row][place] = spelling
         return rows
 
-    def looked_up_by_spelling(self, encoded: Encoded, firsts: list[str], seconds: list[str]) -> Encoded:
-        """MMF finds ids by spelling, so a `<mask>` that has taken in the space before it is an unknown token."""
+    def replace_spaced_tokens(self, encoded: Encoded, firsts: list[str], seconds: list[str]) -> Encoded:
+        """Replace each added token that includes a neighbouring space, such as ` <mask>`, with the unknown token.
+
+        MMF does the same, because it looks up each token by its text, and that text is not in the vocabulary.
+        """
         spellings = []
-        for taker in self._space_takers:
-            for row, place in np.argwhere(encoded.real & (encoded.ids == taker)).tolist():
+        for token_id in self._space_stripping_ids:
+            for row, place in np.argwhere(encoded.real & (encoded.ids == token_id)).tolist():
                 second_start = encoded.second_starts[row]
                 text, start = (seconds[row], second_start) if place >= second_start else (firsts[row], 1)
                 spelling = self.tokenizer.encode(text, add_special_tokens=False).tokens[place - start]
@@ -145,15 +152,15 @@ class Engine:
         return encoded._replace(spellings=tuple(spellings))
 
     def lay_out(self, firsts: list[bytes], seconds: list[bytes], limit: int) -> Encoded:
-        """Cut split texts, or pairs, to `limit` ids in all, and add the special tokens."""
+        """Truncate tokenized texts, or pairs, to `limit` ids in all, and add the special tokens and the padding."""
         start, end, room = self._start, self._end, (limit - 2) * ID_BYTES
         rows = [start + first[:room] + end for first in firsts]
         second_starts = [limit] * len(rows)
         pair_room = self._pair_room(limit)
         for position, second in enumerate(seconds):
-            kept, second_kept = _shares(len(firsts[position]) // ID_BYTES, len(second) // ID_BYTES, pair_room)
+            kept, second_kept = _truncate_pair(len(firsts[position]) // ID_BYTES, len(second) // ID_BYTES, pair_room)
             if second_kept:
-                head = start + firsts[position][: kept * ID_BYTES] + self._joint
+                head = start + firsts[position][: kept * ID_BYTES] + self._separator
                 rows[position] = head + second[: second_kept * ID_BYTES] + end
                 second_starts[position] = len(head) // ID_BYTES
         lengths = np.fromiter(map(len, rows), np.int64, len(rows)) // ID_BYTES
@@ -165,14 +172,14 @@ class Engine:
         return Encoded(ids, real, segments, second_starts)
 
 
-def _shares(first: int, second: int, room: int) -> tuple[int, int]:
-    """What is left of two lengths when the longer, or the second on a tie, gives up pieces until they fit."""
+def _truncate_pair(first: int, second: int, room: int) -> tuple[int, int]:
+    """The lengths of a pair that is cut to `room` pieces. The longer text is cut first, or the second on a tie."""
     kept = min(first, max(room - second, (room + 1) // 2))
     return kept, min(second, room - kept)
 
 
 def build_engine(config: TokenizerConfig, data_dir: PathLike | None) -> Engine:
-    """From the param `tokenizer_config`."""
+    """Build the engine that the param `tokenizer_config` describes."""
     options = config.params or TokenizerOptions()
     with config_path("tokenizer_config"):
         engine = Engine(find_tokenizer(config.type, data_dir, "type"), options)

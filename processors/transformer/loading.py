@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "added_tokens.json")
-# Only for suggestions: the Hub itself resolves short names.
+# These are only used to suggest a name when a download fails.
 _COMMON_NAMES = (
     "bert-base-cased",
     "bert-base-multilingual-cased",
@@ -29,7 +29,7 @@ _COMMON_NAMES = (
 
 
 def find_model(name: PathLike, data_dir: PathLike | None, files: Sequence[str], *keys: object) -> Path:
-    """The file or folder `name`, or else a folder with those `files` that the Hub's model of that name has."""
+    """Find the local file or folder `name`. If there is none, download `files` of that model from the Hub."""
     places = asset_places(name, data_dir)
     found = next(filter(Path.exists, places), None)
     if found is None and isinstance(data_dir, SealedFolder):
@@ -43,12 +43,12 @@ def _download(name: PathLike, files: Sequence[str], places: list[Path], *keys: o
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import tqdm
 
-    class BarIfSlow(tqdm):
+    class DelayedProgressBar(tqdm):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs | {"delay": 2})
 
     try:
-        return Path(snapshot_download(str(name), allow_patterns=list(files), tqdm_class=BarIfSlow))
+        return Path(snapshot_download(str(name), allow_patterns=list(files), tqdm_class=DelayedProgressBar))
     except Exception as error:  # The Hub's errors share no base class.
         match = nearest(name, _COMMON_NAMES, cutoff=0.8)
         hint = f" Did you mean {match!r}?" if match and match != name else ""
@@ -60,7 +60,7 @@ def _download(name: PathLike, files: Sequence[str], places: list[Path], *keys: o
 
 
 def find_tokenizer(name: PathLike, data_dir: PathLike | None = None, *keys: object) -> Path:
-    """The file that `name` stands for. A pickle can hold this path, and then needs no network."""
+    """Find the tokenizer file of the model `name`. A pickle that holds this path loads without the network."""
     return tokenizer_in(find_model(name, data_dir, TOKENIZER_FILES, *keys), *keys)
 
 
@@ -72,7 +72,7 @@ def tokenizer_in(place: Path, *keys: object) -> Path:
 
 
 def read_settings(file: Path) -> Any:
-    """One of a model's optional JSON files. Empty if it is not there."""
+    """Read one of a model's optional JSON files. A missing file gives an empty dict."""
     try:
         return json.loads(file.read_bytes()) if file.is_file() else {}
     except ValueError as error:
@@ -80,7 +80,7 @@ def read_settings(file: Path) -> Any:
 
 
 def read_tokenizer(file: Path) -> "Tokenizer":
-    """The tokenizer in `file`, without the cutting and padding that some files turn on."""
+    """Load the tokenizer in `file`, with its own truncation and padding turned off."""
     from tokenizers import BertWordPieceTokenizer, Tokenizer
     from tokenizers.normalizers import BertNormalizer
 
@@ -97,11 +97,11 @@ def read_tokenizer(file: Path) -> "Tokenizer":
         else:
             tokenizer = Tokenizer.from_file(str(file))
     except Exception as error:  # The library raises no narrower class.
-        raise ConfigError(f"{file} is no tokenizer.json and no BERT vocab.txt: {error}") from None
+        raise ConfigError(f"{file} is not a tokenizer.json or BERT vocab.txt: {error}") from None
     tokenizer.no_truncation()
     tokenizer.no_padding()
     if isinstance(normalizer := tokenizer.normalizer, BertNormalizer):
-        # Where the two files disagree, transformers goes by the settings.
+        # As in transformers, tokenizer_config.json wins where it disagrees with tokenizer.json.
         normalizer.lowercase = settings.get("do_lower_case", normalizer.lowercase)
         normalizer.strip_accents = settings.get("strip_accents", normalizer.strip_accents)
         normalizer.handle_chinese_chars = settings.get("tokenize_chinese_chars", normalizer.handle_chinese_chars)

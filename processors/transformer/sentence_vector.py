@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
@@ -14,7 +14,7 @@ from .engine import Engine, TokenizerOptions
 from .loading import TOKENIZER_FILES, find_model, read_settings, tokenizer_in
 
 _FILES = (*TOKENIZER_FILES, "*config.json", "modules.json", "model*.safetensors", "model.safetensors.index.json")
-# Texts go through the model in groups of like length, with about this many ids in each.
+# Texts go through the model in groups of similar length, with about this many ids in each.
 _IDS_CHUNK_SIZE = 512
 _POOLINGS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls", "pooling_mode_max_tokens": "max"}
 
@@ -28,20 +28,20 @@ class Encoder:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._read_recipe()
+        self._read_pooling()
         self._engine = Engine(tokenizer_in(folder), TokenizerOptions())
         self.model = self._read_model()
         settings = read_settings(folder / "sentence_bert_config.json")
         self._lower_case = settings.get("do_lower_case", False)
         # RoBERTa's positions start after its padding id.
         skipped = getattr(getattr(self.model, "embeddings", None), "padding_idx", -1) + 1
-        self.max_ids: int = self.model.config.max_position_embeddings - skipped
-        self.usual_ids: int = min(settings.get("max_seq_length") or self.max_ids, self.max_ids)
+        self.max_length: int = self.model.config.max_position_embeddings - skipped
+        self.default_length: int = min(settings.get("max_seq_length") or self.max_length, self.max_length)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Encoder, (self.folder,)
 
-    def _read_recipe(self) -> None:
+    def _read_pooling(self) -> None:
         modules = read_settings(self.folder / "modules.json")
         paths = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
         if others := paths.keys() - {"Transformer", "Pooling", "Normalize"}:
@@ -60,15 +60,15 @@ class Encoder:
     def _read_model(self) -> Any:
         if not any(self.folder.glob("model*.safetensors")):
             raise MissingFileError(
-                f"{self.folder} has no model.safetensors, and pickled weights are not read. Where you trust them, "
+                f"{self.folder} has no model.safetensors, and pickled weights are not read. If you trust them, "
                 "convert them with transformers: AutoModel.from_pretrained(name).save_pretrained(folder)."
             )
-        with torch.random.fork_rng(devices=[]):  # Layers that the file lacks are filled at random.
+        with torch.random.fork_rng(devices=[]):  # Missing layers are initialised from the global generator.
             model, report = _transformers().AutoModel.from_pretrained(
                 self.folder,
                 use_safetensors=True,
                 trust_remote_code=False,
-                attn_implementation=None,  # Or the folder's config could name a kernel to download and run.
+                attn_implementation=None,  # Otherwise the folder's config could name a kernel to download and run.
                 output_loading_info=True,
             )
         if lacking := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
@@ -92,7 +92,7 @@ class Encoder:
         return torch.nn.functional.normalize(vectors) if self._normalizes else vectors
 
     def _pooled(self, ids: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
-        with torch.autocast("cpu", enabled=False):  # The trainer's precision must not reach the data or the cache.
+        with torch.autocast("cpu", enabled=False):  # A trainer's mixed precision must not change the vectors.
             states: torch.Tensor = self.model(input_ids=ids, attention_mask=real.long()).last_hidden_state
         if self.pooling == "cls":
             return states[:, 0]
@@ -108,8 +108,8 @@ class TransformerSentenceVectorProcessor(BaseProcessor):
     class Params:
         model: str = param("A Hugging Face name or a folder.", "sentence-transformers/all-MiniLM-L6-v2")
         max_seq_length: int | None = param("Texts are cut to this many ids. Null is the model's own.", None, minimum=2)
-        # The params of `fasttext_sentence_vector`, so that only `type` has to change.
-        unused: ClassVar = ("download_initially", "max_length", "model_file", "preprocessor", "vocab")
+        # These params of `fasttext_sentence_vector` are accepted, so that switching needs only a new `type`.
+        unused = ("download_initially", "max_length", "model_file", "preprocessor", "vocab")
 
     deterministic = thread_safe = True
     reads = (("text", "tokens"),)
@@ -117,21 +117,23 @@ class TransformerSentenceVectorProcessor(BaseProcessor):
 
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
-        _transformers()  # Before a download that would be of no use without it.
+        _transformers()  # Fail before the download if the library is missing.
         with config_path("model"):
             self.model_folder = find_model(self.params.model, self.data_dir, _FILES)
             if not self.model_folder.is_dir():
                 raise ConfigError(f"{self.model_folder} is a file, but the model's folder is needed")
             self.encoder = Encoder(self.model_folder)
-        self.max_seq_length: int = self.params.max_seq_length or self.encoder.usual_ids
-        if self.max_seq_length > self.encoder.max_ids:
-            raise ConfigError(f"the model takes at most {self.encoder.max_ids} ids", "max_seq_length")
+        self.max_seq_length: int = self.params.max_seq_length or self.encoder.default_length
+        if self.max_seq_length > self.encoder.max_length:
+            raise ConfigError(f"the model takes at most {self.encoder.max_length} ids", "max_seq_length")
 
     @property
     def cache_key(self) -> tuple[int, str]:
+        """The settings that the vectors depend on, besides the params and the model's files."""
         return self.max_seq_length, self.encoder.pooling
 
     def get_vocab_size(self) -> None:
+        """Return None, as `fasttext_sentence_vector` does, since the result is not made of indices."""
         return None
 
     def process_batch(self, columns: Columns) -> Mapping[str, Any]:

@@ -1,4 +1,4 @@
-"""Masked-token targets, drawn for a whole collated batch."""
+"""Masked-token targets for a whole collated batch."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,7 +25,7 @@ class MaskedTokenTargets(BatchProcessor):
         vocab_size: int | None = param("Without a tokenizer: how many ids there are.", None, minimum=1)
         mask_index: int | None = param("Without a tokenizer: the id of the mask token.", None, minimum=0)
         special_indices: list[int] | None = param(
-            "Without a tokenizer: ids that are never masked or drawn. Null means 0 to 3, as in `vocab`.",
+            "Without a tokenizer: ids that are never targets or replacements. Null means 0 to 3, as in `vocab`.",
             None,
             minimum=0,
         )
@@ -39,12 +39,12 @@ class MaskedTokenTargets(BatchProcessor):
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
         params = self.params
-        by_hand = params.vocab_size, params.mask_index, params.special_indices
-        if params.tokenizer_config and by_hand == (None, None, None):
+        explicit = params.vocab_size, params.mask_index, params.special_indices
+        if params.tokenizer_config and explicit == (None, None, None):
             engine = build_engine(params.tokenizer_config, self.data_dir)
             with config_path("tokenizer_config"):
                 self._masker = engine.masker()
-        elif not params.tokenizer_config and None not in by_hand[:2]:
+        elif not params.tokenizer_config and None not in explicit[:2]:
             specials = range(4) if params.special_indices is None else params.special_indices
             self._masker = Masker(params.vocab_size, params.mask_index, specials)
         else:
@@ -68,10 +68,10 @@ class MaskedTokenTargets(BatchProcessor):
         if (highest := ids[real].max(initial=0)) >= self._masker.vocab_size:
             raise DataError(f"`input_ids` has the id {highest}, but the vocabulary has {self._masker.vocab_size} ids")
 
-        # Drawn for real tokens alone, so that the targets do not depend on how far the batch is padded.
-        draws = np.ones((*ids.shape, 2))
-        draws[real] = torch.rand(int(real.sum()), 2, generator=self.generator(), dtype=torch.float64, device="cpu")
-        masked, chosen = self._masker(ids, real, draws, self.params.mask_probability, at_least_one=True)
+        # Padding gets no random numbers, so that the targets do not depend on how far the batch is padded.
+        uniforms = np.ones((*ids.shape, 2))
+        uniforms[real] = torch.rand(int(real.sum()), 2, generator=self.generator(), dtype=torch.float64, device="cpu")
+        masked, chosen = self._masker(ids, real, uniforms, self.params.mask_probability, at_least_one=True)
         labels = np.where(chosen, ids, self.params.ignore_index).astype(np.int64)
         return {
             "input_ids": torch.from_numpy(masked).to(given.device),

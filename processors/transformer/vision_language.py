@@ -2,8 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,22 +19,17 @@ _CORRUPT = ("input_ids_corrupt", "input_mask_corrupt", "segment_ids_corrupt", "c
 _POOLS = ("random_captions", "random_labels")
 
 
-@dataclass
-class PretrainedParams:
-    from_pretrained: str = param(
-        "A BERT tokenizer's name or folder. It lower-cases exactly if that contains `uncased`.", "bert-base-uncased"
-    )
-    max_seq_length: int = length_param(25)
-    mask_probability: float = probability_param(0.0)
-    unused: ClassVar = ("tokenizer_config",)
-
-
 @registry.register_processor("vilt_text_tokenizer")
 class VILTTextTokenizer(TokenizerProcessor):
     """Like `bert_tokenizer`, with the tokenizer named by `from_pretrained`."""
 
-    class Params(PretrainedParams):
-        pass
+    class Params:
+        from_pretrained: str = param(
+            "A BERT tokenizer's name or folder. It lower-cases exactly if that contains `uncased`.", "bert-base-uncased"
+        )
+        max_seq_length: int = length_param(25)
+        mask_probability: float = probability_param(0.0)
+        unused = ("tokenizer_config",)
 
     bare_param = "from_pretrained"
 
@@ -56,11 +50,13 @@ class VILTTextTokenizer(TokenizerProcessor):
         return engine
 
 
-class _KeepsUnmasked(VILTTextTokenizer):
+class _UnmaskedIdsTokenizer(VILTTextTokenizer):
+    """Returns `input_ids` unmasked, and the masked ids as `input_ids_masked`."""
+
     writes: Sequence[str] = (*TENSORS, "input_ids_masked", "tokens", "tokens_masked", "text")
     padding = Padding((*TENSORS, "input_ids_masked"), "input_mask")
 
-    def _more_outputs(self, result: dict[str, Any], unmasked: Encoded, columns: Columns) -> dict[str, Any]:
+    def _extra_outputs(self, result: dict[str, Any], unmasked: Encoded, columns: Columns) -> dict[str, Any]:
         return {
             "input_ids": self._padded(unmasked.ids, self.engine.pad_id),
             "input_ids_masked": result["input_ids"],
@@ -70,7 +66,7 @@ class _KeepsUnmasked(VILTTextTokenizer):
 
 
 @registry.register_processor("uniter_text_tokenizer")
-class UNITERTextTokenizer(_KeepsUnmasked):
+class UNITERTextTokenizer(_UnmaskedIdsTokenizer):
     """Like `vilt_text_tokenizer`, but `input_ids` stays unmasked beside `input_ids_masked` and `tokens_masked`.
 
     If the input has `is_correct`, it is returned as a tensor.
@@ -78,20 +74,20 @@ class UNITERTextTokenizer(_KeepsUnmasked):
 
     reads = reads_of(ANY_TEXT, "text_b", "is_correct")
 
-    def _more_outputs(self, result: dict[str, Any], unmasked: Encoded, columns: Columns) -> dict[str, Any]:
-        more = super()._more_outputs(result, unmasked, columns)
-        return more | {"is_correct": is_correct(columns)} if "is_correct" in columns else more
+    def _extra_outputs(self, result: dict[str, Any], unmasked: Encoded, columns: Columns) -> dict[str, Any]:
+        extra = super()._extra_outputs(result, unmasked, columns)
+        return extra | {"is_correct": is_correct(columns)} if "is_correct" in columns else extra
 
 
 @registry.register_processor("vinvl_text_tokenizer")
-class VinVLTextTokenizer(_KeepsUnmasked):
+class VinVLTextTokenizer(_UnmaskedIdsTokenizer):
     """Like `uniter_text_tokenizer` without `is_correct`. It can add a corrupted pair, for a contrastive loss.
 
     That needs `text_b`, `random_captions` and `random_labels`, and adds `input_ids_corrupt`, `input_mask_corrupt`,
     `segment_ids_corrupt` and `contrastive_label`: 0 for no change, 1 for a random caption, 2 for a random label.
     """
 
-    class Params(PretrainedParams):
+    class Params(VILTTextTokenizer.Params):
         max_seq_length: int = length_param(70)
         corrupt_probability: float = param("The chance that a pair is corrupted.", 0.0, minimum=0, maximum=1)
         corrupt_caption_probability: float = param(
@@ -104,15 +100,15 @@ class VinVLTextTokenizer(_KeepsUnmasked):
 
     @property
     def reads(self) -> Reads:  # type: ignore[override]
-        return (ANY_TEXT, "text_b", *_POOLS) if self.params.corrupt_probability else _KeepsUnmasked.reads
+        return (ANY_TEXT, "text_b", *_POOLS) if self.params.corrupt_probability else _UnmaskedIdsTokenizer.reads
 
     @property
     def writes(self) -> Sequence[str]:  # type: ignore[override]
-        return (*_KeepsUnmasked.writes, *(_CORRUPT if self.params.corrupt_probability else ()))
+        return (*_UnmaskedIdsTokenizer.writes, *(_CORRUPT if self.params.corrupt_probability else ()))
 
-    def _more_outputs(self, result: dict[str, Any], unmasked: Encoded, columns: Columns) -> dict[str, Any]:
-        more = super()._more_outputs(result, unmasked, columns)
-        return more | self._corrupted(columns) if self.params.corrupt_probability else more
+    def _extra_outputs(self, result: dict[str, Any], unmasked: Encoded, columns: Columns) -> dict[str, Any]:
+        extra = super()._extra_outputs(result, unmasked, columns)
+        return extra | self._corrupted(columns) if self.params.corrupt_probability else extra
 
     def _corrupted(self, columns: Columns) -> dict[str, Any]:
         pair: list[list[Any]] = [list(self._first_texts(columns)), list(columns["text_b"])]
@@ -120,15 +116,15 @@ class VinVLTextTokenizer(_KeepsUnmasked):
             for pool in columns[key]:
                 if not isinstance(pool, list | tuple) or not pool:
                     raise BadSample(f"`{key}` must be a list of one text or more, not {pool!r:.80}", f"bad {key}")
-        # Other seeds than the masking's, so that the two have nothing to do with each other.
-        luck, pick = SampleRng.uniforms([seed ^ 1 for seed in seeds_of(columns)], 2).T
+        # The seeds are changed so that corruption is independent of masking.
+        for_label, for_pool = SampleRng.uniforms([seed ^ 1 for seed in seeds_of(columns)], 2).T
         chance = self.params.corrupt_probability
-        labels = np.where(luck < chance * self.params.corrupt_caption_probability, 1, np.where(luck < chance, 2, 0))
+        caption_chance = chance * self.params.corrupt_caption_probability
+        labels = np.where(for_label < caption_chance, 1, np.where(for_label < chance, 2, 0))
         for row, label in enumerate(labels.tolist()):
             if label:
                 pool = columns[_POOLS[label - 1]][row]
-                pair[label - 1][row] = pool[int(pick[row] * len(pool))]
+                pair[label - 1][row] = pool[int(for_pool[row] * len(pool))]
         tensors = self._tensors(self._encode(texts_in(pair[0]), pair[1]))
-        return {f"{key}_corrupt": tensor for key, tensor in tensors.items()} | {
-            "contrastive_label": torch.from_numpy(labels[:, None])
-        }
+        corrupted = {f"{key}_corrupt": tensor for key, tensor in tensors.items()}
+        return corrupted | {"contrastive_label": torch.from_numpy(labels[:, None])}

@@ -58,7 +58,7 @@ def test_targets_are_masked_80_replaced_10_and_kept_10(tmp_path, level):
 
 
 @pytest.mark.parametrize("level", ["sample", "batch"])
-def test_draws_differ_by_epoch_and_not_by_workers(tmp_path, level):
+def test_masks_differ_by_epoch_and_not_by_workers(tmp_path, level):
     dataset = masking_dataset(tmp_path, level, 16)
     loader = build_loader(dataset, 4)
     first = list(loader)

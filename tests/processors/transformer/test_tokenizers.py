@@ -9,7 +9,7 @@ import torch
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
 from mmproc import ConfigError, DataError, build_loader
-from mmproc.processors.text import memory
+from mmproc.processors.text import word_cache
 from mmproc.processors.transformer.bert import BertTokenizer
 from mmproc.processors.transformer.loading import find_tokenizer, read_tokenizer
 from mmproc.processors.transformer.pieces import Splitter, packed
@@ -46,7 +46,7 @@ def assert_splits_as_the_library(tokenizer):
     [None, AddedToken("New York"), AddedToken("東"), AddedToken("the", rstrip=True), AddedToken("s", single_word=True)],
     ids=str,
 )
-def test_remembering_words_changes_no_id(name, added):
+def test_caching_words_changes_no_id(name, added):
     tokenizer = read_tokenizer(find_tokenizer(name))
     tokenizer.add_tokens([added] if added else [])
     assert_splits_as_the_library(tokenizer)
@@ -58,14 +58,14 @@ def test_a_prefix_space_changes_no_id():
     assert_splits_as_the_library(tokenizer)
 
 
-def test_pieces_that_span_spaces_are_not_remembered_by_word():
+def test_pieces_that_span_spaces_are_not_cached_by_word():
     tokenizer = Tokenizer(models.BPE({"a": 0, " ": 1, "a ": 2, "a a": 3}, [("a", " "), ("a ", "a")]))
     assert Splitter(tokenizer)(["a a"]) == [packed([3])]
 
 
-def test_what_is_remembered_is_bounded(monkeypatch):
-    monkeypatch.setattr(memory, "MAX_BYTES", 10_000)
-    words = memory.WordCache(str.encode)
+def test_the_word_cache_is_bounded(monkeypatch):
+    monkeypatch.setattr(word_cache, "MAX_BYTES", 10_000)
+    words = word_cache.WordCache(str.encode)
     assert all(words[str(i)] == b"%d" % i and len(words) < 100 for i in range(2000))
     assert words["x" * 1000] and "x" * 1000 not in words
 
@@ -144,7 +144,7 @@ def test_a_bad_tokenizer_is_refused_with_the_cause(tmp_path):
     with pytest.raises(ConfigError, match=r"has no tokenizer\.json"):
         built(str(tmp_path))
     (tmp_path / "tokenizer.json").write_text("{")
-    with pytest.raises(ConfigError, match=r"is no tokenizer\.json"):
+    with pytest.raises(ConfigError, match=r"is not a tokenizer\.json"):
         built(str(tmp_path))
     Tokenizer(models.WordLevel({"a": 0}, "a")).save(str(tmp_path / "tokenizer.json"))
     with pytest.raises(ConfigError, match="one special token at each end"):
