@@ -29,7 +29,7 @@ def zero_scores(*shape: int) -> torch.Tensor:
 
 
 def string_lists(column: Column, key: str) -> list[list[str]]:
-    """The column, checked. The caller must leave the lists as they are."""
+    """The column as lists of strings. The lists may be the samples' own, so the caller must not change them."""
     if set(map(type, column)) == {list} and set(map(type, chain.from_iterable(column))) <= {str}:
         return list(column)
     for row in column:
@@ -38,8 +38,8 @@ def string_lists(column: Column, key: str) -> list[list[str]]:
     return [list(map(str, row)) for row in column]
 
 
-class _Cleaner:
-    """A preprocessor at work on lists of strings. Its traits are slow to check, so they are checked once."""
+class _ListPreprocessor:
+    """Runs a preprocessor on lists of strings. It reads the preprocessor's traits once, because that is slow."""
 
     def __init__(self, processor: Any) -> None:
         self.processor = processor
@@ -51,16 +51,16 @@ class _Cleaner:
         if self.deterministic:
             # Annotators mostly agree, so few of a batch's answers are distinct.
             distinct = list(dict.fromkeys(chain.from_iterable(rows)))
-            clean = dict(zip(distinct, self._cleaned(distinct), strict=True)).__getitem__
+            clean = dict(zip(distinct, self._run(distinct), strict=True)).__getitem__
             return [list(map(clean, row)) for row in rows]
         results = []
         for position, row in enumerate(rows):
             if seeds:
                 seed_global_rngs(seeds[position])
-            results.append(self._cleaned(row))
+            results.append(self._run(row))
         return results
 
-    def _cleaned(self, texts: list[str]) -> list[str]:
+    def _run(self, texts: list[str]) -> list[str]:
         if texts and self._batched:
             results = list(self.processor.process_batch(Columns({"text": texts}, len(texts)))["text"])
         else:
@@ -79,7 +79,7 @@ class AnswerParams:
 
 
 class AnswerProcessor(BaseProcessor):
-    """Has an answer vocabulary, and builds its param `preprocessor`."""
+    """The base of the answer processors. It loads the answer vocabulary and builds the `preprocessor`."""
 
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
@@ -89,33 +89,35 @@ class AnswerProcessor(BaseProcessor):
         self.UNK_IDX = vocab.UNK_INDEX
         self.PAD_IDX, self.BOS_IDX = vocab.word2idx(vocab.PAD_TOKEN), vocab.word2idx(vocab.START_TOKEN)
         self.EOS_IDX = vocab.stoi.get(vocab.END_TOKEN, len(vocab))
-        self._cleaners: dict[str, _Cleaner] = {}
+        self._wrappers: dict[str, _ListPreprocessor] = {}
         self.preprocessor = build_part(self, "preprocessor")
 
-    def _cleaner(self, key: str) -> _Cleaner | None:
-        """For the member `key`, which a subclass may have replaced."""
+    def _list_preprocessor(self, key: str) -> _ListPreprocessor | None:
+        """Wrap the preprocessor in the member `key`. It is read on each call, since a subclass may replace it."""
         if (processor := getattr(self, key, None)) is None:
             return None
-        if key not in self._cleaners or self._cleaners[key].processor is not processor:
-            self._cleaners[key] = _Cleaner(processor)
-        return self._cleaners[key]
+        if key not in self._wrappers or self._wrappers[key].processor is not processor:
+            self._wrappers[key] = _ListPreprocessor(processor)
+        return self._wrappers[key]
 
     @property
     def deterministic(self) -> bool:  # type: ignore[override]
-        return all(cleaner.deterministic for cleaner in map(self._cleaner, _PREPROCESSORS) if cleaner)
+        return all(each.deterministic for each in map(self._list_preprocessor, _PREPROCESSORS) if each)
 
     @property
     def thread_safe(self) -> bool:  # type: ignore[override]
-        return all(cleaner.thread_safe for cleaner in map(self._cleaner, _PREPROCESSORS) if cleaner)
+        return all(each.thread_safe for each in map(self._list_preprocessor, _PREPROCESSORS) if each)
 
     def get_vocab_size(self) -> int:
+        """Return the number of entries in the answer vocabulary."""
         return len(self.answer_vocab)
 
     def get_true_vocab_size(self) -> int:
+        """Return the number of entries in the answer vocabulary, never counting words copied from the image."""
         return len(self.answer_vocab)
 
     def _preprocessed_answers(self, columns: Columns) -> list[list[str]]:
         rows = string_lists(columns["answers"], "answers")
-        if (clean := self._cleaner("preprocessor")) is None:
+        if (clean := self._list_preprocessor("preprocessor")) is None:
             raise DataError("`answers` needs a `preprocessor`, such as {type: simple_word}. `answer_tokens` does not.")
         return clean(rows, columns.seeds)

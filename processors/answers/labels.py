@@ -34,7 +34,7 @@ class MultiClassFromFile(BaseProcessor):
             self._classes = CountingIndex(self._classes)
 
     def get_vocab_size(self) -> int:
-        """The number of classes."""
+        """Return the number of classes."""
         return len(self.label_vocab) - 1
 
     def __call__(self, item: Any, *args: Any, **kwargs: Any) -> Any:

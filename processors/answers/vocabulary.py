@@ -23,7 +23,7 @@ def read_entries(vocab_file: str, data_dir: PathLike | None) -> list[str]:
 
 
 class AnswerVocab:
-    """Entries are numbered from 0, after an `<unk>` if they have none. A repeated entry has its last number."""
+    """A list of answers, numbered from 0. `<unk>` is put first if it is missing. A repeat gets its last number."""
 
     PAD_TOKEN, UNK_TOKEN = Vocab.PAD_TOKEN, Vocab.UNK_TOKEN
     START_TOKEN, END_TOKEN = Vocab.SOS_TOKEN, Vocab.EOS_TOKEN
@@ -40,7 +40,7 @@ class AnswerVocab:
 
     @property
     def uncounted_stoi(self) -> dict[str, int]:
-        """For the built-ins, which look an answer up more or less often than it was given, and count it themselves."""
+        """`stoi` without counting for `mmproc vocab`. Built-ins use it, and count each given answer once themselves."""
         return CountingIndex(self.stoi) if self.counting_key else self.stoi
 
     def __len__(self) -> int:
@@ -60,7 +60,7 @@ class AnswerVocab:
 
     def idx2word(self, index: int) -> str:
         if not 0 <= index < self.num_vocab:
-            raise DataError(f"{int(index)} is no index of this vocabulary, which has {self.num_vocab} entries")
+            raise DataError(f"{int(index)} is not an index of this vocabulary, which has {self.num_vocab} entries")
         return self.word_list[index]
 
     def indices(self, words: Iterable[str]) -> np.ndarray:

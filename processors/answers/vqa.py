@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -22,44 +21,49 @@ ANNOTATORS = 10
 """Fewer answers are repeated to make this many, whatever `num_answers` says: trained models depend on it."""
 
 
-@dataclass
-class VQAParams(AnswerParams):
-    num_answers: int = param("Kept as a member. Fewer than 10 answers are always repeated to 10.", 10, minimum=1)
-    preprocessor: ProcessorSpec | None = param("Cleans each of `answers`, which needs one.", None)
-
-
 @registry.register_processor("vqa_answer")
 class VQAAnswerProcessor(AnswerProcessor):
     """Turns `answer_tokens`, or preprocessed `answers`, into `answers`, `answers_indices` and `answers_scores`.
 
-    A subclass that scores its own way overrides `compute_answers_scores`.
+    To score answers in another way, a subclass overrides `compute_answers_scores`.
+
+    Example:
+        >>> processor = VQAAnswerProcessor(vocab_file="demo/known_words.txt", preprocessor={"type": "simple_word"})
+        >>> scores = processor({"answers": ["Red"] * 8 + ["blue"] * 2})["answers_scores"]
+        >>> scores[processor.word2idx("red")], scores[processor.word2idx("blue")]
+        (tensor(1.), tensor(0.6000))
     """
 
-    class Params(VQAParams):
-        pass
+    class Params(AnswerParams):
+        num_answers: int = param("Only stored. Fewer than 10 answers are always repeated to 10.", 10, minimum=1)
+        preprocessor: ProcessorSpec | None = param("Cleans each of `answers`. It is required for that key.", None)
 
     reads: Reads = (("answer_tokens", "answers"),)
     writes = ("answers", "answers_indices", "answers_scores")
     extra_scores = 0
+    """How many scores follow those of the vocabulary."""
 
     def word2idx(self, word: str) -> int:
+        """Return the index of the answer `word`, or that of `<unk>` if the vocabulary lacks it."""
         return self.answer_vocab.word2idx(word)
 
     def idx2word(self, index: int) -> str:
+        """Return the answer at `index` in the vocabulary."""
         return self.answer_vocab.idx2word(index)
 
     def convert_idx_to_answer(self, index: int) -> str:
+        """Return the answer at `index`. This is MMF's other name for `idx2word`."""
         return self.idx2word(index)
 
     def compute_answers_scores(self, answers_indices: Any) -> torch.Tensor:
-        """A score for each entry of the vocabulary, from one sample's indices."""
+        """Return a score for each entry of the vocabulary. `answers_indices` has the index of each given answer."""
         indices = np.asarray(answers_indices, np.int64)
         scores = np.zeros((1, len(self.answer_vocab)), np.float32)
         self._score(scores, indices, np.array([len(indices)]))
         return torch.from_numpy(scores[0])
 
     def entries_in(self, columns: Columns) -> list[list[str]]:
-        """For each sample in `columns`, the answers that are looked up."""
+        """Return the answers that are looked up for each sample in `columns`."""
         if "answer_tokens" in columns:
             return string_lists(columns["answer_tokens"], "answer_tokens")
         return self._preprocessed_answers(columns)
@@ -85,14 +89,14 @@ class VQAAnswerProcessor(AnswerProcessor):
         return {"answers": answers, "answers_indices": indices, "answers_scores": scores}
 
     def _score(self, scores: np.ndarray, indices: np.ndarray, counts: np.ndarray) -> None:
-        """Fill a row of `scores` for each of `counts`, from that many of `indices`."""
+        """Fill a row of `scores` per sample. `indices` has all samples' answers, and `counts` how many each has."""
         size = len(self.answer_vocab)
         places, votes = np.unique(np.repeat(np.arange(len(counts)) * size, counts) + indices, return_counts=True)
         rows, entries = np.divmod(places, size)
-        scores[rows, entries] = self._worth(votes, counts[rows])
+        scores[rows, entries] = self._vote_scores(votes, counts[rows])
         scores[:, self.UNK_IDX] = 0
 
-    _worth = staticmethod(soft_score)
+    _vote_scores = staticmethod(soft_score)
 
     def _score_extras(self, scores: np.ndarray, answers: list[list[str]], columns: Columns) -> None:
         """Fill the `extra_scores` entries that follow the vocabulary's."""
@@ -104,15 +108,15 @@ class MultiHotAnswerFromVocabProcessor(VQAAnswerProcessor):
     """Like `vqa_answer`, but `answers_scores` is 1 for every known answer that was given."""
 
     @staticmethod
-    def _worth(votes: Any, annotators: Any) -> Any:
+    def _vote_scores(votes: Any, annotators: Any) -> Any:
         return 1
 
 
 @registry.register_processor("soft_copy_answer")
 class SoftCopyAnswerProcessor(VQAAnswerProcessor):
-    """Like `vqa_answer`, but `answers_scores` goes on with a score for each of `tokens`, the words in the image."""
+    """Like `vqa_answer`, but `answers_scores` also has a score for each of `tokens`, the words in the image."""
 
-    class Params(VQAParams):
+    class Params(VQAAnswerProcessor.Params):
         max_length: int = param("How many of `tokens` are scored.", 50, minimum=0)
         context_preprocessor: ProcessorSpec | None = param("Cleans each of `tokens`.", None)
 
@@ -125,11 +129,12 @@ class SoftCopyAnswerProcessor(VQAAnswerProcessor):
         self.context_preprocessor = build_part(self, "context_preprocessor")
 
     def get_vocab_size(self) -> int:
+        """Return the number of scores: the vocabulary's entries plus `max_length` tokens."""
         return len(self.answer_vocab) + self.max_length
 
     def _score_extras(self, scores: np.ndarray, answers: list[list[str]], columns: Columns) -> None:
         rows = [row[: self.max_length] for row in string_lists(columns["tokens"], "tokens")]
-        if clean := self._cleaner("context_preprocessor"):
+        if clean := self._list_preprocessor("context_preprocessor"):
             rows = clean(rows, columns.seeds)
         votes = np.zeros((len(rows), self.max_length))
         used = np.arange(self.max_length) < np.array([[len(row)] for row in rows])
@@ -140,9 +145,9 @@ class SoftCopyAnswerProcessor(VQAAnswerProcessor):
 
 @registry.register_processor("graph_vqa_answer")
 class GraphVQAAnswerProcessor(VQAAnswerProcessor):
-    """Like `vqa_answer`, but `answers_scores` can go on with the scores of a knowledge graph's answers."""
+    """Like `vqa_answer`, but the scores of a knowledge graph's answers can be appended to `answers_scores`."""
 
-    class Params(VQAParams):
+    class Params(VQAAnswerProcessor.Params):
         graph_vocab_file: str = param(
             "Strings in a .json list, or from torch.save: as given, under `data_dir`, or in MMF_DATA_DIR/datasets."
         )
@@ -167,11 +172,13 @@ class GraphVQAAnswerProcessor(VQAAnswerProcessor):
 
 
 def _read_graph(file: Path) -> list[str]:
-    mend = "Where you trust the file, load it and write it again with torch.save(sorted(map(str, strings)), path)."
+    advice = "If you trust the file, load it and write it again with torch.save(sorted(map(str, strings)), path)."
     try:
         entries = json.loads(file.read_bytes()) if file.suffix == ".json" else torch.load(file, weights_only=True)
     except Exception as error:  # Which error depends on how the file is damaged.
-        raise ConfigError(f"{file} cannot be read without running code from it. {mend}", "graph_vocab_file") from error
+        raise ConfigError(
+            f"{file} cannot be read without running code from it. {advice}", "graph_vocab_file"
+        ) from error
     if isinstance(entries, str) or not isinstance(entries, Collection) or not all(isinstance(e, str) for e in entries):
         raise ConfigError(f"{file} must hold a collection of strings, not {entries!r:.80}", "graph_vocab_file")
     return sorted(entries)

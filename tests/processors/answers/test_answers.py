@@ -46,7 +46,7 @@ def test_members_and_numbering(tmp_path):
     assert vocab.tokenize_and_index("A b?") == [3, 0]
     assert (processor.PAD_IDX, processor.BOS_IDX, processor.EOS_IDX) == (0, 4, 5)
     assert processor.convert_idx_to_answer(torch.tensor(2)) == processor.idx2word(processor.word2idx("B")) == "B"
-    with pytest.raises(DataError, match="no index"):
+    with pytest.raises(DataError, match="not an index"):
         processor.idx2word(-1)
 
 
