@@ -8,6 +8,8 @@ from .sides import SIDES, Edit, Edits, Side, SideProcessor, in_form_of, tokens_o
 
 
 class Affix(SideProcessor):
+    """The base of `prefix` and `suffix`, which is the value of `kind`."""
+
     deterministic = True
     kind: ClassVar[str]
 
@@ -18,7 +20,7 @@ class Affix(SideProcessor):
         edits: Edits = {}
         for side in SIDES:
             if added := self._tokens(side):
-                # A side that is absent is made, so that a prefix can start the decoding.
+                # A missing side is created, so that a target prefix can start the decoding.
                 column = columns.get(side, [None] * columns.size)
                 edits[side] = [
                     Edit(in_form_of(source, added.copy())) if value is None else self._attach(added, value)
@@ -31,7 +33,7 @@ class Affix(SideProcessor):
         raise NotImplementedError
 
     def _joined(self, first: Side, second: Side, form: Side) -> Side:
-        """A string keeps its own spacing, which matters to some tokenizers."""
+        """Join two parts in the type of `form`. A string keeps its spacing, which matters to some tokenizers."""
         if isinstance(form, str):
             return " ".join(part if isinstance(part, str) else " ".join(part) for part in (first, second) if part)
         return tokens_of(first) + tokens_of(second)
@@ -53,7 +55,7 @@ class PrefixProcessor(Affix):
         )
 
     def reverse(self, prediction: Side, side: str = "tgt") -> Side:
-        """The prediction without the prefix, if it starts with it."""
+        """Return `prediction` without the prefix of `side` (`src` or `tgt`), if it starts with that prefix."""
         added, tokens = self._tokens(side), tokens_of(prediction)
         if not added or tokens[: len(added)] != added:
             return prediction
@@ -79,7 +81,7 @@ class SuffixProcessor(Affix):
         return Edit(self._joined(value, added, value))
 
     def reverse(self, prediction: Side, side: str = "tgt") -> Side:
-        """The prediction without the suffix, if it ends with it."""
+        """Return `prediction` without the suffix of `side` (`src` or `tgt`), if it ends with that suffix."""
         added, tokens = self._tokens(side), tokens_of(prediction)
         if not added or tokens[-len(added) :] != added:
             return prediction

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from mmproc.core.errors import BadSample
-from mmproc.processors.text.memory import WordCache
+from mmproc.processors.text.word_cache import WordCache
 
 Link = tuple[int, int]
 Places = Sequence[Sequence[int]]
 """For each old token, its new positions: none if it is gone, and several if it is split."""
 Moves = Callable[[], Places]
-"""Called only for a sample that has an alignment."""
+"""Computes the new positions. It is a function because only a sample with an alignment needs them."""
 
 _LINK = re.compile(r"([0-9]+)-([0-9]+)")
 _CAUSE = "bad alignment"
@@ -20,7 +20,7 @@ _CAUSE = "bad alignment"
 
 def _parse(text: str) -> Link:
     if not (match := _LINK.fullmatch(text)):
-        raise BadSample(f"the alignment has {text!r:.40}, which is no link such as 0-1", _CAUSE)
+        raise BadSample(f"the alignment has {text!r:.40}, which is not a link such as 0-1", _CAUSE)
     return int(match[1]), int(match[2])
 
 
@@ -41,7 +41,7 @@ def _links(alignment: Any) -> list[Link]:
 
 
 def realigned(alignment: Any, lengths: dict[str, int], moves: dict[str, Moves]) -> Any:
-    """The alignment after these moves, as text if it was text. `lengths` are the sides' before the moves."""
+    """The alignment after `moves`, as text if it was text. `lengths` has each side's length before the moves."""
     links = _links(alignment)
     for side, positions in zip(("src", "tgt"), zip(*links, strict=True), strict=False):
         if side in lengths and not 0 <= min(positions) <= max(positions) < lengths[side]:
@@ -65,7 +65,7 @@ def realigned(alignment: Any, lengths: dict[str, int], moves: dict[str, Moves]) 
 
 
 def places_from(origins: Iterable[Iterable[int]], length: int) -> Places:
-    """From the old positions that each new token stands for."""
+    """The new positions of `length` old tokens. `origins` has the old positions that each new token stands for."""
     places: list[tuple[int, ...]] = [()] * length
     for new, olds in enumerate(origins):
         for old in olds:

@@ -16,27 +16,27 @@ class Reloadable(Generic[Value]):
     """The result of `load(*arguments)`. A pickle holds only the arguments, and loads it again."""
 
     def __init__(self, load: Callable[..., Value], *arguments: Any) -> None:
-        self._recipe = load, *arguments
+        self._call = load, *arguments
         self.value = load(*arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Reloadable, self._recipe
+        return Reloadable, self._call
 
 
-def listed_tokens(path: Path, least_count: int = 0) -> list[str]:
-    """The distinct tokens of a file with one on each line, which a tab and its count may follow."""
+def listed_tokens(path: Path, min_count: int = 0) -> list[str]:
+    """The distinct tokens of a file, without those under `min_count`. A line may go on with a tab and a count."""
     tokens = []
     for line in filter(None, read_lines(path)):
         token, _, count = line.partition("\t")
-        if least_count and not count.isdecimal():
+        if min_count and not count.isdecimal():
             raise ConfigError(f"a threshold needs a token, a tab and a count on each line, but {path} has {line!r:.60}")
-        if not least_count or int(count) >= least_count:
+        if not min_count or int(count) >= min_count:
             tokens.append(token)
     return list(dict.fromkeys(tokens))
 
 
-def substitutes(name: str, data_dir: PathLike | None, key: str) -> Reloadable[list[str]]:
-    """The tokens that noise may draw, from the file that the param `key` names."""
+def load_replacements(name: str, data_dir: PathLike | None, key: str) -> Reloadable[list[str]]:
+    """Load the tokens that noise may put in at random, from the file `name` that the param `key` gave."""
     with config_path(key):
         return Reloadable(_ordinary_tokens, find_asset(name, data_dir))
 

@@ -12,7 +12,7 @@ from mmproc.core.pipeline import Stage
 from mmproc.core.processor import param, registry
 from mmproc.core.rng import SampleRng
 from .alignment import places_from
-from .assets import substitutes
+from .assets import load_replacements
 from .noise import Noise, check_mask_token, mask_token_param
 from .sides import Edit, Side, in_form_of, tokens_of
 
@@ -25,7 +25,7 @@ Origins = list[tuple[int, ...]]
 
 @registry.register_processor("bart")
 class BartNoiseProcessor(Noise):
-    """In training, shuffles the sentences of `src`, masks, inserts and rotates, in that order. `align` follows."""
+    """In training, shuffles the sentences of `src`, masks, inserts and rotates, in that order. It updates `align`."""
 
     class Params:
         permute_sent_ratio: float = param("The share of the sentences that are shuffled.", 0.0, minimum=0, maximum=1)
@@ -46,11 +46,11 @@ class BartNoiseProcessor(Noise):
         params = self.params
         check_mask_token(params.mask_token)
         if params.src_vocab:
-            self._vocab = substitutes(params.src_vocab, self.data_dir, "src_vocab")
+            self._vocab = load_replacements(params.src_vocab, self.data_dir, "src_vocab")
         elif params.random_ratio:
             raise ConfigError("is required with `random_ratio`, which draws tokens from it", "src_vocab")
         mean = params.poisson_lambda
-        self._span_odds = list(accumulate(math.exp(k * math.log(mean) - mean - math.lgamma(k + 1)) for k in range(256)))
+        self._span_cdf = list(accumulate(math.exp(k * math.log(mean) - mean - math.lgamma(k + 1)) for k in range(256)))
 
     def _edit(self, value: Side, side: str, seed: int, counts: Counter[str]) -> Edit | None:
         params, tokens, rng = self.params, tokens_of(value), SampleRng(seed)
@@ -63,7 +63,7 @@ class BartNoiseProcessor(Noise):
             counts["permuted"] += 1
         if params.mask_ratio:
             tokens, origins = self._masked(tokens, origins, rng, counts)
-        if inserted := _share(len(tokens), params.insert_ratio):
+        if inserted := _ceil_share(len(tokens), params.insert_ratio):
             tokens = tokens.copy()
             for _ in range(inserted):
                 position = int(rng.random() * (len(tokens) + 1))
@@ -82,7 +82,7 @@ class BartNoiseProcessor(Noise):
             return None
         starts = [i for i in range(1, len(tokens)) if tokens[i - 1] in _STOPS and tokens[i] not in _STOPS]
         sentences = [range(*bounds) for bounds in pairwise([0, *starts, len(tokens)])]
-        chosen = rng.sample(range(len(sentences)), _share(len(sentences), self.params.permute_sent_ratio))
+        chosen = rng.sample(range(len(sentences)), _ceil_share(len(sentences), self.params.permute_sent_ratio))
         moved = dict(zip(sorted(chosen), chosen, strict=True))
         order = list(chain.from_iterable(sentences[moved.get(place, place)] for place in range(len(sentences))))
         return order if starts else None
@@ -109,12 +109,12 @@ class BartNoiseProcessor(Noise):
         return new_tokens + tokens[done:], new_origins + origins[done:]
 
     def _spans(self, words: int, rng: SampleRng) -> list[tuple[int, int]]:
-        """In order. They never overlap, so exactly the share is masked. An empty one inserts a mask."""
-        budget = _share(words, self.params.mask_ratio)
+        """The spans to mask, in order. They never overlap, so `mask_ratio` is exact. An empty span inserts a mask."""
+        budget = _ceil_share(words, self.params.mask_ratio)
         lengths = [1] * budget
         if self.params.mask_length == "span-poisson":
             lengths = self._span_lengths(budget, rng)
-        # In a row of the spans and the words that stay, the spans take places at random.
+        # Each span and each unmasked word takes one slot, and the spans' slots are chosen at random.
         places = sorted(rng.positions(words - budget + len(lengths), len(lengths)))
         spans, shift = [], 0
         for place, length in zip(places, lengths, strict=True):
@@ -123,37 +123,37 @@ class BartNoiseProcessor(Noise):
         return spans
 
     def _span_lengths(self, budget: int, rng: SampleRng) -> list[int]:
-        lengths, left, empty = [], budget, self._max_empty_spans(budget)
+        lengths, left, empty_left = [], budget, self._max_empty_spans(budget)
         while left:
-            length = min(bisect(self._span_odds, rng.random()), left)
-            empty -= not length
-            if length or empty >= 0:
+            length = min(bisect(self._span_cdf, rng.random()), left)
+            empty_left -= not length
+            if length or empty_left >= 0:
                 lengths.append(length)
                 left -= length
-        if lengths:  # The last was cut to fit.
+        if lengths:  # The last span was cut to fit, so it is moved to a random position to avoid a bias.
             lengths.insert(int(rng.random() * len(lengths)), lengths.pop())
         return lengths
 
     def _max_empty_spans(self, budget: int) -> int:
-        """Well above the expected number. Without a limit, no token budget could be kept."""
-        return math.ceil(2 * budget * self._span_odds[0] / self.params.poisson_lambda) + (budget > 0)
+        """A limit well above the expected number. Without it, the result's length would have no bound."""
+        return math.ceil(2 * budget * self._span_cdf[0] / self.params.poisson_lambda) + (budget > 0)
 
-    def longest_result(self, length: int) -> int:
-        """The most tokens that it can make of this many."""
+    def _max_result_length(self, length: int) -> int:
+        """The most tokens that the noise can make of `length` tokens."""
         if self.params.mask_length == "span-poisson" and self.params.replace_length:
-            length += self._max_empty_spans(_share(length, self.params.mask_ratio))
-        return length + _share(length, self.params.insert_ratio)
+            length += self._max_empty_spans(_ceil_share(length, self.params.mask_ratio))
+        return length + _ceil_share(length, self.params.insert_ratio)
 
-    def stage_for_lengths(self, stage: Stage, after_noise: bool) -> Stage:
-        return Stage(stage.name, _LongestNoise(self), stage.inputs, stage.outputs) if self.training else stage
+    def stage_for_lengths(self, stage: Stage, after_random_stage: bool) -> Stage:
+        return Stage(stage.name, _PadToMaxLength(self), stage.inputs, stage.outputs) if self.training else stage
 
     def _mask(self, rng: SampleRng) -> str:
         is_random = self.params.random_ratio and rng.random() < self.params.random_ratio
         return rng.choice(self._vocab.value) if is_random else self.params.mask_token
 
 
-class _LongestNoise(Noise):
-    """Makes `src` as long as the noise could, so that `max_tokens` holds with inserted masks."""
+class _PadToMaxLength(Noise):
+    """Replaces `bart` while lengths are measured. It pads `src` to the greatest length that the noise can give."""
 
     deterministic = True
     noisy_sides = ("src",)
@@ -163,17 +163,17 @@ class _LongestNoise(Noise):
 
     def _edit(self, value: Side, side: str, seed: int, counts: Counter[str]) -> Edit:
         tokens = tokens_of(value)
-        added = [self._bart.params.mask_token] * (self._bart.longest_result(len(tokens)) - len(tokens))
+        added = [self._bart.params.mask_token] * (self._bart._max_result_length(len(tokens)) - len(tokens))
         return Edit(in_form_of(value, tokens + added))
 
 
-def _share(total: int, ratio: float) -> int:
-    """Rounded up. 0.1 of 30 is 3, although the product is a little more in floating point."""
+def _ceil_share(total: int, ratio: float) -> int:
+    """`total * ratio`, rounded up. The small offset keeps a floating-point error from adding one."""
     return math.ceil(total * ratio - 1e-9)
 
 
 def _word_bounds(tokens: list[str]) -> list[int] | range:
-    """Where each word starts, and the end. Without the marks of subwords, each token is a word."""
+    """The position at which each word starts, and the end. If no token has a subword marker, each is a word."""
     text, later = "".join(tokens), range(1, len(tokens))
     if _SPACER in text:
         return [0, *(i for i in later if tokens[i].startswith(_SPACER)), len(tokens)]

@@ -1,19 +1,18 @@
 """A dataset's stages as a whole: checking their order, and undoing them on a prediction."""
 
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
 from typing import Any
 
 from mmproc.core.errors import ConfigError, DataError
 from mmproc.core.pipeline import Stage, family_checks
 from mmproc.core.processor import trait
 from mmproc.processors.text.vocab import VocabProcessor
-from mmproc.processors.text.vocabulary import Vocab
+from mmproc.processors.text.vocabulary import decode_indices
 from .affixes import Affix
 from .clean import CleanProcessor
 from .noise import UpperCaseProcessor
 from .sides import SIDES, SideProcessor, text_of
-from .subwords import SubwordTokenizer, check_ids, ids_of
+from .subwords import SubwordTokenizer, ids_of
 
 
 def check_chain(stages: Sequence[Stage], fields: Iterable[str]) -> None:
@@ -32,16 +31,17 @@ def check_chain(stages: Sequence[Stage], fields: Iterable[str]) -> None:
         if isinstance(stage.processor, SubwordTokenizer):
             tokenizers |= {target: stage.name for target in keys.values() if target}
         elif stage.writes is None and not stage.is_built_in:
-            tokenizers.clear()  # It may have joined them again.
+            tokenizers.clear()  # A user's stage may have joined the subwords again.
 
 
 def _keys_seen(stage: Stage, keys: Iterable[str]) -> dict[str, str | None]:
-    """Of the processor's `keys` that it can see: the sample's key that it reads, and the one that it writes."""
+    """For those of the processor's `keys` that the stage passes to it: the sample's key read, and the key written."""
     inputs = stage.inputs or {key: key for key in keys}
     return {inputs[key]: stage.target(key) for key in keys if key in inputs}
 
 
 def _alignment_problem(stage: Stage, present: set[str]) -> str | None:
+    """Why the stage would leave `align` wrong, or None if it would not."""
     if not isinstance(stage.processor, SideProcessor):
         written = {stage.target(key): key for key in stage.writes or ()}
         side = next((side for side in SIDES if side in written), None)
@@ -56,11 +56,13 @@ def _alignment_problem(stage: Stage, present: set[str]) -> str | None:
     own_keys = all(stage.inputs.get(key, key) == key for key in (*SIDES, "align")) if stage.inputs else True
     if writes_align and own_keys and all(source == target for source, target in sides.items() if source in present):
         return None
-    return "moves tokens, but its `inputs` and `outputs` part them from 'align'. Send 'align' the same way as the sides"
+    return (
+        "moves tokens, but its `inputs` and `outputs` separate them from 'align'. Map 'align' as the sides are mapped"
+    )
 
 
 def reverse_chain(dataset: Any, prediction: Any, field: str = "tgt") -> str:
-    """The plain text of one prediction, with the dataset's stages undone, last first.
+    """Return the plain text of one prediction, by undoing the dataset's stages from last to first.
 
     Args:
         dataset: The dataset whose stages made the model's inputs.
@@ -71,7 +73,7 @@ def reverse_chain(dataset: Any, prediction: Any, field: str = "tgt") -> str:
         processor = stage.processor
         if isinstance(processor, VocabProcessor):
             if field in stage.sources([field]) and (ids := ids_of(prediction)) is not None:
-                prediction = _words(ids, processor.vocab)
+                prediction = decode_indices(ids, processor.vocab)
         elif trait(processor, "reverse"):
             if isinstance(processor, Affix) and ids_of(prediction) is not None:
                 continue  # An earlier stage made these ids, without the affix.
@@ -82,13 +84,6 @@ def reverse_chain(dataset: Any, prediction: Any, field: str = "tgt") -> str:
     if ids_of(prediction) is not None:
         raise DataError(f"the prediction is ids, but no stage of this dataset makes ids of {field!r}")
     return text_of(prediction)
-
-
-def _words(ids: list[int], vocab: Vocab) -> list[str]:
-    """Up to the end token, without padding and the start token."""
-    before_end = list(takewhile(lambda index: index != Vocab.EOS_INDEX, ids))
-    check_ids(before_end, len(vocab))
-    return [vocab.itos[index] for index in before_end if index not in (Vocab.PAD_INDEX, Vocab.SOS_INDEX)]
 
 
 family_checks.append(check_chain)

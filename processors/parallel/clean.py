@@ -26,8 +26,8 @@ class CleanProcessor(BaseProcessor):
 
     class Params:
         src_eq_tgt: bool = param("Drop a pair whose sides are the same.", True)
-        same_char: bool = param("Drop on a character other than a digit four times running.", True)
-        same_word: bool = param("Drop on a word or phrase three times running.", True)
+        same_char: bool = param("Drop on a character other than a digit four times in a row.", True)
+        same_word: bool = param("Drop on a word or phrase three times in a row.", True)
         scripts_ok: list[str] | None = param(
             "The only Unicode scripts allowed; [] allows all. Default: Latin and Common, unless `scripts_nok` is set.",
             None,
@@ -51,7 +51,7 @@ class CleanProcessor(BaseProcessor):
         allowed = params.scripts_ok
         if allowed is None:
             allowed = [] if params.scripts_nok else ["Latin", "Common"]
-        # A combining accent is of the script Inherited: it belongs to its letter.
+        # Combining accents have the script Inherited, so that one is always allowed.
         wrong = [f"[^{_scripts([*allowed, 'Inherited'], 'scripts_ok')}]"] if allowed else []
         wrong += [f"[{_scripts(params.scripts_nok, 'scripts_nok')}]"] if params.scripts_nok else []
         self._wrong_script = regex.compile("|".join(wrong)) if wrong else None
@@ -67,7 +67,7 @@ class CleanProcessor(BaseProcessor):
         with config_path("langid_model"):
             self._classifier = open_model(find_asset(self.params.langid_model, self.data_dir))
             if not self._classifier.file.supervised:
-                raise ConfigError(f"{self.params.langid_model} holds word vectors, and is no classifier")
+                raise ConfigError(f"{self.params.langid_model} holds word vectors, and is not a classifier")
         known = [label.removeprefix(_LABEL) for label in self._classifier.get_labels()]
         for language in self.params.langid:
             if language not in known:
@@ -85,7 +85,7 @@ class CleanProcessor(BaseProcessor):
         return {KEEP: [fault is None for fault in faults]}
 
     def _fault(self, texts: list[str], may_have_run: bool) -> str | None:
-        """The first rule that the sample breaks. The cheap ones come first."""
+        """The name of the first rule that the sample breaks, or None. Cheap rules are checked first."""
         params, sides = self.params, list(map(tokens_of, texts))
         if not all(sides):
             return "empty"
@@ -117,12 +117,14 @@ def _scripts(names: list[str], key: str) -> str:
         try:
             regex.compile(pattern)
         except regex.error:
-            raise ConfigError(f"{name!r} is no Unicode script, such as Latin, Cyrillic, Han or Common", key) from None
+            raise ConfigError(
+                f"{name!r} is not a Unicode script, such as Latin, Cyrillic, Han or Common", key
+            ) from None
     return "".join(classes)
 
 
 def _rows_with_runs(texts: list[str]) -> set[int]:
-    """Includes all with any character four times running. It spares the others the slow pattern."""
+    """The rows that may have a character four times in a row. The other rows can skip the slow pattern."""
     characters = np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), np.uint32)
     same = characters[1:] == characters[:-1]
     starts = np.flatnonzero(same[:-2] & same[1:-1] & same[2:])
@@ -130,7 +132,8 @@ def _rows_with_runs(texts: list[str]) -> set[int]:
 
 
 def _repeats_a_phrase(words: list[str]) -> bool:
-    """A phrase of n words, three times running, repeats at least 2n - 1 pairs of neighbours. Most texts repeat none."""
+    """Whether a word or phrase occurs three times in a row."""
+    # With a phrase of n words, at least 2n - 1 pairs of neighbouring words repeat. Most texts skip the loop.
     repeated_pairs = len(words) - 1 - len(set(pairwise(words)))
     for size in range(1, min((repeated_pairs + 1) // 2, len(words) // 3) + 1):
         if b"\1" * (2 * size) in bytes(map(operator.eq, words, words[size:])):

@@ -1,7 +1,6 @@
 """Subwords and their ids from a Hugging Face tokenizer."""
 
 from collections import Counter
-from collections.abc import Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from mmproc.core.stats import MarkedTokens
 from mmproc.processors.transformer.loading import find_tokenizer, read_tokenizer
 from .alignment import Places
 from .assets import Reloadable
-from .sides import SIDES, Edit, Side, text_of
+from .sides import Edit, Side, text_of
 from .subwords import SubwordTokenizer, check_ids, count_split, piece_places
 
 _UNKNOWN = ("[UNK]", "<unk>")
@@ -21,10 +20,10 @@ _UNKNOWN = ("[UNK]", "<unk>")
 
 @registry.register_processor("huggingface_tokenize")
 class HuggingFaceTokenizeProcessor(SubwordTokenizer):
-    """Splits `src` and `tgt` into tokens, with lists of their ids in `src_ids` and `tgt_ids`. `align` follows."""
+    """Splits `src` and `tgt` into tokens, writes their ids to `src_ids` and `tgt_ids`, and updates `align`."""
 
     class Params:
-        path: str | None = param("A tokenizer.json, or its folder. It comes before `huggingface_model`.", None)
+        path: str | None = param("A tokenizer.json, or its folder. It overrides `huggingface_model`.", None)
         huggingface_model: str | None = param("The name of a model on the Hugging Face Hub.", None)
         max_length: int | None = param("Each side is cut to this many, special tokens included.", None, minimum=1)
 
@@ -46,21 +45,19 @@ class HuggingFaceTokenizeProcessor(SubwordTokenizer):
             raise ConfigError(f"leaves no room beside the {added} special tokens", "max_length")
 
     @cached_property
-    def _uncut(self) -> Reloadable[Any]:
+    def _untruncated(self) -> Reloadable[Any]:
         return Reloadable(_read, self._file, None)
 
-    def mark_tokens(self, item: Mapping[str, Any]) -> list[MarkedTokens]:
-        tokenizer, limit = self._uncut.value, self.params.max_length
-        added, marked = tokenizer.num_special_tokens_to_add(False), []
-        for side in (side for side in SIDES if item.get(side) is not None):
-            encoding = tokenizer.encode(text_of(item[side]), add_special_tokens=False)
-            unknown = [place for place, id_ in enumerate(encoding.ids) if tokenizer.id_to_token(id_) in _UNKNOWN]
-            cut_off = range(limit - added, len(encoding)) if limit else ()
-            marked.append(MarkedTokens(encoding.tokens, unknown, cut_off, limit, added, side))
-        return marked
+    def _mark_side(self, text: str, side: str) -> MarkedTokens:
+        tokenizer, limit = self._untruncated.value, self.params.max_length
+        added = tokenizer.num_special_tokens_to_add(False)
+        encoding = tokenizer.encode(text, add_special_tokens=False)
+        unknown = [place for place, id_ in enumerate(encoding.ids) if tokenizer.id_to_token(id_) in _UNKNOWN]
+        cut_off = range(limit - added, len(encoding)) if limit else ()
+        return MarkedTokens(encoding.tokens, unknown, cut_off, limit, added, side)
 
     def _edit(self, value: Side, side: str, seed: int, counts: Counter[str]) -> Edit:
-        # One text at a time starts no threads, which a later fork would lose.
+        # encode_batch is avoided because it starts a thread pool, and a process forked after that can hang.
         encoding = self._tokenizer.value.encode(text_of(value))
         tokens = encoding.tokens
         count_split(value, tokens, counts)
@@ -69,7 +66,7 @@ class HuggingFaceTokenizeProcessor(SubwordTokenizer):
     def _decode_pieces(self, pieces: list[str], side: str) -> str:
         ids = list(map(self._tokenizer.value.token_to_id, pieces))
         if None in ids:
-            raise DataError(f"the prediction has {pieces[ids.index(None)]!r}, which is no token of this tokenizer")
+            raise DataError(f"the prediction has {pieces[ids.index(None)]!r}, which is not a token of this tokenizer")
         return self._decode_ids(ids, side)
 
     def _decode_ids(self, ids: list[int], side: str) -> str:
@@ -78,7 +75,7 @@ class HuggingFaceTokenizeProcessor(SubwordTokenizer):
 
 
 def _places(value: Side, encoding: Any) -> Places:
-    """The special tokens that the tokenizer put around the text belong to no word."""
+    """The positions of each word's tokens. The special tokens around the text belong to no word."""
     sequences = encoding.sequence_ids
     first = sequences.index(0) if 0 in sequences else 0
     return piece_places(value, encoding.offsets[first : first + sequences.count(0)], first)
@@ -86,7 +83,7 @@ def _places(value: Side, encoding: Any) -> Places:
 
 def _read(file: Path, max_length: int | None) -> Any:
     tokenizer = read_tokenizer(file)
-    if getattr(tokenizer.model, "dropout", None):  # Its draws cannot be seeded.
+    if getattr(tokenizer.model, "dropout", None):  # BPE dropout is turned off because it cannot be seeded.
         tokenizer.model.dropout = None
     if max_length is not None and max_length > tokenizer.num_special_tokens_to_add(False):
         tokenizer.enable_truncation(max_length)

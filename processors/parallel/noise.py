@@ -11,17 +11,17 @@ from mmproc.core.errors import ConfigError
 from mmproc.core.processor import param, registry
 from mmproc.core.rng import SampleRng
 from .alignment import Moves, Places
-from .assets import substitutes
+from .assets import load_replacements
 from .sides import SIDES, Edit, Side, SideProcessor, in_form_of, tokens_of
 
-# Only on capitals: in scripts without case, such marks are vowels and the like.
+# Only marks on capitals match, because in scripts without case such marks can be vowels.
 _ACCENTS = regex.compile(r"(?<=\p{Lu})\p{Mn}+")
 
 Change = tuple[list[str], Moves | None]
 
 
 class Noise(SideProcessor):
-    """Changes each side on its own, and nothing outside training."""
+    """The base of the noise processors. They change each side separately, and only in training."""
 
     noisy_sides: ClassVar[tuple[str, ...]] = SIDES
 
@@ -43,7 +43,7 @@ class UpperCaseProcessor(Noise):
     moves_tokens = False
 
     def _edit(self, value: Side, side: str, seed: int, counts: Counter[str]) -> Edit | None:
-        if SampleRng(seed).random() >= self.params.upper_corpus_ratio:  # The same draw on both sides.
+        if SampleRng(seed).random() >= self.params.upper_corpus_ratio:  # Both sides get the same random number.
             return None
         counts["samples"] += side == "src"
         return Edit(_capitals(value) if isinstance(value, str) else list(map(_capitals, tokens_of(value))))
@@ -57,10 +57,13 @@ class TokenNoise(Noise):
     """Of n tokens, picks k from 0 to n - 1 with weight exp(-k * temperature), and changes k of them."""
 
     counter: ClassVar[str]
+    """The name under which the changed tokens are counted."""
+    temperature_key: ClassVar[str]
+    """The name of the param that holds the temperature."""
 
     def _edit(self, value: Side, side: str, seed: int, counts: Counter[str]) -> Edit | None:
         tokens, rng = tokens_of(value), SampleRng(seed, side)
-        amount = _how_many(len(tokens), self._temperature(), rng.random())
+        amount = _how_many(len(tokens), getattr(self.params, self.temperature_key), rng.random())
         counts["tokens"] += len(tokens)
         if not amount:
             return None
@@ -68,15 +71,12 @@ class TokenNoise(Noise):
         changed, moves = self._change(tokens, rng.positions(len(tokens), amount), side, rng)
         return Edit(in_form_of(value, changed), moves)
 
-    def _temperature(self) -> float:
-        raise NotImplementedError
-
     def _change(self, tokens: list[str], chosen: set[int], side: str, rng: SampleRng) -> Change:
         raise NotImplementedError
 
 
 def _how_many(length: int, temperature: float, uniform: float) -> int:
-    """The inverse of the distribution function of that cut-off geometric law."""
+    """Turn a `uniform` random number into k, by the inverse CDF of the truncated geometric distribution."""
     if length < 2 or not temperature:
         return int(uniform * length)
     return min(int(math.log1p(uniform * math.expm1(-temperature * length)) / -temperature), length - 1)
@@ -103,9 +103,7 @@ class TokenDropProcessor(TokenNoise):
         tokendrop_temperature: float = _temperature_param("dropped")
 
     counter = "dropped"
-
-    def _temperature(self) -> float:
-        return self.params.tokendrop_temperature
+    temperature_key = "tokendrop_temperature"
 
     def _change(self, tokens: list[str], chosen: set[int], side: str, rng: SampleRng) -> Change:
         kept, gone = tokens.copy(), sorted(chosen)
@@ -130,15 +128,13 @@ class TokenMaskProcessor(TokenNoise):
         mask_token: str = mask_token_param()
 
     counter = "masked"
+    temperature_key = "tokenmask_temperature"
     noisy_sides = ("src",)
     moves_tokens = False
 
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
         check_mask_token(self.params.mask_token)
-
-    def _temperature(self) -> float:
-        return self.params.tokenmask_temperature
 
     def _change(self, tokens: list[str], chosen: set[int], side: str, rng: SampleRng) -> Change:
         changed = tokens.copy()
@@ -157,16 +153,14 @@ class SwitchOutProcessor(TokenNoise):
         tgt_vocab: str | None = param("The same for `tgt`, if it has its own.", None)
 
     counter = "switched"
+    temperature_key = "switchout_temperature"
     moves_tokens = False
 
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
-        self._vocabs = dict.fromkeys(SIDES, substitutes(self.params.src_vocab, self.data_dir, "src_vocab"))
+        self._vocabs = dict.fromkeys(SIDES, load_replacements(self.params.src_vocab, self.data_dir, "src_vocab"))
         if self.params.tgt_vocab:
-            self._vocabs["tgt"] = substitutes(self.params.tgt_vocab, self.data_dir, "tgt_vocab")
-
-    def _temperature(self) -> float:
-        return self.params.switchout_temperature
+            self._vocabs["tgt"] = load_replacements(self.params.tgt_vocab, self.data_dir, "tgt_vocab")
 
     def _change(self, tokens: list[str], chosen: set[int], side: str, rng: SampleRng) -> Change:
         changed = tokens.copy()

@@ -1,7 +1,6 @@
 """Subwords from a SentencePiece model."""
 
 from collections import Counter
-from collections.abc import Mapping
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -30,16 +29,16 @@ class Model(NamedTuple):
 
 
 def _nbest_param(side: str) -> Any:
-    return param(f"In training, `{side}` is drawn from this many best splits; -1 is all.", 1, minimum=-1, maximum=512)
+    return param(f"In training, sample `{side}` from this many best splits; -1 is all.", 1, minimum=-1, maximum=512)
 
 
 def _alpha_param(side: str) -> Any:
-    return param(f"For that draw on `{side}`: the smoothing of a unigram model, or BPE's dropout.", 0.0, minimum=0)
+    return param(f"For sampling `{side}`: the smoothing of a unigram model, or BPE's dropout.", 0.0, minimum=0)
 
 
 @registry.register_processor("sentencepiece")
 class SentencePieceProcessor(SubwordTokenizer):
-    """Splits `src` and `tgt` into the pieces of a SentencePiece model. `align` follows."""
+    """Splits `src` and `tgt` into the pieces of a SentencePiece model, and updates `align`."""
 
     class Params:
         src_subword_model: str = param("The model file for `src`.")
@@ -75,16 +74,12 @@ class SentencePieceProcessor(SubwordTokenizer):
     def deterministic(self) -> bool:  # type: ignore[override]
         return not (self.training and any(model.value.sampler for model in self._models.values()))
 
-    def mark_tokens(self, item: Mapping[str, Any]) -> list[MarkedTokens]:
-        """Of each side's best split, also where training draws another."""
-        marked = []
-        for side in (side for side in SIDES if item.get(side) is not None):
-            model, sampler = self._models[side].value
-            [(pieces, _)] = self._split([text_of(item[side])], None, side, with_spans=False)
-            unknown = [place for place, piece in enumerate(pieces) if model.piece_to_id(piece) == model.unk_id()]
-            name = f"{side}, best split" if sampler and self.training else side
-            marked.append(MarkedTokens(pieces, unknown, name=name))
-        return marked
+    def _mark_side(self, text: str, side: str) -> MarkedTokens:
+        """Mark the best split, even if training samples other splits."""
+        model, sampler = self._models[side].value
+        [(pieces, _)] = self._split([text], None, side, with_spans=False)
+        unknown = [place for place, piece in enumerate(pieces) if model.piece_to_id(piece) == model.unk_id()]
+        return MarkedTokens(pieces, unknown, name=f"{side}, best split" if sampler and self.training else side)
 
     def _edit_columns(self, columns: Columns, seeds: list[int], counts: Counter[str]) -> Edits:
         edits: Edits = {}
@@ -99,7 +94,7 @@ class SentencePieceProcessor(SubwordTokenizer):
         return edits
 
     def _split(self, texts: list[str], seeds: list[int] | None, side: str, with_spans: bool) -> list[Split]:
-        """Without seeds, nothing is drawn."""
+        """The pieces of each text, and their spans if `with_spans`. Without `seeds`, it is always the best split."""
         model, sampler = self._models[side].value
         results = model.encode(texts, out_type="offset_mapping" if with_spans else str, num_threads=1)
         splits: list[Split] = [(each["pieces"], each["offsets"]) if with_spans else (each, []) for each in results]
@@ -112,7 +107,7 @@ class SentencePieceProcessor(SubwordTokenizer):
         return splits
 
     def _split_at_ends(self, text: str, seed: int | None, side: str, with_spans: bool) -> Split:
-        """The library would cut an end token into pieces."""
+        """Split the parts between end tokens separately, because the library would cut `</s>` into pieces."""
         parts, rng = text.split(_END), SampleRng(seed or 0)
         seeds = None if seed is None else [rng.getrandbits(64) for _ in parts]
         all_pieces: list[str] = []
@@ -125,7 +120,7 @@ class SentencePieceProcessor(SubwordTokenizer):
         return all_pieces[:-1], all_spans[:-1]
 
     def _decode_pieces(self, pieces: list[str], side: str) -> str:
-        """The library would delete an end token."""
+        """Decode the parts between end tokens separately, because the library would delete `</s>`."""
         runs, model = groupby(pieces, _END.__eq__), self._models[side].value.library
         return " ".join(" ".join(run) if ends else model.decode(list(run)) for ends, run in runs)
 
@@ -143,7 +138,7 @@ def _read_model(file: Path, vocab_file: Path | None, threshold: int, nbest: int,
     try:
         model = _library().SentencePieceProcessor(model_file=str(file))
     except (RuntimeError, OSError) as error:
-        raise ConfigError(f"{file} is no SentencePiece model: {error}") from None
+        raise ConfigError(f"{file} is not a SentencePiece model: {error}") from None
     samples = nbest not in (0, 1)
     if vocab_file is None and not samples:
         return Model(model, None)

@@ -31,6 +31,7 @@ def text_of(side: Any) -> str:
 
 
 def in_form_of(side: Side | None, tokens: list[str]) -> Side:
+    """`tokens` as a string if `side` is one, and otherwise as a list."""
     return " ".join(tokens) if isinstance(side, str) else tokens
 
 
@@ -39,11 +40,11 @@ def sides_in(columns: Columns) -> dict[str, Any]:
 
 
 class Edit(NamedTuple):
-    """What became of one side."""
+    """The result of rewriting one side of a sample."""
 
     value: Side
     moves: Moves | None = None
-    """None if each token kept its place."""
+    """Gives the tokens' new positions. None if each token kept its position."""
     ids: list[int] | None = None
 
 
@@ -52,7 +53,10 @@ Edits = dict[str, list[Edit | None]]
 
 
 class SideProcessor(BaseProcessor):
-    """Rewrites `src`, and `tgt` and `align` where a sample has them. So which keys it writes is not declared."""
+    """Rewrites `src`, and also `tgt` and `align` if a sample has them.
+
+    It declares no `writes`, because the keys that it returns depend on its input.
+    """
 
     thread_safe = True
     reads: Reads = ("src", ("tgt", "src"), ("align", "src"))
@@ -78,7 +82,7 @@ class SideProcessor(BaseProcessor):
             result[side] = [old if edit is None else edit.value for old, edit in zip(before, column, strict=True)]
         if "align" in columns:
             result["align"] = [
-                None if alignment is None else _follow(alignment, sides, edits, row)
+                None if alignment is None else _updated_alignment(alignment, sides, edits, row)
                 for row, alignment in enumerate(columns["align"])
             ]
         for name, amount in counts.items():
@@ -101,14 +105,19 @@ class SideProcessor(BaseProcessor):
     def _edit(self, value: Side, side: str, seed: int, counts: Counter[str]) -> Edit | None:
         raise NotImplementedError
 
-    def stage_for_lengths(self, stage: Stage, after_noise: bool) -> Stage:
-        """What runs in place of its `stage` while a loader measures lengths: the same, without the random part."""
-        steady = copy.copy(self)
-        steady.training = False
-        return Stage(stage.name, steady, stage.inputs, stage.outputs)
+    def stage_for_lengths(self, stage: Stage, after_random_stage: bool) -> Stage:
+        """Return the stage to run while a loader measures lengths: this one without its randomness.
+
+        Args:
+            stage: The stage that runs this processor.
+            after_random_stage: Whether an earlier stage is random. It makes no difference here.
+        """
+        without_noise = copy.copy(self)
+        without_noise.training = False
+        return Stage(stage.name, without_noise, stage.inputs, stage.outputs)
 
 
-def _follow(alignment: Any, sides: dict[str, Any], edits: Edits, row: int) -> Any:
+def _updated_alignment(alignment: Any, sides: dict[str, Any], edits: Edits, row: int) -> Any:
     lengths = {side: len(tokens_of(column[row])) for side, column in sides.items() if column[row] is not None}
     moves = {
         side: edit.moves
@@ -119,5 +128,5 @@ def _follow(alignment: Any, sides: dict[str, Any], edits: Edits, row: int) -> An
 
 
 def sample_seeds(columns: Columns) -> list[int]:
-    """The pipeline's, or in a direct call, seeds from torch's global generator."""
+    """The pipeline's seed for each sample, or in a direct call, seeds from torch's global generator."""
     return columns.seeds or torch.randint(1 << 62, (columns.size,), device="cpu").tolist()

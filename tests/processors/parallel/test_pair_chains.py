@@ -181,7 +181,7 @@ def test_a_sample_that_noise_carries_past_a_filter_keeps_the_budget(limit):
 
 
 @pytest.mark.parametrize("field", ["src", "tgt"])
-def test_a_filter_after_noise_still_shields_the_budget(field):
+def test_a_filter_after_noise_still_keeps_the_budget(field):
     long = spec("filtertoolong", src_seq_length=5) | {"inputs": {"src": field}}
     dataset = dataset_of(pairs(50), processors={"drop": DROP, "long": long, "again": DROP})
     assert max(len(s[field].split()) for s in samples_of(build_loader(dataset, bucket_by=field, max_tokens=5))) == 5

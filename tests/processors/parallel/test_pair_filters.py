@@ -118,8 +118,8 @@ def test_clean_checks_the_language_with_the_model_that_is_named():
         ({"langid": ["en"]}, "langid_model: is required"),
         ({"langid_model": "lid.ftz"}, "langid: is required"),
         ({"langid": ["en"], "langid_model": "lid.ftz"}, "langid_model: 'lid.ftz' was not found"),
-        ({"langid": ["en"], "langid_model": str(TINY_MODEL)}, "is no classifier"),
-        ({"scripts_ok": ["Latn1"]}, "scripts_ok: 'Latn1' is no Unicode script"),
+        ({"langid": ["en"], "langid_model": str(TINY_MODEL)}, "is not a classifier"),
+        ({"scripts_ok": ["Latn1"]}, "scripts_ok: 'Latn1' is not a Unicode script"),
         ({"avg_tok_min": 30}, "nothing could pass"),
     ],
 )

@@ -53,7 +53,7 @@ def test_uppercase_draws_once_for_both_sides():
 
 
 @pytest.mark.parametrize("temperature", [0, 0.3, 1, 50])
-def test_tokendrop_follows_its_law_on_each_side_alone(temperature):
+def test_tokendrop_follows_its_distribution_on_each_side_alone(temperature):
     size, tokens = 6000, TOKENS[:5]
     samples, stats = run(
         [{"src": tokens, "tgt": tokens}] * size, drop=spec("tokendrop", tokendrop_temperature=temperature)

@@ -60,7 +60,7 @@ def test_pieces_are_sampled_only_in_training_and_only_on_that_side(model):
     [{}, {"byte_fallback": True, "size": 330}, {"split_by_whitespace": False}],
 )
 @pytest.mark.parametrize("kind", ["unigram", "bpe"])
-def test_samples_follow_the_librarys_law(tmp_path, kind, options, nbest):
+def test_samples_follow_the_librarys_distribution(tmp_path, kind, options, nbest):
     file, text, times = sentencepiece_model(tmp_path, kind, **{"size": 70} | options), "the bus東京near", 3000
     sampling = spec("sentencepiece", src_subword_model=file, src_subword_nbest=nbest, src_subword_alpha=0.2)
     ours = Counter(tuple(sample["src"]) for sample in run([{"src": text}] * times, pieces=sampling)[0])
@@ -111,7 +111,7 @@ def test_the_bytes_of_a_character_belong_to_its_word(tmp_path):
 
 
 def test_sentencepiece_names_what_is_wrong(model):
-    with pytest.raises(ConfigError, match=r"tgt_subword_model: .*words.txt is no SentencePiece model"):
+    with pytest.raises(ConfigError, match=r"tgt_subword_model: .*words.txt is not a SentencePiece model"):
         make("sentencepiece", src_subword_model=model, tgt_subword_model="words.txt")
     with pytest.raises(ConfigError, match="src_subword_vocab: is required"):
         make("sentencepiece", src_subword_model=model, src_vocab_threshold=2)
@@ -152,5 +152,5 @@ def test_huggingface_names_what_is_wrong(tmp_path):
     ):
         with pytest.raises(ConfigError, match=message):
             make("huggingface_tokenize", **params)
-    with pytest.raises(DataError, match="'zebra', which is no token"):
+    with pytest.raises(DataError, match="'zebra', which is not a token"):
         make("huggingface_tokenize", path=file).reverse(["a", "zebra"])
