@@ -1,8 +1,7 @@
-"""The one collation: the values of a field, one per sample, become one value for the batch."""
+"""Collation: the values of a field, one per sample, become one value for the batch."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import torch
 from mmproc.core.structured.field import Field, refuse_batches
 from mmproc.core.structured.links import Links
 from mmproc.core.structured.place import Describe, Place
-from mmproc.core.structured.tensors import describe_tensor, from_array, room_for
+from mmproc.core.structured.tensors import describe_tensor, from_array, output_buffer
 from mmproc.core.structured.tree import Node, filled, is_record, joined_path, lists_hold_nodes, parts_of, rebuilt
 from .chunk import ABSENT, Column, columns_of, entries
 from .errors import DataError, suggest
@@ -22,62 +21,59 @@ Rule = Callable[[Any], Field] | None
 """Makes a field type of a sample's value. None keeps the values as a list."""
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
-_UNLIKE_SHAPES = (
+_SHAPE_ADVICE = (
     "Give pictures one size, by a crop or `size: [h, w]`. "
     "To pad or flatten values or keep a list, declare `collate: {%s: pad}` (or `flatten`, or `list`) in the dataset's "
     "config and use `build_loader` or `Collator`, or wrap them in `Padded` or `Flat`."
 )
-_UNLIKE_LISTS = (
+_LIST_ADVICE = (
     "A list that holds field types is collated by position. For any number of rows, use one `Flat`, or declare the "
     "field a `list` under `collate:`."
 )
 
 
 def by_position(position: int) -> str:
+    """Name a sample by its `position` in the batch, for error messages."""
     return f"sample {position}"
 
 
 @dataclasses.dataclass
 class Collation:
-    """Makes one batch, by `columns` or by `samples`."""
+    """Collates one batch, from either `columns` or `samples`."""
 
     make_batch: MakeBatch
     """Makes the container for the fields of a mapping."""
     describe: Describe = by_position
+    """Names the sample at a position, for error messages."""
     rules: Mapping[str, Rule] = dataclasses.field(default_factory=dict)
-    """By path, from a config's `collate:` block."""
+    """The rules of a config's `collate:` block, by the field's path."""
     seeding: SeedContext | None = None
+    """Seeds the random fields. With None, the seed comes from torch's global generator."""
     indices: Sequence[int] | None = None
-    """What random fields know the samples by."""
+    """The samples' indices, from which random fields derive their seeds. With None, their positions are used."""
+
+    def __post_init__(self) -> None:
+        self._links = Links(self.seeding, self.indices)
+        self._seen_paths: dict[str, bool] = {}  # Whether each field held None. Only filled if there are rules.
 
     def columns(self, columns: Mapping[str, Column], partial_keys: set[str]) -> Any:
-        return self._finished(self._columns(columns, partial_keys, ""))
+        """Collate `columns`, which hold a value per sample. A key in `partial_keys`, which some lack, is an error."""
+        return self._finish(self._columns(columns, partial_keys, ""))
 
     def samples(self, samples: Sequence[Any]) -> Any:
-        """Whole samples. Unlike a field, a sample that is a tuple or list is collated by position."""
+        """Collate whole `samples`. Unlike a field, a sample that is a tuple or list is collated by position."""
         if isinstance(samples[0], tuple | list):
             batch = self._by_position(samples, "", "")
-            return self._finished(tuple(batch) if isinstance(batch, list) else batch)
-        return self._finished(self._values(list(samples), ""))
+            return self._finish(tuple(batch) if isinstance(batch, list) else batch)
+        return self._finish(self._values(list(samples), ""))
 
-    @cached_property
-    def _links(self) -> Links:
-        return Links(self.seeding, self.indices)
-
-    @cached_property
-    def _met(self) -> dict[str, bool]:
-        """With rules: the paths so far, and whether each held None."""
-        return {}
-
-    def _finished(self, batch: Any) -> Any:
+    def _finish(self, batch: Any) -> Any:
+        """Check that every rule names a field, and do the work that needs the whole batch."""
+        seen = self._seen_paths
         for path in self.rules:
-            if path not in self._met and not any(path.startswith(f"{at}.") for at, none in self._met.items() if none):
-                raise DataError(
-                    f"`collate:` names {path!r}, but the samples have no such field.{suggest(path, self._met)}"
-                )
-        if "_links" in vars(self):
-            for work in vars(self).pop("_links").waiting:
-                work()
+            if path not in seen and not any(path.startswith(f"{at}.") for at, is_none in seen.items() if is_none):
+                raise DataError(f"`collate:` names {path!r}, but the samples have no such field.{suggest(path, seen)}")
+        self._links.run_pending()
         return batch
 
     def _columns(self, columns: Mapping[str, Column], partial_keys: set[str], prefix: str) -> Any:
@@ -96,7 +92,7 @@ class Collation:
 
     def _field(self, column: Column, path: str) -> Any:
         if self.rules:
-            self._met[path] = column[0] is None
+            self._seen_paths[path] = column[0] is None
             if path in self.rules:
                 return self._declared(list(entries(column)), self.rules[path], path)
         return column if isinstance(column, torch.Tensor) else self._values(column, path)
@@ -126,7 +122,7 @@ class Collation:
             return first._collate(values, self._at(path), self._links)
         if kind == "a dataclass":
             return self._dataclasses(values, types, path)
-        return self._by_position(values, path, _UNLIKE_LISTS) if lists_hold_nodes(values) else values
+        return self._by_position(values, path, _LIST_ADVICE) if lists_hold_nodes(values) else values
 
     def _numbers(self, values: list[Any], types: set[type], path: str) -> torch.Tensor:
         array = np.array(values)
@@ -144,12 +140,10 @@ class Collation:
     def _stack(self, values: list[Any], types: set[type], path: str) -> torch.Tensor:
         if not all(issubclass(kind, torch.Tensor) for kind in types):
             values = [from_array(value) for value in values]
-        if len(traits := {(value.shape, value.dtype) for value in values}) > 1:
-            one_dtype = len({dtype for _, dtype in traits}) == 1
-            self._at(path).require_same(
-                values, describe_tensor, _UNLIKE_SHAPES % (path or "field") if one_dtype else ""
-            )
-        return torch.stack(values, out=room_for(values, (len(values), *values[0].shape)))
+        if len(layouts := {(value.shape, value.dtype) for value in values}) > 1:
+            one_dtype = len({dtype for _, dtype in layouts}) == 1
+            self._at(path).require_same(values, describe_tensor, _SHAPE_ADVICE % (path or "field") if one_dtype else "")
+        return torch.stack(values, out=output_buffer(values, (len(values), *values[0].shape)))
 
     def _dataclasses(self, values: list[Any], types: set[type], path: str) -> Any:
         first = values[0]
@@ -163,7 +157,8 @@ class Collation:
             column = [getattr(value, name) for value in values]
             merged = self._field(column, joined_path(path, name))
             parts[name] = None if all(value is None for value in column) else merged
-        return filled(object.__new__(type(first)), parts)  # Its __post_init__ was written for one example.
+        # The constructor is skipped, because a __post_init__ expects one example and not a batch.
+        return filled(object.__new__(type(first)), parts)
 
     def _by_position(self, values: Sequence[Any], path: str, advice: str) -> Any:
         self._at(path).require_same(

@@ -1,4 +1,4 @@
-"""The one way from a file to upright RGB pixels. The content decides the format, never the extension."""
+"""Decoding image files to upright RGB pixels. The content decides the format, never the file's extension."""
 
 import errno
 import io
@@ -20,7 +20,7 @@ from .jpeg import Jpeg, means_lost_pixels
 MAX_PIXELS = 178_956_970
 """Pillow's own limit: half a gigabyte of RGB."""
 
-_TURNS = {
+_EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -33,6 +33,8 @@ _TURNS = {
 
 @dataclass(frozen=True)
 class DecodeParams:
+    """The options for decoding an image."""
+
     orientation: bool = param("Turn photos upright. False suits boxes that refer to the stored pixels.", True)
     background: tuple[int, int, int] = param(
         "The colour that shows through transparent pixels.", (255, 255, 255), minimum=0, maximum=255
@@ -43,14 +45,22 @@ DEFAULT_DECODING = DecodeParams()
 
 
 class PixelCache(Protocol):
+    """A store of decoded pixels."""
+
     def pixels(self, image: "ImageFile", recipe: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
-        """What `compute` gives, or gave before for this file and recipe."""
+        """Return the pixels stored for `image` and `recipe`, which names the processing. On a miss, call `compute`."""
 
 
 class ImageFile(Deferred):
-    """An image that has not been decoded: a path, or the bytes of a file."""
+    """An image that has not been decoded yet.
 
-    __slots__ = ("_kept", "cache", "params", "source")
+    Args:
+        source: A path, or the bytes of a file.
+        params: The options for decoding.
+        cache: Where decoded pixels are stored, if anywhere.
+    """
+
+    __slots__ = ("_pixels", "cache", "params", "source")
 
     def __init__(
         self, source: str | bytes, params: DecodeParams = DEFAULT_DECODING, cache: PixelCache | None = None
@@ -58,75 +68,81 @@ class ImageFile(Deferred):
         self.source = source
         self.params = params
         self.cache = cache
-        self._kept: np.ndarray | None = None
+        self._pixels: np.ndarray | None = None
 
     def __str__(self) -> str:
         return self.source if isinstance(self.source, str) else f"an image of {len(self.source):,} bytes"
 
     @property
     def held_bytes(self) -> int:  # type: ignore[override]
-        return 0 if self._kept is None else self._kept.nbytes
+        return 0 if self._pixels is None else self._pixels.nbytes
 
     def resolve(self) -> Image.Image:
-        # Kept, so that a stage which only looks at the picture does not make the next one decode it again.
-        self._kept = self.pixels()
-        return Image.fromarray(self._kept)
+        # Keep the pixels, so that the image is not decoded again if a later stage reads it too.
+        self._pixels = self.pixels()
+        return Image.fromarray(self._pixels)
 
     def pixels(self) -> np.ndarray:
-        """uint8 (height, width, 3). It may be shared, so it must not be changed."""
-        return self._kept if self._kept is not None else self.cached("", self.decode)
+        """Return the pixels as uint8 [height, width, 3]. The array may be shared, so do not change it."""
+        return self._pixels if self._pixels is not None else self.cached("", self.decode)
 
     def content_key(self) -> bytes | None:
         return xxh3_128_digest(self.source) if isinstance(self.source, bytes) else file_key(self.source)
 
     def for_lengths(self) -> "ImageFile":
-        return _HeaderFirst(self.source, self.params, self.cache)
+        return _LazilyDecodedFile(self.source, self.params, self.cache)
 
     def cached(self, recipe: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        """Return the cached pixels for `recipe`. Call `compute` on a miss, or if there is no cache."""
         return compute() if self.cache is None else self.cache.pixels(self, recipe, compute)
 
     @property
     def is_decoded_whole(self) -> bool:
-        """Its pixels were decoded already, or will be stored whole."""
-        return self._kept is not None or self.cache is not None
+        """Whether the full image is decoded already or will be cached, so that a partial decode would save nothing."""
+        return self._pixels is not None or self.cache is not None
 
     def uncached(self) -> "ImageFile":
+        """Return the same file without its cache and its decoded pixels."""
         return ImageFile(self.source, self.params)
 
     def decode(self) -> np.ndarray:
+        """Read and decode the file, without using the cache."""
         data = self.read()
         jpeg = self.as_jpeg(data)
         return self.decode_any(data, self.params) if jpeg is None else self.decode_jpeg(jpeg)
 
     def read(self) -> bytes:
+        """Return the file's bytes. A file that cannot be read raises BadSample."""
         if isinstance(self.source, bytes):
             return self.source
         try:
             return storage.read(self.source)
         except (OSError, ValueError) as error:
             if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
-                raise  # no fault of the file's
+                raise  # The process is out of resources. The file may be fine, so the sample must not be skipped.
             cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else error
             raise BadSample(f"cannot read the image {self}: {cause}", "missing image") from None
 
     def as_jpeg(self, data: bytes) -> Jpeg | None:
+        """Parse the header of `data`. Return None unless it is a JPEG that simplejpeg can decode."""
         return Jpeg.parse(data, self.params.orientation, MAX_PIXELS)
 
     def decode_jpeg(self, jpeg: Jpeg, shrink: int = 1, rows: int | None = None) -> np.ndarray:
-        """`shrink`, which is 1, 2, 4 or 8, divides each side. Only the first `rows` of the result need be right."""
+        """Decode `jpeg` at 1/`shrink` scale (1, 2, 4 or 8). If `rows` is given, only that many rows need be valid."""
         try:
             pixels = jpeg.decode(shrink, rows)
-        except ValueError as complaint:
-            if means_lost_pixels(complaint):
-                raise self._damaged(f"it is truncated or corrupt ({complaint})") from None
+        except ValueError as error:
+            if means_lost_pixels(error):
+                raise self._damaged(f"it is truncated or corrupt ({error})") from None
             # simplejpeg also stops at harmless oddities, which Pillow reads.
             stored = self.decode_any(jpeg.data, replace(self.params, orientation=False))
             pixels = np.asarray(Image.fromarray(stored).reduce(shrink))
-        if jpeg.orientation in _TURNS:
-            return np.asarray(Image.fromarray(pixels).transpose(_TURNS[jpeg.orientation]))
+        if jpeg.orientation in _EXIF_TRANSPOSES:
+            return np.asarray(Image.fromarray(pixels).transpose(_EXIF_TRANSPOSES[jpeg.orientation]))
         return pixels
 
     def decode_any(self, data: bytes, params: DecodeParams) -> np.ndarray:
+        """Decode `data` with Pillow, using the options `params`. A damaged file raises BadSample."""
         try:
             with Image.open(io.BytesIO(data)) as image:
                 if image.format == "EPS":  # Pillow would hand it to Ghostscript to run.
@@ -148,8 +164,8 @@ class ImageFile(Deferred):
         return BadSample(f"cannot decode the image {self}: {cause}", "damaged image")
 
 
-class _HeaderFirst(ImageFile):
-    """Gives a JPEG the size that its header states, and decodes it only if its pixels are read."""
+class _LazilyDecodedFile(ImageFile):
+    """Takes a JPEG's size from its header, and decodes it only if its pixels are read."""
 
     __slots__ = ()
 
@@ -159,7 +175,7 @@ class _HeaderFirst(ImageFile):
 
 
 class _UndecodedImage(Image.Image):
-    """Like the result of `Image.open`, it is loaded by whatever needs its pixels."""
+    """A PIL image that is decoded when its pixels are first needed, like the result of `Image.open`."""
 
     def __init__(self, file: ImageFile, size: tuple[int, int]) -> None:
         super().__init__()
@@ -180,8 +196,8 @@ class _UndecodedImage(Image.Image):
 
 
 def upright_rgb(image: Image.Image, params: DecodeParams = DEFAULT_DECODING) -> Image.Image:
-    """The picture as a viewer shows it: upright, 8 bits a channel, on the background, and its first frame."""
-    image = _with_usable_transparency(image)
+    """Return the first frame of `image` as 8-bit RGB, with the orientation and background that `params` ask for."""
+    image = _with_8_bit_transparency(image)
     if params.orientation:
         image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I") or image.mode == "F":
@@ -189,13 +205,13 @@ def upright_rgb(image: Image.Image, params: DecodeParams = DEFAULT_DECODING) -> 
     if not image.has_transparency_data:
         return image.convert("RGB")
     picture = image.convert("RGBA")
-    page = Image.new("RGB", image.size, params.background)
-    page.paste(picture, mask=picture)
-    return page
+    flattened = Image.new("RGB", image.size, params.background)
+    flattened.paste(picture, mask=picture)
+    return flattened
 
 
-def _with_usable_transparency(image: Image.Image) -> Image.Image:
-    """Pillow scales a PNG's pixels to 8 bits, but not the colour that the file names as transparent."""
+def _with_8_bit_transparency(image: Image.Image) -> Image.Image:
+    """Scale a PNG's transparent colour to 8 bits. Pillow scales only the pixels, so they would no longer match it."""
     tiles, key = getattr(image, "tile", None), image.info.get("transparency")
     stored = tiles[0].args if tiles and image.format == "PNG" else None
     if key is not None and stored in ("L;2", "L;4"):
@@ -206,7 +222,7 @@ def _with_usable_transparency(image: Image.Image) -> Image.Image:
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's `convert` would clip these."""
+    """Scale a 16-bit or float image to 8 bits. Pillow's `convert` would clip the values instead."""
     values = np.asarray(image)
     top = 1 if image.mode == "F" else 65535
     if not 0 <= values.min() <= values.max() <= top:

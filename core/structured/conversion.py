@@ -12,7 +12,10 @@ from .tree import is_per_sample, joined_path, parts_of
 
 
 def to_tensordict(batch: Any) -> Any:
-    """Of batch size [B]. Rows are unflattened and indices count within their example, so any slice of it is right."""
+    """Convert `batch` to a TensorDict of batch size [B].
+
+    Rows are unflattened and indices count within their example, so that any slice of the result is valid.
+    """
     tensordict, size = import_extra("tensordict", "tensordict", "`to_tensordict`"), known_size_of(batch)
 
     def converted(value: Any, path: str) -> Any:

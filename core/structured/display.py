@@ -1,4 +1,4 @@
-"""Short descriptions of batches, for people."""
+"""Readable summaries of batches, for `repr` and the command line."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +12,7 @@ _MAX_SHOWN = 8
 
 
 def shape_and_type(value: Any) -> tuple[str, str]:
+    """Return the shape and the type of `value` as text. The shape is empty if it has none."""
     if isinstance(value, torch.Tensor | np.ndarray):
         return str(list(value.shape)), str(value.dtype).removeprefix("torch.")
     if is_per_sample(value):
@@ -22,12 +23,13 @@ def shape_and_type(value: Any) -> tuple[str, str]:
 
 
 def branches(value: Any) -> list[tuple[Any, Any]]:
-    """The parts that get a line of their own."""
+    """Return the keys and parts of `value` that are shown on lines of their own."""
     parts = None if is_per_sample(value) else parts_of(value)
     return [] if parts is None else list(parts.items())
 
 
 def tree_text(value: Any) -> str:
+    """Describe `value` as an indented tree, with one line for each part."""
     return "\n".join(_lines(value, ""))
 
 

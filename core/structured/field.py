@@ -13,7 +13,7 @@ from .place import Place
 
 
 class Field(Structured):
-    """A value that knows how it goes into a batch. An example keeps what it was given until it is collated."""
+    """A value that defines how it is collated. One example stores its input unchanged until then."""
 
     _setting_names: ClassVar[tuple[str, ...]]
     """The attributes that all examples must agree on. The others hold data."""
@@ -26,7 +26,7 @@ class Field(Structured):
         raise NotImplementedError
 
     def uncollate(self) -> list[Self]:
-        """The examples, with their own indices again. Their tensors may be views of the batch's."""
+        """Split the batch into its examples, with indices shifted back. Their tensors may be views of the batch's."""
         self._require_batch()
         return [self._of(self._settings() | parts) for parts in self._split()]
 
@@ -41,15 +41,15 @@ class Field(Structured):
         return batch
 
     def _merge(self, examples: list[Self], place: Place, links: Links) -> None:
-        """Fills this batch, which has only its settings so far."""
+        """Fill this batch, which has only its settings so far, with the data of `examples`."""
         raise NotImplementedError
 
     def _split(self) -> list[dict[str, Any]]:
-        """Each example's data."""
+        """Return the data attributes of each example."""
         raise NotImplementedError
 
     def _by_example(self) -> dict[str, Any]:
-        """Tensors whose first axis is the examples, so that a slice of them is complete in itself."""
+        """Return the data as tensors with one entry per example, which can be sliced along the first axis."""
         raise NotImplementedError
 
     def _settings(self) -> dict[str, Any]:
@@ -59,10 +59,10 @@ class Field(Structured):
         return {name: part for name, part in vars(self).items() if name not in (*self._setting_names, "_batched")}
 
     def __bool__(self) -> bool:
-        return True  # Not by `len`: a random field has no rows until it is drawn.
+        return True  # Python would call `len`, which fails for a random field that is not collated yet.
 
     def __getattr__(self, name: str) -> Any:
-        hint = "" if self._batched else " It is one example: lengths, masks and draws come with `collate`."
+        hint = "" if self._batched else " It is one example: lengths, masks and random values come with `collate`."
         raise AttributeError(f"this {type(self).__name__} has no {name!r}.{hint}")
 
 
@@ -71,12 +71,13 @@ def _setting_text(name: str) -> Callable[[Field], str]:
 
 
 def refuse_batches(examples: list[Any], place: Place) -> None:
+    """Raise an error for the field at `place` if one of `examples` is a batch already."""
     for position, example in enumerate(examples):
         if example._batched:
             raise place.fault(position, f"has a {type(example).__name__} that is a batch already. Uncollate it first.")
 
 
-_KINDS: dict[str, tuple[Any, str]] = {
+_SETTING_TYPES: dict[str, tuple[Any, str]] = {
     "group": (str | None, "a name"),
     "into": (str | None, "the name of a group"),
     "start": (int, "a whole number"),
@@ -86,8 +87,9 @@ _KINDS: dict[str, tuple[Any, str]] = {
 
 
 def check_settings(field: Field) -> None:
+    """Raise an error if a setting of `field` has the wrong type or is out of range."""
     for name, value in field._settings().items():
-        if name in _KINDS and not isinstance(value, _KINDS[name][0]):
-            raise DataError(f"{type(field).__name__}: `{name}` must be {_KINDS[name][1]}, got {value!r:.60}")
+        if name in _SETTING_TYPES and not isinstance(value, _SETTING_TYPES[name][0]):
+            raise DataError(f"{type(field).__name__}: `{name}` must be {_SETTING_TYPES[name][1]}, got {value!r:.60}")
         if name == "start" and value < 0:
             raise DataError(f"{type(field).__name__}: `start` must be 0 or more, got {value}")

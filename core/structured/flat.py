@@ -9,12 +9,12 @@ from .field import check_settings
 from .links import Links
 from .place import Place
 from .rows import Merged, Rows, jagged, merge_parts, split_parts
-from .tensors import as_indices, as_rows, as_tensors, concatenated, describe_tensor
+from .tensors import as_indices, as_tensors, concatenate_rows, describe_tensor
 from .tree import mapped
 
 
 class FlatRows(Rows):
-    """`values` is [N, ...]: the examples' rows, end to end."""
+    """A field whose batched `values` is [N, ...]: the rows of all examples, concatenated."""
 
     @property
     def lengths(self) -> torch.Tensor:
@@ -32,7 +32,7 @@ class FlatRows(Rows):
         return mapped(self.values, self.unflatten)
 
     def to_nested(self) -> Any:
-        """A jagged nested tensor [B, j, ...] that shares the memory of `values`."""
+        """Return a jagged nested tensor [B, j, ...] that shares the memory of `values`."""
         self._require_batch()
         return mapped(self.values, lambda rows: jagged(rows, self.counts, self.row_mask.shape[1]))
 
@@ -42,9 +42,17 @@ class FlatRows(Rows):
 
 
 class Flat(FlatRows):
-    """Any number of rows: a tensor [n, ...], or a dict or dataclass of such tensors with the same n.
+    """Any number of rows per example. A batch holds the rows of all examples in one tensor, without padding.
 
-    `group` names the rows, so that indices can point at them.
+    Args:
+        values: A tensor, array or list of shape [n, ...], or a dict or dataclass of those with the same n.
+        group: A name for the rows, so that indices can point at them.
+        dtype: The dtype of the batch. By default it is that of the values.
+
+    Example:
+        >>> batch = collate([Flat([10, 11]), Flat([20])])
+        >>> batch.values.tolist(), batch.lengths.tolist(), batch.padded.tolist()
+        ([10, 11, 20], [2, 1], [[10, 11], [20, 0]])
     """
 
     _setting_names: ClassVar[tuple[str, ...]] = ("group", "dtype")
@@ -59,8 +67,7 @@ class Flat(FlatRows):
         self._shift_later(place, links)
 
     def _merge_part(self, column: list[Any], place: Place) -> Merged:
-        tensors, counts = as_rows(as_tensors(column, place, self.dtype), place)
-        return concatenated(tensors, sum(counts)), counts
+        return concatenate_rows(as_tensors(column, place, self.dtype), place)
 
     def _split(self) -> list[dict[str, Any]]:
         return [{"values": values} for values in split_parts(self._unshifted(self.values), self._split_part)]
@@ -70,10 +77,20 @@ class Flat(FlatRows):
 
 
 class Indices(Flat):
-    """Row numbers [k, ...] within this example's rows of the group `into`. In a batch they count from its first row.
+    """Indices into the example's rows of a group. Collation shifts them, so that they still select the same rows.
 
-    Values below `start` are sentinels, and stay as they are. With `fixed`, all examples have the same shape, which
-    may be that of a single number, and are stacked.
+    Args:
+        values: Row numbers of shape [k, ...], or a dict or dataclass of those.
+        into: The group that they point into.
+        start: Values below this are sentinels, and are not shifted.
+        fixed: All examples have the same shape, or a single number, and are stacked instead of concatenated.
+        group: A name for this field's own rows, so that other indices can point at them.
+
+    Example:
+        >>> a = {"nodes": Flat([10, 11], group="nodes"), "picks": Indices([1], into="nodes")}
+        >>> b = {"nodes": Flat([20, 21], group="nodes"), "picks": Indices([0, -1], into="nodes")}
+        >>> collate([a, b]).picks.values.tolist()
+        [1, 2, -1]
     """
 
     _setting_names = ("into", "start", "fixed", "group")
@@ -91,8 +108,7 @@ class Indices(Flat):
         if self.fixed:
             place.require_same(tensors, describe_tensor, "Indices that are not `fixed` may differ in length.")
             return torch.stack(tensors), [1] * len(tensors)
-        tensors, counts = as_rows(tensors, place)
-        return concatenated(tensors, sum(counts)), counts
+        return concatenate_rows(tensors, place)
 
     def _split_part(self, rows: torch.Tensor) -> list[Any]:
         return list(rows.unbind()) if self.fixed else super()._split_part(rows)

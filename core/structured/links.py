@@ -11,29 +11,43 @@ from .place import Place
 
 
 class Links:
+    """The state that fields share while one batch is collated.
+
+    Args:
+        seeding: Seeds the random fields. With None, the seed comes from torch's global generator.
+        indices: The samples' indices, from which their seeds are derived. With None, their positions are used.
+    """
+
     def __init__(self, seeding: SeedContext | None, indices: Sequence[int] | None) -> None:
         self._seeding, self._indices = seeding, indices
         self._groups: dict[str, tuple[str, torch.Tensor]] = {}
-        self.waiting: list[Callable[[], None]] = []
-        """Work for when the whole tree is collated, since a group may come after the indices into it."""
+        self.pending: list[Callable[[], None]] = []
+        """Work that waits until all fields are collated, since a group may come after the indices into it."""
+
+    def run_pending(self) -> None:
+        """Do the pending work in order. It is removed as well, since it refers back to this object and the batch."""
+        while self.pending:
+            self.pending.pop(0)()
 
     def add_group(self, name: str, counts: torch.Tensor, place: Place) -> None:
+        """Register the field at `place` as the group `name`. `counts` holds each sample's number of rows."""
         if name in self._groups:
             raise place.fault(0, f"names the group {name!r} here, and in field {self._groups[name][0]!r} too")
         self._groups[name] = place.path, counts
 
     def counts_of(self, name: str, place: Place) -> torch.Tensor:
-        """Each sample's number of rows in the group."""
+        """Return each sample's number of rows in the group `name`, which the field at `place` points into."""
         if name not in self._groups:
             raise place.fault(0, f"points into {name!r}, but no field has that group.{suggest(name, self._groups)}")
         return self._groups[name][1]
 
     @cached_property
     def seeding(self) -> SeedContext:
-        """Outside a loader, the caller's generator decides. It is left alone unless a field is random."""
+        """The seed context. It is made on first use, so that only random fields advance torch's global generator."""
         return self._seeding or SeedContext.from_torch()
 
     def seeds(self, name: str, size: int, by_sample: bool, by_batch: bool) -> list[int]:
+        """Return `size` seeds for the stream `name`. `by_sample` and `by_batch` say what else they depend on."""
         indices = range(size) if self._indices is None else self._indices
         if by_batch:
             name = f"{name}/{self.seeding.for_group(name, indices)}"

@@ -9,11 +9,22 @@ from mmproc.core.errors import DataError
 from .field import Field, check_settings
 from .links import Links
 from .place import Place
-from .tensors import Number, able_to_hold, alike, as_tensors, mask_of, padded_rows, room_for, whole_numbers
+from .tensors import Number, as_tensors, fit_pad_value, int64_tensor, mask_of, match_shapes, output_buffer, padded_rows
 
 
 class Padded(Field):
-    """A tensor whose axes may all differ between examples. In a batch, `values` is [B, ...], padded at their ends."""
+    """A tensor whose size may differ between examples on every axis. A batch is padded at the end of each axis.
+
+    Args:
+        values: A tensor, an array or a list of numbers. In a batch, this attribute is [B, ...].
+        pad_value: The value of the padding.
+        dtype: The dtype of the batch. By default it is that of the values.
+
+    Example:
+        >>> batch = collate([Padded([5, 6], pad_value=-1), Padded([7], pad_value=-1)])
+        >>> batch.values.tolist(), batch.mask.tolist()
+        ([[5, 6], [7, -1]], [[True, True], [True, False]])
+    """
 
     _setting_names = ("pad_value", "dtype")
 
@@ -39,11 +50,11 @@ class Padded(Field):
 
     @property
     def mask(self) -> torch.Tensor:
-        """Of the shape of `values`: true where it is real."""
+        """A mask with the shape of `values`, which is false for the padding."""
         return self.mask_along(*range(1, self.shapes.shape[1] + 1))
 
     def mask_along(self, *axes: int) -> torch.Tensor:
-        """The mask of the batch axis and these axes of `values`: `mask_along(-2, -1)` is [B, H, W] for images."""
+        """Return the mask over the batch axis and these `axes` of `values`. For images, (-2, -1) gives [B, H, W]."""
         self._require_batch()
         rank = self.values.ndim
         mask = self.shapes.new_ones(len(self.shapes), dtype=torch.bool)
@@ -56,15 +67,15 @@ class Padded(Field):
         return mask
 
     def to_nested(self, layout: torch.layout = torch.jagged) -> torch.Tensor:
-        """A nested tensor. torch's jagged layout lets one axis differ; `torch.strided` lets all."""
+        """Return a nested tensor. The jagged `layout` lets one axis differ, and `torch.strided` lets all differ."""
         return torch.nested.as_nested_tensor([example.values for example in self.uncollate()], layout=layout)
 
     def _merge(self, examples: list[Self], place: Place, links: Links) -> None:
         given = [example.values for example in examples]
-        tensors = able_to_hold(
+        tensors = fit_pad_value(
             self.pad_value, as_tensors(given, place, self.dtype), None if self.dtype else given, place
         )
-        tensors, shapes = alike(tensors, place, len, "Padding cannot add an axis.")
+        tensors, shapes = match_shapes(tensors, place, len, "Padding cannot add an axis.")
         if not shapes[0]:
             raise place.fault(0, "has a single number, which has no axis to pad")
         if len({shape[1:] for shape in set(shapes)}) == 1:
@@ -72,22 +83,22 @@ class Padded(Field):
         else:
             self.values = self._padded_on_all_axes(tensors, shapes)
         sizes = [size for shape in shapes for size in shape]  # NumPy reads a flat list much faster.
-        self.shapes = whole_numbers(sizes, self.values.device).view(len(shapes), -1)
+        self.shapes = int64_tensor(sizes, self.values.device).view(len(shapes), -1)
 
     def _padded_on_all_axes(self, tensors: list[torch.Tensor], shapes: list[torch.Size]) -> torch.Tensor:
         whole = (len(shapes), *map(max, zip(*shapes, strict=True)))
-        room = room_for(tensors, whole)
-        values = (tensors[0].new_empty(whole) if room is None else room).fill_(self.pad_value)
+        buffer = output_buffer(tensors, whole)
+        values = (tensors[0].new_empty(whole) if buffer is None else buffer).fill_(self.pad_value)
         for position, tensor in enumerate(tensors):
-            values[_corner(position, tensor.shape)] = tensor
+            values[_unpadded_index(position, tensor.shape)] = tensor
         return values
 
     def _split(self) -> list[dict[str, Any]]:
-        return [{"values": self.values[_corner(i, shape)]} for i, shape in enumerate(self.shapes.tolist())]
+        return [{"values": self.values[_unpadded_index(i, shape)]} for i, shape in enumerate(self.shapes.tolist())]
 
     def _by_example(self) -> dict[str, Any]:
         return {"values": self.values, "shapes": self.shapes, "mask": self.mask}
 
 
-def _corner(position: int, shape: Sequence[int]) -> tuple[int | slice, ...]:
+def _unpadded_index(position: int, shape: Sequence[int]) -> tuple[int | slice, ...]:
     return (position, *(slice(size) for size in shape))

@@ -1,4 +1,4 @@
-"""Fields that are drawn when they are collated, from the seed, the epoch, the sample and the field's path."""
+"""Random fields. Collation generates their values from the seed, the epoch, the sample and the field's path."""
 
 import math
 import operator
@@ -15,29 +15,43 @@ from .links import Links
 from .place import Place
 from .rows import require_axes
 from .sequences import SequenceRows
-from .tensors import as_indices, as_rows, concatenated, whole_numbers
+from .tensors import as_indices, concatenate_rows, int64_tensor
 
 _SEEDING = ("salt", "by_sample", "by_batch")
 _UNIQUE = ("sample", "batch", None)
 
 
 class Seeded(Field):
-    """`salt` gives other draws. Without `by_sample`, all samples draw alike. With `by_batch`, the batch counts too."""
+    """The base of the random fields."""
 
     salt: str
     by_sample = True
     by_batch = False
 
     def _generators(self, size: int, place: Place, links: Links) -> list[np.random.Generator]:
-        seeds = links.seeds(self._draw_name(place), size, self.by_sample, self.by_batch)
+        seeds = links.seeds(self._stream_name(place), size, self.by_sample, self.by_batch)
         return [np.random.default_rng(seed) for seed in seeds]
 
-    def _draw_name(self, place: Place) -> str:
-        return f"field {place.path!r}/{self.salt}"  # No stage has such a name.
+    def _stream_name(self, place: Place) -> str:
+        return f"field {place.path!r}/{self.salt}"  # No stage has such a name, so none gets the same seeds.
 
 
 class Permutation(Seeded, FlatRows):
-    """A random order of each example's rows of the group `into`. `values` and `inverse` are [N] row numbers."""
+    """A random order of each example's rows of a group. In a batch, `values` and `inverse` are [N] row numbers.
+
+    Args:
+        into: The group whose rows are permuted.
+        salt: Another string gives other random numbers.
+        by_sample: If false, all samples get the same seed.
+        by_batch: If true, the seed also depends on which samples are in the batch.
+
+    Example:
+        >>> sample = {"nodes": Flat([10, 11, 12], group="nodes"), "order": Permutation("nodes")}
+        >>> batch = collate([sample], seed=0)
+        >>> shuffled = batch.order.shuffle(batch.nodes.values)
+        >>> batch.order.unshuffle(shuffled).tolist()
+        [10, 11, 12]
+    """
 
     _setting_names = ("into", *_SEEDING)
 
@@ -48,18 +62,19 @@ class Permutation(Seeded, FlatRows):
         check_settings(self)
 
     def shuffle(self, rows: torch.Tensor) -> torch.Tensor:
-        """[N, ...], with each example's rows in the drawn order."""
+        """Put each example's `rows` [N, ...] in the random order."""
         require_axes("shuffle", rows, self.values.shape)
         return rows[self.values]
 
     def unshuffle(self, rows: torch.Tensor) -> torch.Tensor:
+        """Put shuffled `rows` [N, ...] back in their original order."""
         require_axes("unshuffle", rows, self.values.shape)
         return rows[self.inverse]
 
     def _merge(self, examples: list[Self], place: Place, links: Links) -> None:
-        links.waiting.append(lambda: self._draw(place, links))
+        links.pending.append(lambda: self._permute(place, links))
 
-    def _draw(self, place: Place, links: Links) -> None:
+    def _permute(self, place: Place, links: Links) -> None:
         target = links.counts_of(str(self.into), place)
         counts = target.tolist()
         generators = self._generators(len(counts), place, links)
@@ -77,9 +92,19 @@ class Permutation(Seeded, FlatRows):
 
 
 class RangeSample(Seeded, FlatRows):
-    """`size` random whole numbers from `low` up to, but without, `high`. A tuple as `size` is their shape.
+    """Random integers from a range. In a batch, `values` holds those of all examples, concatenated.
 
-    `unique` says where no number comes twice: in a "sample", in the whole "batch", or nowhere (None).
+    Args:
+        size: How many numbers this example gets, or their shape as a tuple.
+        low: The smallest possible number.
+        high: One more than the largest possible number.
+        unique: No number occurs twice in a "sample", or in the whole "batch". None allows repeats.
+        salt: Another string gives other random numbers.
+
+    Example:
+        >>> batch = collate([RangeSample(1, 0, 3, unique="batch"), RangeSample(2, 0, 3, unique="batch")], seed=0)
+        >>> sorted(batch.values.tolist()), batch.lengths.tolist()
+        ([0, 1, 2], [1, 2])
     """
 
     _setting_names = ("unique", "salt")
@@ -108,18 +133,18 @@ class RangeSample(Seeded, FlatRows):
         bounds = [example.bounds for example in examples]
         if self.unique == "batch":
             place.require_same(bounds, lambda pair: f"the range {pair}", "Numbers unique in a batch need one range.")
-            rng = np.random.default_rng(links.seeds(self._draw_name(place), len(examples), False, True)[0])
-            together = self._drawn(rng, sum(amounts), bounds[0], Place(place.path, lambda _: "the batch"), 0)
-            drawn = list(together.split(amounts))
+            rng = np.random.default_rng(links.seeds(self._stream_name(place), len(examples), False, True)[0])
+            together = self._sample(rng, sum(amounts), bounds[0], Place(place.path, lambda _: "the batch"), 0)
+            sampled = list(together.split(amounts))
         else:
             generators = self._generators(len(examples), place, links)
-            drawn = [self._drawn(rng, amounts[i], bounds[i], place, i) for i, rng in enumerate(generators)]
-        shaped = [numbers.view(example.size) for numbers, example in zip(drawn, examples, strict=True)]
-        shaped, counts = as_rows(shaped, place)
-        self.values, self.bounds = concatenated(shaped, sum(counts)), whole_numbers(bounds)
+            sampled = [self._sample(rng, amounts[i], bounds[i], place, i) for i, rng in enumerate(generators)]
+        shaped = [numbers.view(example.size) for numbers, example in zip(sampled, examples, strict=True)]
+        self.values, counts = concatenate_rows(shaped, place)
+        self.bounds = int64_tensor(bounds)
         self._set_counts(counts, place, links)
 
-    def _drawn(
+    def _sample(
         self, rng: np.random.Generator, amount: int, bounds: tuple[int, int], place: Place, position: int
     ) -> torch.Tensor:
         low, high = bounds
@@ -135,9 +160,21 @@ class RangeSample(Seeded, FlatRows):
 
 
 class Shuffle(Seeded, SequenceRows):
-    """A random order within each of the sequences that have these `lengths`.
+    """A random order within each of an example's sequences.
 
-    `values` and `inverse` are [S, L] positions. Those of the padding stay in their places.
+    In a batch, `values` and `inverse` are [S, L] positions. The padding stays where it is.
+
+    Args:
+        lengths: The lengths of this example's sequences.
+        salt: Another string gives other random numbers.
+        by_sample: If false, all samples get the same seed.
+        by_batch: If true, the seed also depends on which samples are in the batch.
+
+    Example:
+        >>> batch = collate([{"words": Sequences([[1, 2, 3], [4]]), "order": Shuffle([3, 1])}], seed=0)
+        >>> shuffled = batch.order.shuffle(batch.words.values)
+        >>> batch.order.unshuffle(shuffled).tolist()
+        [[1, 2, 3], [4, 0, 0]]
     """
 
     _setting_names = _SEEDING
@@ -151,10 +188,11 @@ class Shuffle(Seeded, SequenceRows):
         return len(self.lengths)
 
     def shuffle(self, sequences: torch.Tensor) -> torch.Tensor:
-        """[S, L, ...], with each sequence in its drawn order."""
+        """Put each of the `sequences` [S, L, ...] in its random order."""
         return _reordered("shuffle", sequences, self.values)
 
     def unshuffle(self, sequences: torch.Tensor) -> torch.Tensor:
+        """Put shuffled `sequences` [S, L, ...] back in their original order."""
         return _reordered("unshuffle", sequences, self.inverse)
 
     def _merge(self, examples: list[Self], place: Place, links: Links) -> None:

@@ -15,14 +15,14 @@ from .place import Place
 from .rows import Merged, Rows, first_part, jagged, merge_parts, split_parts
 from .tensors import (
     Number,
-    able_to_hold,
     as_indices,
     as_rows,
     as_tensors,
+    fit_pad_value,
     from_array,
+    int64_tensor,
     mask_of,
     padded_rows,
-    whole_numbers,
 )
 from .tree import mapped
 
@@ -33,15 +33,15 @@ class SequenceRows(Rows):
     pad_value: Number = 0
 
     lengths: torch.Tensor
-    """[S]"""
+    """[S]: the length of each sequence."""
 
     @property
     def mask(self) -> torch.Tensor:
-        """[S, L]: true where `values` is real."""
+        """[S, L]: false for the padding of `values`."""
         return mask_of(self.lengths, first_part(self.values).shape[1])
 
     def _set_lengths(self, by_example: list[list[int]], place: Place, links: Links) -> None:
-        self.lengths = whole_numbers(list(chain.from_iterable(by_example)), first_part(self.values).device)
+        self.lengths = int64_tensor(list(chain.from_iterable(by_example)), first_part(self.values).device)
         self._set_counts(list(map(len, by_example)), place, links)
 
     def _by_example(self) -> dict[str, Any]:
@@ -51,9 +51,20 @@ class SequenceRows(Rows):
 
 
 class Sequences(SequenceRows):
-    """A list of tensors [length, ...], or one tensor [n, length, ...], or a dict or dataclass of either.
+    """Any number of sequences per example. A batch holds all of them in one tensor [S, L, ...], padded to the longest.
 
-    `group` names the sequences as rows. With `into`, they hold indices into that group, as `Indices` does.
+    Args:
+        values: A list of sequences [length, ...], or one tensor [n, length, ...], or a dict or dataclass of either.
+        group: A name for the sequences as rows, so that indices can point at them.
+        into: If given, the sequences hold indices into this group, and are shifted as `Indices` are.
+        start: With `into`, values below this are sentinels, and are not shifted.
+        pad_value: The value of the padding.
+        dtype: The dtype of the batch, if there is no `into`. By default it is that of the values.
+
+    Example:
+        >>> batch = collate([Sequences([[1, 2]]), Sequences([[3], [4, 5]])])
+        >>> batch.values.tolist(), batch.lengths.tolist(), batch.counts.tolist()
+        ([[1, 2], [3, 0], [4, 5]], [2, 1, 2], [1, 2])
     """
 
     _setting_names = ("group", "into", "start", "pad_value", "dtype")
@@ -75,7 +86,7 @@ class Sequences(SequenceRows):
             raise DataError("Sequences: `start` is for indices, which have `into`, and `dtype` is for other values")
 
     def to_nested(self) -> Any:
-        """A jagged nested tensor [S, j, ...]."""
+        """Return a jagged nested tensor [S, j, ...]."""
         self._require_batch()
         return mapped(self.values, lambda part: jagged(part[self.mask], self.lengths, part.shape[1]))
 
@@ -91,16 +102,18 @@ class Sequences(SequenceRows):
                 if not (is_block or isinstance(value, list | tuple)):
                     raise place.fault(position, f"has {value!r:.60}, where a list of sequences is needed")
         counts, given = list(map(len, column)), list(chain.from_iterable(column))
-        # With no sequence in the batch, a blank one tells the dtype and the axes, and is cut off again.
-        sequences = given or [_blank(column)]
+        # If the batch has no sequence, an empty one supplies the dtype and the axes. It is sliced off at the end.
+        sequences = given or [_empty_sequence(column)]
         each = Place(place.path, lambda at: place.describe(bisect_right(list(accumulate(counts)), at) % len(counts)))
         tensors = as_tensors(sequences, each, self.dtype) if self.into is None else as_indices(sequences, each)
-        is_open = self.into is None and self.dtype is None
-        tensors, lengths = as_rows(able_to_hold(self.pad_value, tensors, sequences if is_open else None, each), each)
+        may_be_float = self.into is None and self.dtype is None
+        tensors, lengths = as_rows(
+            fit_pad_value(self.pad_value, tensors, sequences if may_be_float else None, each), each
+        )
         return padded_rows(tensors, lengths, self.pad_value)[: len(given)], grouped(lengths, counts)
 
-    def _points(self, indices: torch.Tensor) -> torch.Tensor:
-        return super()._points(indices) & self.mask.view(*indices.shape[:2], *[1] * (indices.ndim - 2))
+    def _is_index(self, indices: torch.Tensor) -> torch.Tensor:
+        return super()._is_index(indices) & self.mask.view(*indices.shape[:2], *[1] * (indices.ndim - 2))
 
     def _split(self) -> list[dict[str, Any]]:
         lengths, counts = self.lengths.tolist(), self.counts.tolist()
@@ -111,6 +124,6 @@ class Sequences(SequenceRows):
         return [{"values": values} for values in split_parts(self._unshifted(self.values), split)]
 
 
-def _blank(column: list[Any]) -> Any:
+def _empty_sequence(column: list[Any]) -> Any:
     block = next((from_array(value) for value in column if getattr(value, "ndim", 0) > 1), None)
     return [] if block is None else block.new_empty((0, *block.shape[2:]))

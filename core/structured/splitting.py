@@ -12,7 +12,7 @@ from .tree import Node, is_per_sample, joined_path, parts_of, rebuilt, walk
 
 
 def size_of(batch: Any) -> int | None:
-    """The number of examples. A field type knows it. Failing that, a tensor tells, and then a list."""
+    """Return the number of examples in `batch`, or None. It comes from a field type, else a tensor, else a list."""
     tensors, lists = [], []
     for value in walk(batch, lambda value: not (isinstance(value, Field) or is_per_sample(value))):
         if isinstance(value, Field) and value.is_batched:
@@ -25,6 +25,7 @@ def size_of(batch: Any) -> int | None:
 
 
 def known_size_of(batch: Any) -> int:
+    """Return the number of examples in `batch`, and raise an error if no field gives it."""
     if isinstance(batch, Structured):
         batch._require_batch()
     if (size := size_of(batch)) is None:
@@ -33,7 +34,14 @@ def known_size_of(batch: Any) -> int:
 
 
 def uncollate(batch: Any) -> list[Any]:
-    """Undoes `collate`. Numbers and arrays come back as tensors, which may be views of the batch's."""
+    """Split `batch` into its examples. This undoes `collate`.
+
+    Numbers and arrays come back as tensors, which may be views of the batch's.
+
+    Example:
+        >>> uncollate(collate([(1, "a"), (2, "b")]))
+        [(tensor(1), 'a'), (tensor(2), 'b')]
+    """
     return [] if isinstance(batch, dict) and not batch else _examples(batch, known_size_of(batch), "")
 
 
@@ -43,7 +51,7 @@ def _examples(value: Any, size: int, path: str) -> list[Any]:
     elif is_per_sample(value) or (isinstance(value, torch.Tensor | np.ndarray) and value.ndim):
         examples = list(value)
     elif isinstance(value, Field) or (parts := parts_of(value)) is None:
-        return [value] * size  # It is about the whole batch, as None for an optional field is.
+        return [value] * size  # The value applies to the whole batch, like None for an optional field.
     else:
         columns = {key: _examples(part, size, joined_path(path, key)) for key, part in parts.items()}
         return [_example(value, {key: column[i] for key, column in columns.items()}) for i in range(size)]
@@ -55,11 +63,11 @@ def _examples(value: Any, size: int, path: str) -> list[Any]:
 def _example(batch: Any, parts: dict[Any, Any]) -> Any:
     if isinstance(batch, Node):
         return batch._of(parts)
-    return batch._example(parts) if hasattr(type(batch), "_example") else rebuilt(batch, parts)
+    return batch._make_example(parts) if hasattr(type(batch), "_make_example") else rebuilt(batch, parts)
 
 
 def emptied(batch: Any) -> Any:
-    """A batch of one, without its example."""
+    """Remove the only example from `batch`, which leaves an empty batch with the same fields."""
     if is_per_sample(batch) and len(batch) == 1:
         return []
     if (parts := parts_of(batch)) is None:

@@ -21,6 +21,7 @@ _MAX_SCATTERED = 2048
 
 
 def from_array(value: torch.Tensor | np.ndarray) -> torch.Tensor:
+    """Convert the array `value` to a contiguous tensor, without a copy if possible. A tensor is returned as it is."""
     if isinstance(value, torch.Tensor):
         return value
     # torch takes no negative strides or foreign byte order, and warns of read-only memory.
@@ -28,19 +29,22 @@ def from_array(value: torch.Tensor | np.ndarray) -> torch.Tensor:
 
 
 def describe_tensor(tensor: torch.Tensor) -> str:
+    """Describe the dtype and shape of `tensor`, for error messages."""
     return f"{tensor.dtype} of shape {list(tensor.shape)}"
 
 
-def whole_numbers(values: Sequence[Any], device: torch.device | str = "cpu") -> torch.Tensor:
+def int64_tensor(values: Sequence[Any], device: torch.device | str = "cpu") -> torch.Tensor:
+    """Make an int64 tensor of `values` on `device`."""
     return torch.from_numpy(np.array(values, np.int64)).to(device)
 
 
 def mask_of(lengths: torch.Tensor, longest: int) -> torch.Tensor:
+    """Make a mask [len(lengths), longest] in which each row starts with as many true values as `lengths` says."""
     return torch.arange(longest, device=lengths.device) < lengths[:, None]
 
 
-def room_for(tensors: Sequence[torch.Tensor], shape: Sequence[int]) -> torch.Tensor | None:
-    """The loader's memory for a large result, as `out=`. None where torch should allocate it."""
+def output_buffer(tensors: Sequence[torch.Tensor], shape: Sequence[int]) -> torch.Tensor | None:
+    """Return pooled memory of this `shape`, as the `out=` for a large result of `tensors`. None lets torch allocate."""
     first = tensors[0]
     if math.prod(shape) * first.itemsize < buffers.LARGE or not first.is_cpu or any(map(_requires_grad, tensors)):
         return None
@@ -48,7 +52,7 @@ def room_for(tensors: Sequence[torch.Tensor], shape: Sequence[int]) -> torch.Ten
 
 
 def as_tensors(values: list[Any], place: Place, dtype: torch.dtype | None) -> list[torch.Tensor]:
-    """Tensors of one dtype. Lists of Python numbers and empty values go along with the others."""
+    """Convert `values` to tensors of `dtype`, or of their common dtype if that is None."""
     tensors = _all_converted(values, place)
     dtypes = {tensor.dtype for tensor in tensors}
     if len(dtypes) == 1 and dtype in (None, *dtypes):
@@ -59,7 +63,7 @@ def as_tensors(values: list[Any], place: Place, dtype: torch.dtype | None) -> li
 
 
 def as_indices(values: list[Any], place: Place) -> list[torch.Tensor]:
-    """Tensors of int64, since a narrower type could overflow when shifted."""
+    """Convert `values` to int64 tensors, since a narrower type could overflow when it is shifted."""
     tensors = _all_converted(values, place)
     if {tensor.dtype for tensor in tensors} == {torch.int64}:
         return tensors
@@ -99,17 +103,18 @@ def _converted(value: Any, place: Place, position: int) -> torch.Tensor:
 
 
 def _common_dtype(values: list[Any], tensors: list[torch.Tensor], place: Place) -> torch.dtype:
+    """Return the dtype that the values share. Empty lists do not count, and lists of ints may join lists of floats."""
     listed = [isinstance(value, list | tuple) for value in values]
-    telling = [i for i, t in enumerate(tensors) if t.numel() or not (listed[i] or t.ndim == 1)] or [0]
-    if all(listed[i] for i in telling) and {tensors[i].dtype for i in telling} == {torch.int64, torch.float64}:
+    deciding = [i for i, t in enumerate(tensors) if t.numel() or not (listed[i] or t.ndim == 1)] or [0]
+    if all(listed[i] for i in deciding) and {tensors[i].dtype for i in deciding} == {torch.int64, torch.float64}:
         return torch.float64
-    among = Place(place.path, lambda at: place.describe(telling[at]))
-    among.require_same([tensors[i] for i in telling], lambda tensor: str(tensor.dtype))
-    return tensors[telling[0]].dtype
+    among = Place(place.path, lambda at: place.describe(deciding[at]))
+    among.require_same([tensors[i] for i in deciding], lambda tensor: str(tensor.dtype))
+    return tensors[deciding[0]].dtype
 
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype, place: Place, position: int) -> torch.Tensor:
-    """Floats may be rounded to a shorter float. No other value may change."""
+    """Cast `tensor` to `dtype`. Floats may be rounded to a shorter float, but any other change is an error."""
     if tensor.dtype == dtype:
         return tensor
     cast = tensor.to(dtype)
@@ -122,37 +127,45 @@ def _cast(tensor: torch.Tensor, dtype: torch.dtype, place: Place, position: int)
     return cast
 
 
-def alike(
-    tensors: list[torch.Tensor], place: Place, trait: Callable[[torch.Size], Any], advice: str
+def match_shapes(
+    tensors: list[torch.Tensor], place: Place, key: Callable[[torch.Size], Any], advice: str
 ) -> tuple[list[torch.Tensor], list[torch.Size]]:
-    """Tensors whose shapes have the same `trait`, and those shapes. A bare `[]` takes on the others' axes."""
+    """Check that `key` is equal for all shapes, and return tensors and shapes. A bare `[]` gets the others' axes."""
     shapes = [tensor.shape for tensor in tensors]
-    if len(set(map(trait, set(shapes)))) == 1:
+    if len(set(map(key, set(shapes)))) == 1:
         return tensors, shapes
-    model = next(position for position, shape in enumerate(shapes) if shape != (0,))
-    if shapes[model]:
-        tensors = [t.reshape(0, *shapes[model][1:]) if t.shape == (0,) else t for t in tensors]
+    reference = next(position for position, shape in enumerate(shapes) if shape != (0,))
+    if shapes[reference]:
+        tensors = [t.reshape(0, *shapes[reference][1:]) if t.shape == (0,) else t for t in tensors]
     for position, tensor in enumerate(tensors):
-        if trait(tensor.shape) != trait(shapes[model]):
-            one, other = describe_tensor(tensors[model]), describe_tensor(tensor)
-            raise place.fault(model, f"has {one}, but {place.describe(position)} has {other}. {advice}")
+        if key(tensor.shape) != key(shapes[reference]):
+            one, other = describe_tensor(tensors[reference]), describe_tensor(tensor)
+            raise place.fault(reference, f"has {one}, but {place.describe(position)} has {other}. {advice}")
     return tensors, [tensor.shape for tensor in tensors]
 
 
 def as_rows(tensors: list[torch.Tensor], place: Place) -> tuple[list[torch.Tensor], list[int]]:
-    """Tensors that differ along the first axis alone, and their lengths."""
-    tensors, shapes = alike(tensors, place, lambda shape: shape and (shape[1:],), "Only the first axis may differ.")
+    """Check that `tensors` differ only along the first axis, and return them with their lengths."""
+    tensors, shapes = match_shapes(
+        tensors, place, lambda shape: shape and (shape[1:],), "Only the first axis may differ."
+    )
     if not shapes[0]:
         raise place.fault(0, "has a single number, where rows are needed")
     return tensors, [shape[0] for shape in shapes]
 
 
-def concatenated(tensors: list[torch.Tensor], total: int) -> torch.Tensor:
-    return torch.cat(tensors, out=room_for(tensors, (total, *tensors[0].shape[1:])))
+def concatenate_rows(tensors: list[torch.Tensor], place: Place) -> tuple[torch.Tensor, list[int]]:
+    """Concatenate `tensors` along the first axis. Return the result and each tensor's number of rows."""
+    tensors, counts = as_rows(tensors, place)
+    return _concatenated(tensors, sum(counts)), counts
+
+
+def _concatenated(tensors: list[torch.Tensor], total: int) -> torch.Tensor:
+    return torch.cat(tensors, out=output_buffer(tensors, (total, *tensors[0].shape[1:])))
 
 
 def padded_rows(tensors: list[torch.Tensor], lengths: list[int], pad_value: Number) -> torch.Tensor:
-    """[len(tensors), longest, ...]. Gradients pass."""
+    """Stack `tensors` of these `lengths` into [n, longest, ...], padded with `pad_value`. Gradients flow through it."""
     longest, first = max(lengths), tensors[0]
     shape = (len(tensors), longest, *first.shape[1:])
     suits_numpy = first.is_cpu and first.dtype in _NUMPY_TYPES and not any(map(_requires_grad, tensors))
@@ -161,7 +174,7 @@ def padded_rows(tensors: list[torch.Tensor], lengths: list[int], pad_value: Numb
         mask = np.arange(longest, dtype=np.int16) < np.array(lengths, np.int16)[:, None]
         padded.numpy()[mask] = torch.cat(tensors).numpy()
         return padded
-    if suits_numpy and len(shape) == 2:  # For long rows of numbers, this takes 60% of the time of what follows.
+    if suits_numpy and len(shape) == 2:  # For long rows of numbers, this is 40% faster than the general path below.
         padded = buffers.empty(shape, first.dtype)
         for row, tensor, length in zip(padded.numpy(), tensors, lengths, strict=True):
             row[:length], row[length:] = tensor.numpy(), pad_value
@@ -171,20 +184,21 @@ def padded_rows(tensors: list[torch.Tensor], lengths: list[int], pad_value: Numb
     tails = {length: padding[: longest - length] for length in set(lengths)}
     pieces = tensors * 2
     pieces[::2], pieces[1::2] = tensors, [tails[length] for length in lengths]
-    return concatenated(pieces, longest * len(tensors)).view(shape)
+    return _concatenated(pieces, longest * len(tensors)).view(shape)
 
 
 def holds(dtype: torch.dtype, number: Number) -> bool:
+    """Whether `dtype` can represent `number`."""
     if dtype.is_floating_point or dtype.is_complex:
         return not math.isfinite(number) or abs(number) <= torch.finfo(dtype).max
-    least, most = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    return least <= number <= most and number == int(number)
+    lowest, highest = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return lowest <= number <= highest and number == int(number)
 
 
-def able_to_hold(
+def fit_pad_value(
     pad_value: Number, tensors: list[torch.Tensor], given: list[Any] | None, place: Place
 ) -> list[torch.Tensor]:
-    """The tensors, if they can be padded with this. If they were `given` as lists, they become floats for a float."""
+    """Check that `tensors` can hold `pad_value`. If they were `given` as lists, a float pad value makes them floats."""
     if holds(tensors[0].dtype, pad_value):
         return tensors
     if isinstance(pad_value, float) and given and all(isinstance(value, list | tuple) for value in given):

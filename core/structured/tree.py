@@ -19,7 +19,14 @@ def register_pytree(
     put_together: Callable[[dict[Any, Any], dict[str, Any]], Any],
     key_type: Callable[[Any], Any],
 ) -> None:
-    """`take_apart` gives an instance's parts, and the settings that torch is to carry along unchanged."""
+    """Register `cls` as a torch pytree node.
+
+    Args:
+        cls: The class.
+        take_apart: Returns an instance's children, and the settings that torch is to carry along unchanged.
+        put_together: Makes an instance from such children and settings.
+        key_type: The pytree key class for the children's names.
+    """
 
     def flatten(value: Any) -> tuple[list[Any], Any]:
         parts, settings = take_apart(value)
@@ -39,7 +46,7 @@ def register_pytree(
 
 
 class Node:
-    """A field type or a TensorData. It knows whether it is one example or a batch."""
+    """The base of the field types and TensorData. An instance is either one example or a batch."""
 
     _batched = False
 
@@ -54,16 +61,20 @@ class Node:
 
     @property
     def is_batched(self) -> bool:
+        """Whether this is a batch, and not one example."""
         return self._batched
 
     def _parts(self) -> dict[str, Any]:
+        """Return the attributes that hold data."""
         raise NotImplementedError
 
     def _settings(self) -> dict[str, Any]:
+        """Return the attributes that are the same for all examples."""
         return {}
 
     @classmethod
     def _of(cls, attributes: Mapping[str, Any]) -> Self:
+        """Make an instance with these `attributes`, without calling its constructor."""
         return filled(object.__new__(cls), attributes)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -72,23 +83,24 @@ class Node:
 
 
 def filled(target: Any, attributes: Mapping[str, Any]) -> Any:
-    """Sets attributes, even those of a frozen dataclass."""
+    """Set `attributes` on `target`, even if it is a frozen dataclass, and return it."""
     for name, value in attributes.items():
         object.__setattr__(target, name, value)
     return target
 
 
 def is_record(value: Any) -> bool:
-    """Whether it is an instance of a dataclass."""
+    """Whether `value` is an instance of a dataclass."""
     return hasattr(type(value), "__dataclass_fields__")
 
 
 def record_parts(record: Any) -> dict[str, Any]:
+    """Return the fields of the dataclass instance `record` by name."""
     return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
 
 
 def parts_of(value: Any) -> Mapping[Any, Any] | None:
-    """The children by key, name or position. None for a leaf."""
+    """Return the children of `value` by key, name or position, or None for a leaf."""
     if isinstance(value, torch.Tensor) or type(value) in _PLAIN:
         return None
     if isinstance(value, list | tuple):
@@ -101,7 +113,7 @@ def parts_of(value: Any) -> Mapping[Any, Any] | None:
 
 
 def rebuilt(value: Any, parts: dict[Any, Any]) -> Any:
-    """A container like `value`, with these children."""
+    """Make a container like `value` whose children are `parts`."""
     if isinstance(value, list):
         return list(parts.values())
     if isinstance(value, tuple):
@@ -116,11 +128,12 @@ def rebuilt(value: Any, parts: dict[Any, Any]) -> Any:
 
 
 def joined_path(path: str, key: object) -> str:
+    """Append `key` to the dotted `path`."""
     return f"{path}.{key}" if path else str(key)
 
 
 def _is_plain_list(value: Any) -> bool:
-    """Lists of tokens are long and common, so they are passed over in one step."""
+    """Whether `value` is a list of plain values, or of lists of them. Traversals skip these long token lists."""
     if not isinstance(value, list):
         return False
     types = set(map(type, value))
@@ -128,7 +141,7 @@ def _is_plain_list(value: Any) -> bool:
 
 
 def walk(root: Any, enters: Callable[[Any], bool] = lambda _: True) -> Iterator[Any]:
-    """The root and the values below it, upper levels first."""
+    """Yield `root` and the values below it, breadth first. A container is entered only if `enters` is true for it."""
     queue = [root]
     for value in queue:
         yield value
@@ -137,16 +150,17 @@ def walk(root: Any, enters: Callable[[Any], bool] = lambda _: True) -> Iterator[
 
 
 def holds_batches(value: Any) -> bool:
+    """Whether `value` is or contains a batched node."""
     return any(isinstance(each, Node) and each._batched for each in walk(value))
 
 
 def is_per_sample(value: Any) -> bool:
-    """In a batch: whether this is a list with an entry per sample, and not one that was collated by position."""
+    """Whether `value`, a part of a batch, is a list with an entry per sample, and not one collated by position."""
     return isinstance(value, list) and not holds_batches(value)
 
 
 def lists_hold_nodes(column: Iterable[Any]) -> bool:
-    """Whether the samples' lists hold nodes. The first sample that leaves no doubt speaks for all."""
+    """Whether the lists in `column` hold nodes. The first list that has a node, or no None or empty part, decides."""
     for value in column:
         if isinstance(value, list | tuple) and value:
             types = _leaf_types(value)
@@ -158,7 +172,7 @@ def lists_hold_nodes(column: Iterable[Any]) -> bool:
 
 
 def _leaf_types(values: Any) -> set[type]:
-    """An empty container counts as None: either may stand where another sample has a node."""
+    """Return the types of the leaves. An empty container counts as None, since another sample may have a node there."""
     types = set(map(type, values))
     if types <= _PLAIN:
         return types or {NoneType}
@@ -171,7 +185,7 @@ def _leaf_types(values: Any) -> set[type]:
 
 
 def mapped(value: Any, call: Callable[[Any], Any], method: str = "") -> Any:
-    """The tree with `call` applied to each tensor, and to each object of another library that has `method`."""
+    """Return the tree `value` with `call` applied to each tensor, and to each third-party object that has `method`."""
     is_ours = isinstance(value, Node) or hasattr(type(value), "uncollate")
     if isinstance(value, torch.Tensor) or (hasattr(type(value), method) and not is_ours):
         return call(value)
@@ -182,11 +196,13 @@ def mapped(value: Any, call: Callable[[Any], Any], method: str = "") -> Any:
 
 
 def moved(tree: Any, device: torch.device | str | int, non_blocking: bool) -> Any:
+    """Return `tree` with its tensors on `device`. `non_blocking` applies unless that is the CPU."""
     device = torch.device(device)
     # A copy to the CPU that does not block could be read before it has arrived.
     flag = {"non_blocking": non_blocking and device.type != "cpu"}
     return mapped(tree, lambda value: value.to(device, **flag if isinstance(value, torch.Tensor) else {}), "to")
 
 
-def called(tree: Any, method: str) -> Any:
+def call_on_tensors(tree: Any, method: str) -> Any:
+    """Return `tree` with `method` called on each tensor, and on each third-party object that has it."""
     return mapped(tree, lambda value: getattr(value, method)(), method)

@@ -177,7 +177,7 @@ def test_lists_of_numbers_are_never_truncated():
         (Flat([1], dtype=torch.uint8), Flat([-1], dtype=torch.uint8), "sample 1 has -1, which torch.uint8"),
         (Flat([1], dtype=torch.int64), Flat([1.5], dtype=torch.int64), "sample 1 has 1.5"),
         (Flat({"a": [1], "b": [1]}), Flat({"a": [1]}), r"sample 1 has the parts \['a'\]"),
-        (Flat({"a": [1], "b": [1]}), Flat({"a": [1], "b": []}), "sample 1 has parts of unlike lengths"),
+        (Flat({"a": [1], "b": [1]}), Flat({"a": [1], "b": []}), "sample 1 has parts of unequal lengths"),
         (Sequences([[1], [2]]), Sequences([torch.ones(1)]), "sample 0 has torch.int64, but sample 1"),
         (Sequences([]), Sequences(tensor([1, 2])), "sample 1 .* a list of sequences"),
         (Padded([1]), Padded([[1]]), "sample 1 .*cannot add an axis"),

@@ -10,7 +10,7 @@ KINDS = [lambda **options: Permutation("g", **options), lambda **options: Shuffl
 
 
 def orders(field, ids, name="x", seed=0):
-    """Each sample's draws, counted within the sample."""
+    """Each sample's random values, counted within the sample."""
     drawn = collate([{name: field, "rows": Flat(torch.zeros(30), "g")}] * len(ids), ids=ids, seed=seed)[name]
     return (drawn.values % 30).view(len(ids), -1).tolist()
 
@@ -31,7 +31,7 @@ def test_permutations_stay_within_their_example_and_can_be_undone(size):
 
 
 @pytest.mark.parametrize("make", [*KINDS, lambda **options: RangeSample(20, 0, 30, **options)])
-def test_draws_go_by_seed_sample_path_and_salt(make):
+def test_random_values_depend_on_seed_sample_path_and_salt(make):
     a, b = orders(make(), ["é", "猫"])
     assert a != b and orders(make(), ["猫", 3, "é"])[::2] == [b, a]
     others = orders(make(), ["é"], seed=1), orders(make(), ["é"], name="y"), orders(make(salt="1"), ["é"])
