@@ -1,4 +1,4 @@
-"""What the processors of regions, images and clips share: one value in and out, as a tensor."""
+"""What the processors of regions, images and clips share: a base class, and helpers that convert and check arrays."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,13 +12,14 @@ from mmproc.core.processor import BaseProcessor, missing_key, param
 
 
 class ValueProcessor(BaseProcessor):
-    """Transforms one value, which comes and goes either bare or under `key`."""
+    """A processor that transforms one value. A bare value gives a bare result, and a dict gives a dict with `key`."""
 
     key: str
     deterministic = thread_safe = True
 
     @property
     def reads(self) -> tuple[str]:  # type: ignore[override]
+        """The key that it reads, which is also the key that it writes."""
         return (self.key,)
 
     writes = reads
@@ -29,10 +30,12 @@ class ValueProcessor(BaseProcessor):
         return {self.key: self.transform(value_of(item, self.key))}
 
     def transform(self, value: Any) -> Any:
+        """Return the result for the bare `value`, without changing it."""
         raise NotImplementedError
 
 
 def value_of(item: Any, key: str) -> Any:
+    """Return `item[key]`, with a helpful error if `item` is not a dict or lacks `key`."""
     if not isinstance(item, Mapping):
         raise DataError(f"the input must be a dict with {key!r}, not {type(item).__name__}")
     if key not in item:
@@ -41,7 +44,10 @@ def value_of(item: Any, key: str) -> Any:
 
 
 def as_tensor(value: Any, what: str) -> torch.Tensor:
-    """A tensor, array or nested list as a tensor, which may share its memory. Python floats become float32."""
+    """Convert `value`, a tensor, array or nested list, to a tensor. Errors call it `what`.
+
+    Python floats become float32. The result shares an array's memory where it can, even if that is not contiguous.
+    """
     if isinstance(value, torch.Tensor):
         return value
     if not isinstance(value, np.ndarray | list | tuple):
@@ -57,7 +63,7 @@ def as_tensor(value: Any, what: str) -> torch.Tensor:
 
 
 def as_boxes(value: Any, what: str, *, more_columns: bool = False) -> torch.Tensor:
-    """float32 [n, 4], also for no boxes."""
+    """Convert `value` to float32 boxes [n, 4]. Errors call it `what`. `more_columns` allows and drops extra ones."""
     boxes = as_tensor(value, what).float()
     if boxes.shape[:1] == (0,):
         return boxes.reshape(0, 4)
@@ -67,14 +73,21 @@ def as_boxes(value: Any, what: str, *, more_columns: bool = False) -> torch.Tens
     return boxes[:, :4]
 
 
+def size_error(message: str) -> BadSample:
+    """Make the error, with this `message`, for an image whose size does not suit a step."""
+    return BadSample(message, "unfit image size")
+
+
 def cut_or_padded(values: torch.Tensor, length: int) -> torch.Tensor:
-    """A copy with `length` rows. Those that were lacking are zero."""
+    """Return a copy of `values` that is cut, or padded with zeros, to `length` rows."""
     kept = values[:length]
     return torch.cat([kept, kept.new_zeros(length - len(kept), *kept.shape[1:])])
 
 
 @dataclass
 class MeanStd:
+    """The params of processors that normalise channels."""
+
     mean: list[float] = param("What is subtracted from each channel.")
     std: list[float] = param("What each channel is then divided by.")
 
@@ -83,6 +96,7 @@ class MeanStd:
 
 
 def check_mean_std(mean: Sequence[float], std: Sequence[float], std_key: str) -> None:
+    """Check that `mean` and `std` have matching lengths and that `std` has no zero. Errors name the param `std_key`."""
     if not mean or not std or len({len(mean), len(std)} - {1}) > 1:
         raise ConfigError(f"needs a value for each channel, as the mean does; got {std} and {mean}", std_key)
     if not all(std):
@@ -92,7 +106,10 @@ def check_mean_std(mean: Sequence[float], std: Sequence[float], std_key: str) ->
 def normalized(
     values: torch.Tensor, mean: Sequence[float], std: Sequence[float], in_place: bool = False
 ) -> torch.Tensor:
-    """(values - mean) / std along the first dimension. A single channel is repeated for each mean."""
+    """Return `(values - mean) / std` by channel, which is the first axis. A single channel is repeated for each mean.
+
+    With `in_place`, `values` may be overwritten.
+    """
     channels = max(len(mean), len(std))
     if channels > 1 and len(values) not in (1, channels):
         raise DataError(f"the mean and std are for {channels} channels, but the shape is {list(values.shape)}")

@@ -12,6 +12,7 @@ from mmproc.core.processor import keys_read
 
 
 def check_batch(batch: Any) -> None:
+    """Raise an error unless `batch` is a collated batch with named fields."""
     if isinstance(batch, Item):
         raise DataError("it works on whole batches, so it belongs under `batch_processors`, not `processors`")
     if not isinstance(batch, Mapping):
@@ -19,7 +20,7 @@ def check_batch(batch: Any) -> None:
 
 
 def find_tensor(batch: Any, named: str | None, usual: Sequence[str] = ()) -> tuple[str, torch.Tensor]:
-    """The key and value of the field that a param names, or else of the first usual one that is there."""
+    """Return the key and tensor of the field `named` in `batch`. If that is None, use the first of `usual` there."""
     check_batch(batch)
     [key] = keys_read([named or tuple(usual)], batch)
     if not (isinstance(batch[key], torch.Tensor) and batch[key].ndim):
@@ -28,7 +29,7 @@ def find_tensor(batch: Any, named: str | None, usual: Sequence[str] = ()) -> tup
 
 
 def valid_rows(batch: Mapping[str, Any], size: int) -> torch.Tensor:
-    """On the CPU, false for each row that only pads the batch."""
+    """Return a CPU mask [size] that is false for the rows that only pad `batch`."""
     valid = torch.as_tensor(batch.get("valid", [True] * size), dtype=torch.bool, device="cpu")
     if valid.shape != (size,):
         raise DataError(f"'valid' has the shape {list(valid.shape)}, but the batch has {size} rows")
@@ -36,5 +37,5 @@ def valid_rows(batch: Mapping[str, Any], size: int) -> torch.Tensor:
 
 
 def result_like(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The `out` of a torch call: the loader's own memory, where the tensor's device and gradient allow."""
+    """Return pooled memory like `tensor`, for a torch call's `out=`. None if it is off the CPU or needs gradients."""
     return buffers.empty(tensor.shape, tensor.dtype) if tensor.is_cpu and not tensor.requires_grad else None

@@ -32,27 +32,26 @@ class MaskTensorProcessor(BatchProcessor):
             "For a field that is padded along a sample's first axis: the field with its length, or its mask.", None
         )
 
+        def __post_init__(self) -> None:
+            if 0 in (self.block or ()):
+                raise ConfigError(f"each size must be positive or -1, got {self.block}", "block")
+
     thread_safe = True
     writes = ("masked", "mask")
-
-    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
-        super().__init__(config, *args, **kwargs)
-        if 0 in (self.params.block or ()):
-            raise ConfigError(f"each size must be positive or -1, got {self.params.block}", "block")
 
     def __call__(self, item: Any, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
         key, values = find_tensor(item, self.params.field, ("x", "image"))
         if not values.is_floating_point():
             raise DataError(f"{key!r} must be a float tensor, not {values.dtype}")
         sizes = self._block_sizes(key, values)
-        real = self._real(item, values)
-        mask = self._blocks(values.shape, sizes, real)
+        valid = self._valid_mask(item, values)
+        mask = self._choose_blocks(values.shape, sizes, valid)
         for axis, size in reversed(list(enumerate(sizes))):
             if 1 < size < values.shape[axis]:
                 mask = mask.repeat_interleave(size, axis).narrow(axis, 0, values.shape[axis])
-        mask = mask if real.all() else mask & real
-        self.count("masked", _entries(mask, values))
-        self.count("entries", _entries(real, values))
+        mask = mask if valid.all() else mask & valid
+        self.count("masked", _count_entries(mask, values))
+        self.count("entries", _count_entries(valid, values))
         mask = mask.to(values.device).expand(values.shape).contiguous()
         masked = torch.where(mask, values.new_tensor(self.params.value), values, out=result_like(values))
         return {"masked": masked, "mask": mask}
@@ -63,9 +62,9 @@ class MaskTensorProcessor(BatchProcessor):
             raise DataError(f"`block` is {block}, but it needs a size for each axis of a sample's {key!r}: {shape}")
         return [1, *(max(length, 1) if size == -1 else size for size, length in zip(block, shape, strict=True))]
 
-    def _real(self, batch: Any, values: torch.Tensor) -> torch.Tensor:
-        """False for padding. It has as many axes as the values, and broadcasts over them."""
-        real = valid_rows(batch, len(values))
+    def _valid_mask(self, batch: Any, values: torch.Tensor) -> torch.Tensor:
+        """Return a mask that is false for padding. It has as many axes as `values`, and broadcasts over them."""
+        valid = valid_rows(batch, len(values))
         if self.params.length_field:
             key, lengths = find_tensor(batch, self.params.length_field)
             if values.ndim < 2 or lengths.shape not in (values.shape[:1], values.shape[:2]):
@@ -74,26 +73,26 @@ class MaskTensorProcessor(BatchProcessor):
                     f"tensor of shape {list(values.shape)}"
                 )
             lengths = lengths.cpu()
-            real = real[:, None] & (lengths.bool() if lengths.ndim == 2 else mask_of(lengths, values.shape[1]))
-        return real.reshape(*real.shape, *[1] * (values.ndim - real.ndim))
+            valid = valid[:, None] & (lengths.bool() if lengths.ndim == 2 else mask_of(lengths, values.shape[1]))
+        return valid.reshape(*valid.shape, *[1] * (values.ndim - valid.ndim))
 
-    def _blocks(self, shape: torch.Size, sizes: list[int], real: torch.Tensor) -> torch.Tensor:
-        """Which blocks are masked: at least one, so that a loss over them is never the mean of nothing."""
+    def _choose_blocks(self, shape: torch.Size, sizes: list[int], valid: torch.Tensor) -> torch.Tensor:
+        """Choose the blocks to mask. At least one is chosen, since a mean loss over no entries would be NaN."""
         grid = [-(-length // size) for length, size in zip(shape, sizes, strict=True)]
         seed = int(torch.randint(1 << 62, (), generator=self.generator(), device="cpu"))
         # NumPy's raw bits come several times faster than torch.rand's floats.
         bits, size = np.random.SFC64(seed), math.prod(grid)
         scores = bits.random_raw((size + 1) // 2).view(np.uint32)[:size].reshape(grid)
         chosen = torch.from_numpy(scores < round(self.params.probability * 2**32))
-        if not real.all():
-            if self.params.length_field:  # A block counts if any of it is real.
-                real = torch.stack([part.any(1) for part in real.split(sizes[1], 1)], 1)
-            chosen &= real
-        if self.params.probability and not chosen.numpy().any() and len(options := real.expand(grid).nonzero()):
+        if not valid.all():
+            if self.params.length_field:  # A block can be chosen unless all of it is padding.
+                valid = torch.stack([part.any(1) for part in valid.split(sizes[1], 1)], 1)
+            chosen &= valid
+        if self.params.probability and not chosen.numpy().any() and len(options := valid.expand(grid).nonzero()):
             chosen[tuple(options[int(bits.random_raw()) % len(options)])] = True
         return chosen
 
 
-def _entries(mask: torch.Tensor, values: torch.Tensor) -> int:
-    """How many of the values lie under a mask that broadcasts over them."""
+def _count_entries(mask: torch.Tensor, values: torch.Tensor) -> int:
+    """Count the entries of `values` that `mask` covers when it is broadcast over them."""
     return int(np.count_nonzero(mask.numpy())) * (values.numel() // max(mask.numel(), 1))

@@ -1,4 +1,4 @@
-"""MixUp and CutMix, with the draws and results of torchvision's, on the real rows of a batch."""
+"""MixUp and CutMix. They use the same random numbers as torchvision's, and leave out rows that only pad the batch."""
 
 import math
 from typing import Any
@@ -11,7 +11,7 @@ from .fields import find_tensor, result_like, valid_rows
 
 
 class Mixer(BatchProcessor):
-    """Mixes each row with the one before it, and their targets in the same shares."""
+    """The base of MixUp and CutMix. It mixes each row with the one before it, and their targets by the same weight."""
 
     class Params:
         alpha: float = param("A row's own share is drawn from Beta(alpha, alpha), once per batch.", 1.0, minimum=0)
@@ -21,12 +21,11 @@ class Mixer(BatchProcessor):
         target_field: str | None = param("Its targets. Default: `targets`, `label` or `y`.", None)
         one_hot_in_evaluation: bool = param("Outside training, give targets the shape that they have in it.", False)
 
-    thread_safe = True
+        def __post_init__(self) -> None:
+            if not self.alpha:
+                raise ConfigError("must be above 0. To turn mixing off, set `probability: 0`.", "alpha")
 
-    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
-        super().__init__(config, *args, **kwargs)
-        if not self.params.alpha:
-            raise ConfigError("must be above 0. To turn mixing off, set `probability: 0`.", "alpha")
+    thread_safe = True
 
     def __call__(self, item: Any, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
         params = self.params
@@ -36,19 +35,19 @@ class Mixer(BatchProcessor):
             raise DataError(f"{key!r} has {len(values)} rows, but {target_key!r} has {len(targets)}")
         self._check(key, values)
         if self.training or params.one_hot_in_evaluation:
-            targets = self._shares(target_key, targets)
+            targets = self._soft_labels(target_key, targets)
         generator = self.generator()
         if self.training and (params.probability == 1 or _uniform(generator) < params.probability):
-            real = valid_rows(item, len(values)).nonzero()[:, 0]
+            valid = valid_rows(item, len(values)).nonzero()[:, 0]
             partners = torch.arange(len(values), device="cpu")
-            partners[real] = real.roll(1)
-            values, own_share = self._mix(values, partners.to(values.device), _beta(params.alpha, generator), generator)
-            targets = targets[partners].lerp_(targets, own_share)
-            self.count("samples", len(real))
+            partners[valid] = valid.roll(1)
+            values, weight = self._mix(values, partners.to(values.device), _beta(params.alpha, generator), generator)
+            targets = targets[partners].lerp_(targets, weight)
+            self.count("samples", len(valid))
         return {key: values, target_key: targets}
 
-    def _shares(self, key: str, targets: torch.Tensor) -> torch.Tensor:
-        """Floats of shape [batch, classes]."""
+    def _soft_labels(self, key: str, targets: torch.Tensor) -> torch.Tensor:
+        """Convert `targets` to floats of shape [batch, classes]."""
         classes = self.params.num_classes
         if targets.ndim == 2 and classes in (None, targets.shape[1]):
             return targets if targets.is_floating_point() else targets.float()
@@ -64,12 +63,13 @@ class Mixer(BatchProcessor):
         return torch.nn.functional.one_hot(targets.long(), classes).float()
 
     def _check(self, key: str, values: torch.Tensor) -> None:
+        """Raise an error if `values`, the field `key`, cannot be mixed."""
         raise NotImplementedError
 
     def _mix(
         self, values: torch.Tensor, partners: torch.Tensor, share: float, generator: torch.Generator
     ) -> tuple[torch.Tensor, float]:
-        """The mixed rows, and the share that each really kept of itself."""
+        """Mix each row with its partner. Return the result and the fraction that each row kept, about `share`."""
         raise NotImplementedError
 
 
@@ -78,13 +78,21 @@ def _uniform(generator: torch.Generator) -> float:
 
 
 def _beta(alpha: float, generator: torch.Generator) -> float:
-    """What `torch.distributions.Beta` draws, which itself takes no generator."""
+    """Sample Beta(alpha, alpha) exactly as `torch.distributions.Beta` does. That class takes no generator."""
     return float(torch._sample_dirichlet(torch.tensor([alpha, alpha], device="cpu"), generator)[0])
 
 
 @registry.register_processor("mixup")
 class MixUpProcessor(Mixer):
-    """In training, blends each row of `image` with another, and turns `targets` into the two classes' shares."""
+    """In training, blends each row of `image` with another, and turns `targets` into soft labels to match.
+
+    Example:
+        >>> import torch
+        >>> batch = {"image": torch.rand(4, 3, 8, 8), "targets": torch.tensor([0, 1, 2, 1])}
+        >>> mixed = MixUpProcessor(num_classes=3)(batch)
+        >>> mixed["image"].shape, mixed["targets"].shape
+        (torch.Size([4, 3, 8, 8]), torch.Size([4, 3]))
+    """
 
     def _check(self, key: str, values: torch.Tensor) -> None:
         if not values.is_floating_point():
@@ -98,7 +106,7 @@ class MixUpProcessor(Mixer):
 
 @registry.register_processor("cutmix")
 class CutMixProcessor(Mixer):
-    """In training, pastes a box from another row into each `image`, and turns `targets` into shares by area."""
+    """In training, pastes a box from another row into each `image`, and turns `targets` into soft labels by area."""
 
     def _check(self, key: str, values: torch.Tensor) -> None:
         if values.ndim < 3 or 0 in values.shape[-2:]:
@@ -108,14 +116,14 @@ class CutMixProcessor(Mixer):
         self, values: torch.Tensor, partners: torch.Tensor, share: float, generator: torch.Generator
     ) -> tuple[torch.Tensor, float]:
         height, width = values.shape[-2:]
-        columns, rows = (_cut(length, share, generator) for length in (width, height))
+        columns, rows = (_box_side(length, share, generator) for length in (width, height))
         mixed = values.clone() if (out := result_like(values)) is None else out.copy_(values)
         mixed[..., rows, columns] = values[..., rows, columns][partners]
         return mixed, 1 - (rows.stop - rows.start) * (columns.stop - columns.start) / (height * width)
 
 
-def _cut(length: int, share: float, generator: torch.Generator) -> slice:
-    """The box along one axis, around a random centre and clipped to the image."""
+def _box_side(length: int, share: float, generator: torch.Generator) -> slice:
+    """Return the box's extent along one axis, around a random centre and clipped to the image."""
     centre = int(torch.randint(length, (), generator=generator, device="cpu"))
     half = int(0.5 * math.sqrt(1 - share) * length)
     return slice(max(centre - half, 0), min(centre + half, length))

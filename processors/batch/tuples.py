@@ -14,12 +14,11 @@ class AsTupleProcessor(BatchProcessor):
     class Params:
         fields: list[str] = param("The fields, in order.")
 
-    deterministic = thread_safe = True
+        def __post_init__(self) -> None:
+            if not self.fields:
+                raise ConfigError("must name at least one field", "fields")
 
-    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
-        super().__init__(config, *args, **kwargs)
-        if not self.params.fields:
-            raise ConfigError("must name at least one field", "fields")
+    deterministic = thread_safe = True
 
     def __call__(self, item: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         check_batch(item)

@@ -1,4 +1,4 @@
-"""How detection processors are called."""
+"""The base class of the detection processors."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,14 +11,14 @@ if TYPE_CHECKING:
 
 
 class DetectionStep(BaseProcessor):
-    """Called on (image, target), it returns that pair. Called on a dict, it returns `image` and any `target`."""
+    """A step on an image and its target. It takes and returns either the pair (image, target) or a dict."""
 
     thread_safe = takes_files = moves_pixels = True
     # The second entry makes the target optional.
     reads: Reads | None = ("image", ("target", "image"))
     writes: tuple[str, ...] | None = ("image", "target")
     branches: Sequence[Sequence[Any]] = ()
-    """If it is made of other steps: the lists of them, of which each sample goes through one."""
+    """For a step that is made of others: its lists of steps. Each sample goes through one of the lists."""
 
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
@@ -28,6 +28,7 @@ class DetectionStep(BaseProcessor):
         self._sample_type = DetectionSample
 
     def apply(self, sample: "DetectionSample") -> None:
+        """Apply this step to `sample`, a DetectionSample, in place."""
         raise NotImplementedError
 
     def __call__(self, item: Any, target: Any = None, *args: Any, **kwargs: Any) -> Any:

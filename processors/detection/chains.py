@@ -1,4 +1,4 @@
-"""Detection steps made of other steps. All of ours in one chain share a single pass over the pixels."""
+"""Detection steps made of other steps. The built-in steps of one chain share a single pass over the pixels."""
 
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
@@ -38,18 +38,19 @@ class _Steps:
         self.steps = steps
         self._steps = [(step, isinstance(step, DetectionStep) and bool(trait(step, "process_batch"))) for step in steps]
         self.deterministic = all(trait(step, "deterministic") for step in steps)
-        # Only a step that takes the DetectionSample gets the sample's own generators. Any other has to make no draws.
+        # Only a step that takes the DetectionSample gets its rng. Any other would use the global generators.
         self.thread_safe = all(
             trait(step, "thread_safe") and (takes_sample or trait(step, "deterministic"))
             for step, takes_sample in self._steps
         )
 
     def apply(self, sample: "DetectionSample") -> None:
+        """Apply the steps to `sample` in order."""
         for step, takes_sample in self._steps:
             if takes_sample:
                 step.apply(sample)
                 continue
-            # Copies, since a user's step may work in place.
+            # Pass copies, since a user's step may work in place.
             result = step(*deepcopy((sample.image(), sample.target)))
             if not (isinstance(result, tuple | list) and len(result) == 2):
                 raise ProcessorError(f"{step!r} must return (image, target), not {type(result).__name__}")
@@ -143,6 +144,7 @@ class DETRImageAndTargetProcessor(DetectionStep):
         self.branches = list(self._steps.values())
 
     def apply(self, sample: "DetectionSample", dataset_type: Any = None) -> None:
+        """Apply the steps for `dataset_type` (train, val or test) to `sample`. With None, `self.training` decides."""
         if dataset_type is None:
             dataset_type = "train" if self.training else "val"
         if not isinstance(dataset_type, str) or dataset_type not in self._steps:

@@ -1,4 +1,4 @@
-"""Single steps on `image` and `target`. They draw from Python's `random`, but for a crop's position."""
+"""Single steps on `image` and `target`. They use Python's `random`, except that a crop's position comes from torch."""
 
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,7 @@ Sizes = list[int | tuple[int, int]]
 
 
 def check_sizes(sizes: Sizes, key: str) -> None:
+    """Raise an error for the param `key` unless `sizes` is a non-empty list of positive sizes."""
     if not sizes or min(side for size in sizes for side in ((size,) if isinstance(size, int) else size)) < 1:
         raise ConfigError(f"must list at least one size, and only sizes above 0, got {sizes}", key)
 

@@ -13,7 +13,7 @@ from .values import array_to_image
 
 
 def grey_or_rgb(image: Any) -> Image.Image:
-    """Other colour models become RGB, as they do when a file is decoded."""
+    """Return `image` as a grey or RGB PIL image. Other modes become RGB, as they do when a file is decoded."""
     image = array_to_image(image)
     if not isinstance(image, Image.Image):
         raise DataError(f"the image must be a PIL image, an array or a file, not {type(image).__name__}")
@@ -28,11 +28,11 @@ class GrayScaleTo3Channels(ValueProcessor):
     key = "image"
 
     def transform(self, image: Any) -> Any:
+        """Return `image`, a PIL image or a [channels, height, width] tensor, with one channel repeated to three."""
         if isinstance(image, Image.Image):
             return image.convert("RGB") if image.mode in ("1", "L") else image
-        if not isinstance(image, torch.Tensor) or image.ndim < 3:
-            found = (
-                f"a tensor of shape {list(image.shape)}" if isinstance(image, torch.Tensor) else type(image).__name__
-            )
+        is_tensor = isinstance(image, torch.Tensor)
+        if not is_tensor or image.ndim < 3:
+            found = f"a tensor of shape {list(image.shape)}" if is_tensor else type(image).__name__
             raise DataError(f"the image must be a [channels, height, width] tensor or a PIL image, not {found}")
         return torch.cat([image] * 3) if len(image) == 1 else image

@@ -18,6 +18,8 @@ from .channels import grey_or_rgb
 
 @dataclass(frozen=True)
 class FrcnnInput:
+    """The params under `input`, which describe the resized image."""
+
     min_size_test: int = param("The short side.", 800, minimum=1)
     max_size_test: int = param("Both sides shrink until the long one fits this.", 1333, minimum=1)
     format: Literal["BGR", "RGB"] = param("The order of the result's channels.", "BGR")
@@ -25,6 +27,8 @@ class FrcnnInput:
 
 @dataclass(frozen=True)
 class FrcnnModel:
+    """The params under `model`, which describe what the backbone expects."""
+
     device: str = param("Where the work is done, and the images end up.", "cpu")
     pixel_mean: tuple[float, float, float] = param("In the result's channel order.", (102.9801, 115.9465, 122.7717))
     pixel_std: tuple[float, float, float] = param("In the result's channel order.", (1.0, 1.0, 1.0))
@@ -65,8 +69,8 @@ class FRCNNPreprocess(BaseProcessor):
         return tuple(part[0] for part in parts) if single_image else parts
 
     def _batch(self, pictures: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        originals = list(map(_planes, pictures))
-        images = list(map(self._prepared, originals))
+        originals = list(map(_as_channels_first, pictures))
+        images = list(map(self._resize_and_normalize, originals))
         sizes = torch.tensor([image.shape[1:] for image in images])
         scales = torch.tensor([planes.shape[1:] for planes in originals]) / sizes
         if len(images) == 1:
@@ -76,7 +80,7 @@ class FRCNNPreprocess(BaseProcessor):
             padded[:, : image.shape[1], : image.shape[2]] = image
         return batch, sizes, scales
 
-    def _prepared(self, planes: torch.Tensor) -> torch.Tensor:
+    def _resize_and_normalize(self, planes: torch.Tensor) -> torch.Tensor:
         model = self.params.model
         planes = planes.to(model.device)
         planes = planes.flip(0) if self.params.input.format == "BGR" else planes
@@ -85,15 +89,15 @@ class FRCNNPreprocess(BaseProcessor):
         return normalized(image, model.pixel_mean, model.pixel_std, in_place=True)
 
     def _size(self, height: int, width: int) -> tuple[int, int]:
-        short, most = self.params.input.min_size_test, self.params.input.max_size_test
+        short, max_size = self.params.input.min_size_test, self.params.input.max_size_test
         scale = short / min(height, width)
         sides = (short, scale * width) if height < width else (scale * height, short)
-        shrink = min(most / max(sides), 1)
+        shrink = min(max_size / max(sides), 1)
         return max(int(sides[0] * shrink + 0.5), 1), max(int(sides[1] * shrink + 0.5), 1)
 
 
-def _planes(picture: Any) -> torch.Tensor:
-    """[3, height, width]."""
+def _as_channels_first(picture: Any) -> torch.Tensor:
+    """Convert a file, a PIL image or a [height, width, 3] array to a [3, height, width] tensor."""
     if isinstance(picture, str | bytes | os.PathLike):
         picture = ImageFile(os.fspath(picture)).pixels()
     elif isinstance(picture, Image.Image):

@@ -17,7 +17,7 @@ class Preset(Chain):
 
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
-        # Imported late, here and below, because torchvision and the kernels take a second or two to load.
+        # The imports here and below are local because torchvision and the kernels take a second or two to load.
         from mmproc.processors.image.chain.builder import StepBuilder
         from mmproc.processors.image.chain.plan import Plan
 
@@ -25,13 +25,13 @@ class Preset(Chain):
         self.plan = Plan(self.transforms, fuse=True)
 
     def _steps(self) -> list[Any]:
-        """The entries of a transform list."""
+        """Return the steps, as entries of a transform list."""
         raise NotImplementedError
 
 
 @registry.register_processor("vilt_image_processor")
 class VILTImageProcessor(Preset):
-    """Resizes a picture, bare or under `image`, and gives float32 [3, height, width] from -1 to 1."""
+    """Resizes an image, bare or under `image`, and gives float32 [3, height, width] from -1 to 1."""
 
     class Params:
         size: tuple[int, int] | int = param("Height and width, or the short side alone.", (224, 224), minimum=1)
@@ -51,7 +51,7 @@ class VILTImageProcessor(Preset):
 
 @registry.register_processor("ResizeShortest")
 class ResizeShortest(Preset):
-    """Scales a picture, bare or under `image`, so that its short side is `min_size`."""
+    """Scales an image, bare or under `image`, so that its short side is `min_size`."""
 
     class Params:
         min_size: int | list[int] = param("The short side, or a list to draw it from.", minimum=1)

@@ -9,7 +9,19 @@ from mmproc.processors.image.chain.base import Chain
 
 @registry.register_processor("torchvision_transforms")
 class TorchvisionTransforms(Chain):
-    """Runs a list of steps on `image`. A dict gives a dict, and a bare image gives a bare result."""
+    """Runs a list of torchvision transforms and registered processors on `image`.
+
+    A dict gives a dict, and a bare image gives a bare result. The image may be a PIL image, a tensor, an array or a
+    file.
+
+    Example:
+        >>> crop = {"type": "CenterCrop", "params": {"size": 224}}
+        >>> transforms = TorchvisionTransforms(transforms=[crop, "ToTensor"])
+        >>> transforms({"image": "demo/images/0000.jpg"})["image"].shape
+        torch.Size([3, 224, 224])
+        >>> print(transforms.plan)
+        fused: CenterCrop, ToTensor
+    """
 
     class Params:
         transforms: list[Any] | dict[str, Any] | str = param("The steps: names, or `{type, params}`.")

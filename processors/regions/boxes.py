@@ -9,7 +9,7 @@ import torch
 from mmproc.core.errors import BadSample, DataError
 from mmproc.core.processor import BaseProcessor, ProcessorSpec, build_part, param, registry, trait
 from mmproc.core.sample import Sample
-from mmproc.processors.arrays import as_boxes, value_of
+from mmproc.processors.arrays import as_boxes, size_error, value_of
 
 
 @registry.register_processor("bbox")
@@ -86,18 +86,19 @@ class TransformerBboxProcessor(BaseProcessor):
 
     @property
     def reads(self) -> tuple[str, str, str]:  # type: ignore[override]
+        """The keys of the boxes, the image's width and its height."""
         return self.params.bbox_key, self.params.image_width_key, self.params.image_height_key
 
     def __call__(self, item: Any, *args: Any, **kwargs: Any) -> Any:
         boxes_key, width_key, height_key = self.reads
-        # NumPy, since torch takes longer to start each of these operations than to do it.
+        # NumPy is used because torch's overhead per call is larger than the work on so few numbers.
         boxes = as_boxes(value_of(item, boxes_key), repr(boxes_key), more_columns=True).numpy(force=True)
         width, height = _side(item, width_key), _side(item, height_key)
         located = np.empty((len(boxes), 5), np.float32)
         located[:, :4] = boxes
         located[:, 4] = (boxes[:, 3] - boxes[:, 1]) * (boxes[:, 2] - boxes[:, 0])
         located /= np.array([width, height, width, height, width * height], np.float32)
-        result = item.copy() if isinstance(item, dict) else dict(item)  # Its own `copy` decodes no image.
+        result = item.copy() if isinstance(item, dict) else dict(item)  # `dict(item)` would decode deferred images.
         result["bbox"] = torch.from_numpy(located)
         return result
 
@@ -109,4 +110,4 @@ def _side(item: Mapping[str, Any], key: str) -> float:
             return float(value)
     except (TypeError, ValueError):
         pass
-    raise BadSample(f"{key!r} must be a number above 0, not {value!r:.80}", "unfit image size")
+    raise size_error(f"{key!r} must be a number above 0, not {value!r:.80}")

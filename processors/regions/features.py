@@ -21,8 +21,8 @@ class CopyProcessor(ValueProcessor):
 
     key = "blob"
 
-    def transform(self, blob: Any) -> torch.Tensor:
-        return cut_or_padded(_rows(blob, "`blob`"), self.params.max_length)
+    def transform(self, value: Any) -> torch.Tensor:
+        return cut_or_padded(_rows(value, "`blob`"), self.params.max_length)
 
 
 @registry.register_processor("masked_region")
@@ -42,10 +42,12 @@ class MaskedRegionProcessor(BaseProcessor):
 
     @property
     def reads(self) -> tuple[str]:  # type: ignore[override]
+        """The key of the features."""
         return (self.params.feature_key,)
 
     @property
     def writes(self) -> tuple[str, str]:  # type: ignore[override]
+        """The keys of the masked features and their labels."""
         return self.params.feature_key, self.params.label_key
 
     def __call__(self, item: Any, *args: Any, **kwargs: Any) -> Any:
@@ -61,16 +63,16 @@ class MaskedRegionProcessor(BaseProcessor):
     def process_batch(self, columns: Columns) -> Mapping[str, Any]:
         key = self.params.feature_key
         copies = [_rows(features, repr(key)).clone() for features in columns[key]]
-        generators = map(random.Random, columns.seeds) if columns.seeds else [random] * columns.size
-        labels = [self._mask(rows, len(rows), draws) for rows, draws in zip(copies, generators, strict=True)]
+        rngs = map(random.Random, columns.seeds) if columns.seeds else [random] * columns.size
+        labels = [self._mask(rows, len(rows), rng) for rows, rng in zip(copies, rngs, strict=True)]
         return {key: copies, self.params.label_key: labels}
 
-    def _mask(self, features: torch.Tensor | np.ndarray, count: int, generator: Any) -> torch.Tensor:
-        """One draw decides both whether a row is picked and whether it is zeroed."""
-        draws = np.array([generator.random() for _ in range(count)])
+    def _mask(self, features: torch.Tensor | np.ndarray, count: int, rng: Any) -> torch.Tensor:
+        """Zero rows in place and return the labels. One random number per row decides both picking and zeroing."""
+        uniforms = np.array([rng.random() for _ in range(count)])
         chance = self.params.mask_probability
-        features[np.flatnonzero(draws < chance * self.params.mask_region_probability)] = 0
-        return torch.from_numpy(np.where(draws < chance, np.int64(1), np.int64(-1)))
+        features[np.flatnonzero(uniforms < chance * self.params.mask_region_probability)] = 0
+        return torch.from_numpy(np.where(uniforms < chance, np.int64(1), np.int64(-1)))
 
 
 def _rows(value: Any, what: str) -> torch.Tensor:

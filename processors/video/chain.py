@@ -20,6 +20,7 @@ class VideoTransforms(Chain):
 
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
+        # Imported here because torchvision and the kernels take a second or two to load.
         from mmproc.processors.image.chain.plan import Plan
         from .steps import VideoStepBuilder
 

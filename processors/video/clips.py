@@ -1,4 +1,4 @@
-"""Steps on a clip, which is bare or under `video`. The random ones draw from Python's `random`."""
+"""Steps on a clip, which is bare or under `video`. The random ones use Python's `random`."""
 
 import random
 from typing import Any
@@ -8,10 +8,11 @@ from torch.nn import functional
 
 from mmproc.core.errors import BadSample, ConfigError, DataError
 from mmproc.core.processor import param, registry
-from mmproc.processors.arrays import MeanStd, ValueProcessor, as_tensor, normalized
+from mmproc.processors.arrays import MeanStd, ValueProcessor, as_tensor, normalized, size_error
 
 
 def as_clip(value: Any) -> torch.Tensor:
+    """Convert `value` to a tensor, and check that it has four dimensions and is not empty."""
     clip = as_tensor(value, "the video")
     if clip.ndim != 4:
         raise DataError(f"the video must have four dimensions, not the shape {list(clip.shape)}")
@@ -21,7 +22,7 @@ def as_clip(value: Any) -> torch.Tensor:
 
 
 def channels_first(value: Any) -> torch.Tensor:
-    """A [channels, time, height, width] clip. One that is plainly still as it was decoded is refused."""
+    """Convert `value` to a [channels, time, height, width] clip. Refuse one whose channels are clearly still last."""
     clip = as_clip(value)
     if len(clip) > 4 and clip.shape[-1] in (1, 3):
         raise DataError(
@@ -31,6 +32,8 @@ def channels_first(value: Any) -> torch.Tensor:
 
 
 class ClipStep(ValueProcessor):
+    """The base of the steps that take a [channels, time, height, width] clip."""
+
     key = "video"
 
     def transform(self, value: Any) -> torch.Tensor:
@@ -43,12 +46,12 @@ class ClipStep(ValueProcessor):
 @registry.register_processor("permute_and_rescale")
 @registry.register_processor("video_to_tensor")
 class VideoToTensor(ValueProcessor):
-    """Turns a `video` of [time, height, width, channels] levels into float32 [channels, time, height, width] / 255."""
+    """Turns a `video` of [time, height, width, channels] into float32 [channels, time, height, width] / 255."""
 
     key = "video"
 
     def transform(self, value: Any) -> torch.Tensor:
-        # Laid out anew, since later steps are several times slower while the channels stay interleaved.
+        # The result is made contiguous, since later steps are several times slower on interleaved channels.
         clip = as_clip(value).permute(3, 0, 1, 2)
         return clip.to(torch.float32, memory_format=torch.contiguous_format, copy=True).div_(255)
 
@@ -62,7 +65,7 @@ class VideoResize(ClipStep):
 
     def _on_clip(self, clip: torch.Tensor) -> torch.Tensor:
         size = self.params.size
-        # A scale factor also places the samples, and otherwise than the size that it leads to would.
+        # A scale factor cannot be replaced by the size that it gives, since the two sample at different positions.
         target = {"scale_factor": size / min(clip.shape[-2:])} if isinstance(size, int) else {"size": size}
         return functional.interpolate(clip, mode="bilinear", **target)
 
@@ -74,13 +77,12 @@ class _Crop(ClipStep):
     def _on_clip(self, clip: torch.Tensor) -> torch.Tensor:
         (height, width), (rows, columns) = self.params.size, clip.shape[-2:]
         if height > rows or width > columns:
-            raise BadSample(
-                f"a crop of {width}×{height} is larger than the {columns}×{rows} frames", "unfit image size"
-            )
+            raise size_error(f"a crop of {width}×{height} is larger than the {columns}×{rows} frames")
         top, left = self._corner(rows - height, columns - width)
         return clip[..., top : top + height, left : left + width]
 
     def _corner(self, spare_rows: int, spare_columns: int) -> tuple[int, int]:
+        """Return the top and left of the crop, given by how many rows and columns the frames are larger."""
         raise NotImplementedError
 
 

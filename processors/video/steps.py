@@ -13,13 +13,15 @@ from .clips import channels_first
 
 
 class OnFrames(Wrapper):
-    """torchvision takes the frames as a batch of images, which share one draw."""
+    """Passes a clip to a torchvision step as a batch of images, so that all frames get the same random parameters."""
 
     def __call__(self, clip: Any) -> torch.Tensor:
         return self.step(channels_first(clip).transpose(0, 1)).transpose(0, 1)
 
 
 class VideoStepBuilder(StepBuilder):
+    """Builds steps for clips. A registered processor takes precedence over a torchvision step of the same name."""
+
     key = "video"
 
     def _build(self, spec: StepSpec) -> Callable[..., Any]:

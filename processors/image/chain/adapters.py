@@ -1,4 +1,4 @@
-"""Between the two calling conventions: dicts for processors, bare values for transforms."""
+"""Adapters between the two calling conventions: dicts for processors, bare values for transforms."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,6 +14,8 @@ class SampleDropped(ProcessorError):
 
 
 class ProcessorTransform:
+    """A `processor` as a transform of bare values, which it passes under `key`. `as_transform` makes one."""
+
     def __init__(self, processor: Any, key: str) -> None:
         self.processor = processor
         self.key = key
@@ -39,12 +41,19 @@ def as_transform(processor: Any, key: str = "image") -> ProcessorTransform:
     Args:
         processor: It is called on `{key: value}`, and the wrapper returns the bare result.
         key: The key under which the processor takes and returns the value.
+
+    Example:
+        >>> import torch
+        >>> from torchvision.transforms import CenterCrop, Compose
+        >>> transform = Compose([CenterCrop(4), as_transform(GrayScaleTo3Channels())])
+        >>> transform(torch.zeros(1, 8, 8)).shape
+        torch.Size([3, 4, 4])
     """
     return ProcessorTransform(processor, key)
 
 
 class Wrapper:
-    """Hands a step its input in the form that it needs."""
+    """The base of adapters that pass `step` its input in the form that it needs."""
 
     def __init__(self, step: Callable[..., Any]) -> None:
         self.step = step
@@ -57,11 +66,12 @@ class Wrapper:
 
 
 def unwrapped(step: Any) -> Any:
+    """Return the step inside a Wrapper, or else `step` itself."""
     return step.step if isinstance(step, Wrapper) else step
 
 
 class OnImage(Wrapper):
-    """Runs a step that knows nothing of boxes or masks on the image alone."""
+    """Runs a step that does not support boxes or masks on the image alone."""
 
     def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
         image = self.step(sample["image"])

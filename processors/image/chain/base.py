@@ -30,6 +30,7 @@ class Chain(BaseProcessor):
 
     @property
     def reads(self) -> tuple[str, ...]:  # type: ignore[override]
+        """The keys of the image and of any boxes, masks and labels. It writes the same keys."""
         return (self.key, *(self.plan.targets.keys.values() if self.plan.targets else ()))
 
     writes = reads

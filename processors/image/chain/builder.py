@@ -12,7 +12,7 @@ import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from mmproc.core.config import check_keys, convert, mend_for
+from mmproc.core.config import check_keys, convert, yaml_advice
 from mmproc.core.errors import ConfigError, config_path, suggest
 from mmproc.core.processor import BaseProcessor, build_processor, declares_params, is_built_in, param, registry, trait
 from mmproc.core.storage import PathLike
@@ -29,16 +29,22 @@ _PILLOW_CODES = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "bo
 
 @dataclass
 class StepSpec:
+    """One entry of a transform list."""
+
     type: str = param("A torchvision transform, `v2.` and one, a registered processor, or a torchaudio transform.")
     params: dict[str, Any] | list[Any] | None = param("Keyword or positional arguments.", None)
 
 
 def step_spec(entry: Any) -> StepSpec:
+    """Parse `entry`, which is a name or a dict with `type` and `params`."""
     return StepSpec(type=entry) if isinstance(entry, str) else convert(entry, StepSpec)
 
 
 def build_registered(spec: StepSpec, data_dir: PathLike | None, training: bool) -> Any:
-    """The processor that a step names. Positional params go by the order in which it declares them."""
+    """Build the processor that `spec` names, passing on `data_dir` and `training`.
+
+    Positional params follow the order in which the processor declares them.
+    """
     params = spec.params
     if isinstance(params, list):
         with config_path("type"):
@@ -52,6 +58,8 @@ def build_registered(spec: StepSpec, data_dir: PathLike | None, training: bool) 
 
 @dataclass
 class StepBuilder:
+    """Builds the steps of a transform list. Registered processors among them get `data_dir` and `training`."""
+
     data_dir: PathLike | None
     training: bool
     with_targets: bool = False
@@ -60,7 +68,7 @@ class StepBuilder:
     """Where a processor finds the value, unless it names a key of its own."""
 
     def build_all(self, entries: Any) -> list[Callable[..., Any]]:
-        """The steps of a whole chain. Those that only group others are flattened, so that their parts can fuse."""
+        """Build the steps for `entries`. Nested Composes and presets are flattened, so that their steps can fuse."""
         return [self._for_targets(part) for step in self._build_each(entries) for part in _flattened(step)]
 
     def _build_each(self, entries: Any) -> list[Callable[..., Any]]:
@@ -116,7 +124,7 @@ class StepBuilder:
             raise ConfigError(f"{cls.__name__} refuses {params}: {error}") from None
 
     def _argument(self, name: str, value: Any) -> Any:
-        """What YAML cannot spell: nested steps, enums and dtypes."""
+        """Check a torchvision argument, and convert what YAML cannot express: nested steps, enums and dtypes."""
         if name == "transforms":
             return list(map(self._for_targets, self._build_each(value)))
         if name in _ENUMS and not isinstance(value, enum.Enum):
@@ -134,7 +142,7 @@ class StepBuilder:
             return value
         for item in value if isinstance(value, list) else [value]:
             if isinstance(item, str):
-                raise ConfigError(f"cannot be text, got {value!r}.{mend_for(item)}")
+                raise ConfigError(f"cannot be text, got {value!r}.{yaml_advice(item)}")
         # Pillow takes a colour only as a tuple.
         return tuple(value) if name == "fill" and isinstance(value, list) else value
 
@@ -151,7 +159,7 @@ def _flattened(step: Any) -> Iterator[Any]:
 
 
 def _audio_class(name: str) -> type:
-    """The last place where a name is looked for, so that only audio steps need torchaudio."""
+    """Find the torchaudio transform `name`. This is tried last, so that only audio steps need torchaudio."""
     audio = transform_classes(import_module("torchaudio.transforms")) if find_spec("torchaudio") else {}
     if name not in audio:
         names = [*V1, *V2, *(f"v2.{name}" for name in V2), *registry.processors(), *audio]
@@ -183,7 +191,7 @@ def _choose(name: str, options: dict[str, Any]) -> Any:
 
 
 def _check_sizes(arguments: dict[str, Any]) -> None:
-    """torchvision finds these mistakes only at the first image."""
+    """Check `size` and `max_size` now, since torchvision would report these mistakes only at the first image."""
     size, max_size = arguments["size"], arguments.get("max_size")
     sides = size if isinstance(size, list) else [] if size is None else [size]
     if len(sides) > 2 or not all(type(side) is int and side > 0 for side in sides):

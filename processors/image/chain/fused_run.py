@@ -10,30 +10,37 @@ from PIL import Image
 from mmproc.core.images.decoding import ImageFile
 from mmproc.core.rng import SampleRng
 from mmproc.processors.image.fused.geometry import FusedOp, Resize
-from mmproc.processors.image.fused.lazy_image import EagerImage, LazyImage, LazyPillowImage, open_file
+from mmproc.processors.image.fused.lazy_image import LazyImage, LazyPillowImage, open_file
 from mmproc.processors.image.fused.output import LookupTable, PendingTensor
-from mmproc.processors.image.values import array_to_image, suits_kernels
+from mmproc.processors.image.values import suits_kernels
 from .operations import operation_of
 from .own_steps import NormalizeBGR255
 from .plain import PlainStep
 
 
 class FusedRun:
+    """Consecutive steps that run as one pass over the pixels.
+
+    Args:
+        steps: Each step with its operation, or with None if it goes into the lookup table.
+        reduced_decode: Whether a large JPEG may be decoded at a smaller scale.
+    """
+
     thread_safe = True
     uses_global_rngs = False
 
     def __init__(self, steps: list[tuple[Any, FusedOp | None]], reduced_decode: bool) -> None:
-        """`steps` pairs each step with its operation, or with None if it goes into the lookup table."""
         self._steps = [(PlainStep(step), op) for step, op in steps]
         self._ops = [op for _, op in steps if op]
         self._per_pixel: list[Callable[[Any], Any]] = [step for step, op in steps if op is None]
         self._reduced_decode = reduced_decode
         self._tables: dict[int, LookupTable] = {}
         self.deterministic = not any(op.random for op in self._ops)
-        # Pillow crops, flips and copies in less time than it takes to get at its pixels.
-        self._beats_pillow = any(not operation_of(step).only_copies for step, _ in steps)
+        # If the steps only crop, flip and copy, Pillow does them faster than its pixels can be copied out.
+        self._faster_than_pillow = any(not operation_of(step).only_copies for step, _ in steps)
 
-        # A cache can store the result of these. A reduced decode picks its scale at a resize, so it needs one.
+        # A cache can store the result of the steps before the first random one. With a reduced decode they must
+        # include a resize, because that decides the scale of the decode.
         fixed = list(takewhile(lambda op: not op.random, self._ops))
         storable = not reduced_decode or any(isinstance(op, Resize) for op in fixed)
         self._fixed = fixed if storable else []
@@ -43,18 +50,19 @@ class FusedRun:
         return f"fused: {', '.join(step.name for step, _ in self._steps)}"
 
     def run(self, value: Any, rng: SampleRng | None) -> Any:
+        """Run the steps on the image `value`, with random numbers from `rng`. The result may be a PendingTensor."""
         ops = self._ops
         if isinstance(value, ImageFile) and value.cache and self._fixed:
             image = LazyImage(value.cached(self._recipe, lambda: self._fixed_part(value.uncached())))
             ops = ops[len(self._fixed) :]
         elif isinstance(value, ImageFile):
             image = open_file(value, self._reduced_decode)
-        elif isinstance(value, Image.Image) and suits_kernels(value) and self._beats_pillow:
+        elif isinstance(value, Image.Image) and suits_kernels(value) and self._faster_than_pillow:
             image = LazyPillowImage(value)
         elif isinstance(value, np.ndarray) and suits_kernels(value):
             image = LazyImage(np.atleast_3d(value))
         else:
-            return self._run_plainly(value, rng)
+            return self._run_unfused(value, rng)
         for op in ops:
             op.apply(image, rng)
         if not self._per_pixel:
@@ -67,14 +75,11 @@ class FusedRun:
             step.apply(image, None)
         return image.materialize()
 
-    def _run_plainly(self, value: Any, rng: SampleRng | None) -> Any:
+    def _run_unfused(self, value: Any, rng: SampleRng | None) -> Any:
+        """Run the steps one by one, for an input that the kernels do not support or would not speed up."""
         for step, op in self._steps:
-            if op is None or not op.random:
-                value = step.run(value, rng)
-            else:
-                image = EagerImage(array_to_image(value))
-                op.apply(image, rng)
-                value = image.value
+            # A random step runs as its operation, which uses `rng` and not the global generators.
+            value = op.apply_eagerly(value, rng) if op and op.random else step.run(value, rng)
         return value
 
     def _table(self, channels: int) -> LookupTable:

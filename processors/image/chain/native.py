@@ -9,6 +9,7 @@ from torchvision.transforms import v2
 
 
 def transform_classes(module: Any) -> dict[str, type]:
+    """Return the transform classes of `module` by name."""
     named = inspect.getmembers(module, inspect.isclass)
     return {name: cls for name, cls in named if not issubclass(cls, enum.Enum) and name != "Transform"}
 
@@ -17,6 +18,6 @@ V1, V2 = transform_classes(v1), transform_classes(v2)
 
 
 def native_name(step: Any) -> str | None:
-    """The name of a step that is exactly one of torchvision's."""
+    """Return the class name of `step` if it is one of torchvision's transforms, and not a subclass. Otherwise None."""
     name = type(step).__name__
     return name if type(step) in (V1.get(name), V2.get(name)) else None

@@ -19,22 +19,24 @@ from .native import native_name
 
 @dataclass(frozen=True)
 class Operation:
-    """One row of the table."""
+    """What a chain knows about one kind of step. It is a row of `OPERATIONS`."""
 
     deterministic: bool = True
-    """It draws no random numbers."""
+    """It uses no random numbers."""
     fuse: Callable[[Any, bool], FusedOp | None] | None = None
-    """Gives the step as a FusedOp, or None for settings that have none. It is told if the image is a tensor by then."""
+    """A function `(step, on_tensor)` that returns the step as a FusedOp, or None if its settings cannot be fused."""
     per_pixel: bool = False
-    """On a tensor, it maps each level by itself, so it can go into a run's lookup table."""
+    """On a tensor, each result depends on one input value alone, so it can go into a run's lookup table."""
     makes_tensor: bool = False
-    """It turns a picture into a tensor, which starts that table."""
+    """It turns an image into a tensor, and so is the first step of the lookup table."""
     values: Literal["kept", "0 to 255", "0 to 1", "converted", "normalized", "unknown"] = "kept"
     """What the range of the values is afterwards. A conversion depends on the step's `dtype` and `scale`."""
     only_copies: bool = False
-    """Pillow does it in less time than it takes to get at a PIL image's pixels."""
+    """It only crops, flips or copies, which Pillow does faster than a PIL image's pixels can be copied out."""
     takes_arrays: bool = False
+    """It accepts a NumPy array, so an array is not converted to a PIL image first."""
     needs_tensor: bool = False
+    """A PIL image as its input is an error."""
     has_size: bool = False
     """Its `size` param is checked when the chain is built."""
 
@@ -100,7 +102,7 @@ OPERATIONS: dict[str | type, Operation] = {
 
 
 def operation_of(step: Any) -> Operation:
-    """The row for a step of exactly that class. Any other step may be random, and runs as it is."""
+    """Return the row for the exact class of `step`. A step without a row counts as random, and is not fused."""
     name = native_name(step)
     key = name or type(step.processor if isinstance(step, ProcessorTransform) else step)
     return OPERATIONS.get(key) or Operation(deterministic=False, values="kept" if name else "unknown")
@@ -120,6 +122,7 @@ def _resampling(step: Any, on_tensor: bool) -> Resampling | None:
 
 
 def _sides(padding: Any, is_v2: bool) -> tuple[int, ...]:
+    """Convert RandomCrop's `padding` to left, top, right, bottom."""
     if is_v2 and padding:
         left, right, top, bottom = padding
         return left, top, right, bottom

@@ -8,14 +8,13 @@ import torch
 from PIL import Image
 from torchvision.transforms import InterpolationMode
 
-from mmproc.core.errors import BadSample, DataError
+from mmproc.core.errors import DataError
 from mmproc.core.rng import SampleRng
-from mmproc.processors.arrays import normalized
+from mmproc.processors.arrays import normalized, size_error
 from mmproc.processors.image.channels import grey_or_rgb
 from mmproc.processors.image.fused.filters import BILINEAR
 from mmproc.processors.image.fused.geometry import AnyImage, FusedOp
-from mmproc.processors.image.fused.lazy_image import EagerImage, Resampling
-from mmproc.processors.image.values import array_to_image
+from mmproc.processors.image.fused.lazy_image import Resampling
 
 PILLOW_BILINEAR = Resampling(
     method=BILINEAR, as_torch=False, is_v2=False, interpolation=InterpolationMode.BILINEAR, antialias=True
@@ -23,20 +22,24 @@ PILLOW_BILINEAR = Resampling(
 
 
 def by_short_side(
-    height: int, width: int, wanted: int, max_size: int | None, make_whole: Callable[[float], int]
+    height: int, width: int, wanted: int, max_size: int | None, rounding: Callable[[float], int]
 ) -> tuple[int, int]:
-    """MMF's size rule. The limit lowers the short side and the long one follows, so rounding up can exceed it."""
+    """Scale `height` and `width` by MMF's rule, so that the short side is `wanted`.
+
+    If the long side would exceed `max_size`, the short side is lowered and made an integer by `rounding`. The long side
+    is computed from that, so it can still exceed `max_size` after rounding up.
+    """
     short, long = sorted((height, width))
     if not short:
-        raise BadSample(f"a {width}×{height} image cannot be resized", "unfit image size")
+        raise size_error(f"a {width}×{height} image cannot be resized")
     if max_size is not None and long / short * wanted > max_size:
-        wanted = max(make_whole(max_size * short / long), 1)
+        wanted = max(rounding(max_size * short / long), 1)
     other = int(wanted * long / short)
     return (other, wanted) if width < height else (wanted, other)
 
 
 class OwnStep:
-    """It leaves its input alone, and draws only if `random`."""
+    """The base of these steps. A step never changes its input, and uses random numbers only if `random` is set."""
 
     random: Any = False
 
@@ -46,6 +49,8 @@ class OwnStep:
 
 @dataclass(frozen=True)
 class ResizeShortest(OwnStep, FusedOp):
+    """Resizes the short side to a random one of `sizes`, or to less if the long side would exceed `max_size`."""
+
     sizes: tuple[int, ...]
     max_size: int | None
 
@@ -53,20 +58,20 @@ class ResizeShortest(OwnStep, FusedOp):
     def random(self) -> bool:  # type: ignore[override]
         return len(self.sizes) > 1
 
-    def apply(self, picture: AnyImage, rng: Any) -> None:
+    def apply(self, image: AnyImage, rng: Any) -> None:
         size = rng.python.choice(self.sizes) if self.random else self.sizes[0]
-        picture.resize(by_short_side(picture.height, picture.width, size, self.max_size, int), PILLOW_BILINEAR)
+        image.resize(by_short_side(image.height, image.width, size, self.max_size, int), PILLOW_BILINEAR)
 
     def __call__(self, image: Any) -> Any:
-        picture = EagerImage(array_to_image(image))
-        self.apply(picture, SampleRng())
-        return picture.value
+        return self.apply_eagerly(image, SampleRng())
 
 
 @dataclass(frozen=True)
 class GreyOrRGB(OwnStep, FusedOp):
-    def apply(self, picture: AnyImage, rng: Any) -> None:
-        """The pixels of a fused pass are grey or RGB already."""
+    """Converts an image that is neither grey nor RGB to RGB."""
+
+    def apply(self, image: AnyImage, rng: Any) -> None:
+        """Do nothing, since the pixels of a fused pass are grey or RGB already."""
 
     def __call__(self, image: Any) -> Image.Image:
         return grey_or_rgb(image)
@@ -74,6 +79,8 @@ class GreyOrRGB(OwnStep, FusedOp):
 
 @dataclass(frozen=True)
 class NormalizeBGR255(OwnStep):
+    """Normalises by `mean` and `std`. With `to_bgr255`, it first reverses the channels and multiplies by 255."""
+
     mean: list[float]
     std: list[float]
     to_bgr255: bool
@@ -90,10 +97,12 @@ class NormalizeBGR255(OwnStep):
 
 @dataclass(frozen=True)
 class PadToSquare(OwnStep):
+    """Pads a tensor with zeros on the right and bottom, to `size` × `size`."""
+
     size: int
 
     def __call__(self, image: torch.Tensor) -> torch.Tensor:
         height, width = image.shape[-2:]
         if max(height, width) > self.size:
-            raise BadSample(f"the {width}×{height} image is larger than `pad_size`, {self.size}", "unfit image size")
+            raise size_error(f"the {width}×{height} image is larger than `pad_size`, {self.size}")
         return torch.nn.functional.pad(image, (0, self.size - width, 0, self.size - height))

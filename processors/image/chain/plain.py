@@ -1,4 +1,4 @@
-"""A step that runs as it is."""
+"""Steps that are not fused."""
 
 from typing import Any
 
@@ -16,6 +16,8 @@ from .own_steps import OwnStep
 
 
 class PlainStep:
+    """Runs the code of `step` itself, after converting the input to a type that it takes."""
+
     def __init__(self, step: Any) -> None:
         self.step = step
         inner = unwrapped(step)
@@ -35,6 +37,7 @@ class PlainStep:
         return f"as it is: {self.name}"
 
     def run(self, value: Any, rng: object) -> Any:
+        """Run the step on `value`. `rng` is ignored, since the step uses the global generators."""
         value = resolved(value)
         if isinstance(value, np.ndarray) and not self._takes_arrays:
             value = array_to_image(value)
@@ -44,9 +47,10 @@ class PlainStep:
 
 
 def may_change_input(step: Any) -> bool:
+    """Whether `step` might work in place, so that it must get a copy of the caller's image."""
     step = unwrapped(step)
     if isinstance(step, ProcessorTransform) and is_built_in(type(step.processor)):
-        # Only the user's steps inside a built-in could, and it guards against those itself.
+        # A built-in never changes its input. If it contains a user's steps, it makes the copy for them itself.
         return False
     if native_name(step) is None:
         return not isinstance(step, OwnStep)

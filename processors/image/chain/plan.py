@@ -11,7 +11,7 @@ from mmproc.core.processor import KEEP
 from mmproc.core.rng import SampleRng, seed_global_rngs
 from mmproc.processors.image.fused.geometry import FusedOp
 from mmproc.processors.image.fused.output import ImageColumn, materialized
-from mmproc.processors.image.values import accepted
+from mmproc.processors.image.values import checked_image
 from .adapters import SampleDropped, unwrapped
 from .fused_run import FusedRun
 from .native import native_name
@@ -21,6 +21,17 @@ from .targets import Targets
 
 
 class Plan:
+    """The steps of a chain, grouped into fused runs and plain steps.
+
+    Args:
+        steps: The steps, in order.
+        fuse: Whether steps are fused where they can be.
+        reduced_decode: Whether a large JPEG may be decoded at a smaller scale.
+        targets: The boxes, masks and labels that move along with the image.
+        key: The key of the image.
+        convert: Checks and converts the input, if that is not an image.
+    """
+
     def __init__(
         self,
         steps: list[Any],
@@ -30,7 +41,6 @@ class Plan:
         key: str = "image",
         convert: Callable[[Any], Any] | None = None,
     ) -> None:
-        """`convert` checks and converts an input that is not an image."""
         _check_value_range(steps)
         self.key, self._convert = key, convert
         self.targets = targets
@@ -44,11 +54,12 @@ class Plan:
         return "\n".join(map(str, self.parts))
 
     def run_one(self, item: dict[str, Any]) -> dict[str, Any] | None:
-        """For a direct call, which uses the global generators."""
+        """Run the steps on `item`, using the global generators. Return None if a step drops the sample."""
         result = self._run(item, None if self.deterministic else SampleRng())
         return None if result is None else result | {self.key: materialized(result[self.key])}
 
     def run_batch(self, columns: dict[str, Column], seeds: list[int] | None) -> dict[str, Any]:
+        """Run the steps on each sample of `columns`, seeded by its entry in `seeds`, and return the new columns."""
         size = len(columns[self.key])
         rng = None if self.deterministic else SampleRng()
         images = ImageColumn(size)
@@ -66,9 +77,9 @@ class Plan:
         return results | {self.key: images.column(), KEEP: keep}
 
     def _run(self, item: dict[str, Any], rng: SampleRng | None) -> dict[str, Any] | None:
-        """The image in the result may still be a PendingTensor."""
+        """Run the steps on one sample. The image in the result may still be a PendingTensor."""
         value = self._convert(item[self.key]) if self._convert else item[self.key]
-        value = accepted(value, self.may_change_input)
+        value = checked_image(value, self.may_change_input)
         if self.targets:
             value = self.targets.wrap(value, item)
         try:
@@ -79,16 +90,16 @@ class Plan:
         return self.targets.unwrap(value) if self.targets else {self.key: value}
 
 
-class _OpenRun:
-    """The steps gathered for one fused run, and what they have made of the pixels so far."""
+class _RunBuilder:
+    """Collects the steps of one fused run, and tracks which of `FusedOp.needs` they still satisfy."""
 
     def __init__(self) -> None:
         self.steps: list[tuple[Any, FusedOp | None]] = []
         self._is_tensor = False
         self._unchanged = {"levels", "zero", "nothing"}
 
-    def take(self, step: Any) -> bool:
-        """Add the step, if it can be part of this run."""
+    def try_add(self, step: Any) -> bool:
+        """Add `step` if it can be part of this run, and return whether it was added."""
         operation = operation_of(step)
         op = operation.fuse and operation.fuse(step, self._is_tensor)
         joins_table = operation.per_pixel if self._is_tensor else operation.makes_tensor
@@ -104,13 +115,13 @@ class _OpenRun:
 
 
 def _fused_parts(steps: list[Any], reduced_decode: bool) -> list[FusedRun | PlainStep]:
-    groups: list[_OpenRun | PlainStep] = []
+    groups: list[_RunBuilder | PlainStep] = []
     for step in steps:
-        if groups and isinstance(groups[-1], _OpenRun) and groups[-1].take(step):
+        if groups and isinstance(groups[-1], _RunBuilder) and groups[-1].try_add(step):
             continue
-        run = _OpenRun()
-        groups.append(run if run.take(step) else PlainStep(step))
-    return [FusedRun(group.steps, reduced_decode) if isinstance(group, _OpenRun) else group for group in groups]
+        run = _RunBuilder()
+        groups.append(run if run.try_add(step) else PlainStep(step))
+    return [FusedRun(group.steps, reduced_decode) if isinstance(group, _RunBuilder) else group for group in groups]
 
 
 def _check_value_range(steps: list[Any]) -> None:

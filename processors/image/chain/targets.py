@@ -16,14 +16,17 @@ from mmproc.processors.image.values import array_to_image
 
 @dataclass
 class Targets:
+    """Converts a sample's boxes, masks and labels to and from torchvision's `tv_tensors`."""
+
     keys: dict[str, str]
     """The sample's key for any of `boxes`, `masks` and `labels`."""
     box_format: str
 
     def wrap(self, image: Any, item: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the input for v2 steps: a dict of `image` and copies of the targets in `item`."""
         image = array_to_image(resolved(image))
         size = tuple(get_size(image))
-        # The image goes first: of plain tensors, v2 transforms only the first.
+        # The image goes first, because v2 treats only the first plain tensor as an image.
         sample = {"image": image} | {role: _copy(item[key]) for role, key in self.keys.items()}
         if (boxes := sample.get("boxes")) is not None:
             if boxes.numel() and (boxes.ndim != 2 or boxes.shape[1] != 4):
@@ -39,6 +42,7 @@ class Targets:
         return sample
 
     def unwrap(self, sample: dict[str, Any]) -> dict[str, Any]:
+        """Return the v2 steps' result `sample` under the original keys, with the targets as plain tensors."""
         return {"image": sample["image"]} | {
             key: sample[role].as_subclass(torch.Tensor) for role, key in self.keys.items()
         }

@@ -1,1 +1,1 @@
-"""The fused pass: an image whose resize and crop are put off, and the kernels that do them."""
+"""The fused pass: an image whose resize and crop are deferred, and the kernels that do them."""

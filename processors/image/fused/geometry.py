@@ -1,36 +1,45 @@
 """torchvision's geometric steps, as operations on a LazyImage.
 
-The random ones make the same draws in the same order as torchvision, so a seed gives the same crop either way.
-They take the generator to draw from, which is what lets them run in threads.
+The random ones use the same random numbers in the same order as torchvision, so a seed gives the same crop either way.
+They take their generator as an argument, so they can run in threads.
 """
 
 import math
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, ClassVar, Literal
 
-from mmproc.core.errors import BadSample
 from mmproc.core.rng import SampleRng
+from mmproc.processors.arrays import size_error
+from mmproc.processors.image.values import array_to_image
 from .lazy_image import EagerImage, LazyImage, Resampling
 
 AnyImage = LazyImage | EagerImage
-_UnfitSize = partial(BadSample, cause="unfit image size")
 
 
 class FusedOp:
-    """A step that works on a picture's uint8 pixels inside a fused run. A frozen dataclass suits, for the cache."""
+    """A step on an image's uint8 pixels inside a fused run. Make it a frozen dataclass: its `repr` is a cache key."""
 
     random: ClassVar[bool] = False
-    """It draws from `rng`. It then also has to work on an EagerImage, which stands for tensors and unusual modes."""
+    """It uses `rng`. It must then also work on an EagerImage, which holds tensors and PIL images of other modes."""
     needs: ClassVar[Literal["levels", "zero", "nothing"]] = "levels"
-    """A run applies its lookup table last. This is what the table's earlier steps must have left unchanged."""
+    """What earlier per-pixel steps must have left unchanged: all uint8 values, only 0 (for padding), or nothing.
+    It matters because a run applies those steps last, as a lookup table."""
 
     def apply(self, image: AnyImage, rng: Any) -> None:
+        """Change `image` in place, taking any random numbers from `rng`."""
         raise NotImplementedError
+
+    def apply_eagerly(self, value: Any, rng: SampleRng | None) -> Any:
+        """Return the result for `value`, a PIL image, tensor or array, using `rng` and torchvision's functions."""
+        image = EagerImage(array_to_image(value))
+        self.apply(image, rng)
+        return image.value
 
 
 @dataclass(frozen=True)
 class Resize(FusedOp):
+    """torchvision's Resize."""
+
     size: tuple[int, ...]
     max_size: int | None
     how: Resampling
@@ -44,12 +53,14 @@ class Resize(FusedOp):
         if self.max_size is not None and long > self.max_size:
             short, long = int(self.max_size * short / long), self.max_size
         if not short:
-            raise _UnfitSize(f"a {width}×{height} image is too thin for Resize with max_size {self.max_size}")
+            raise size_error(f"a {width}×{height} image is too thin for Resize with max_size {self.max_size}")
         image.resize((long, short) if width <= height else (short, long), self.how)
 
 
 @dataclass(frozen=True)
 class CenterCrop(FusedOp):
+    """torchvision's CenterCrop."""
+
     size: tuple[int, ...]
     needs = "zero"
 
@@ -63,6 +74,8 @@ class CenterCrop(FusedOp):
 
 @dataclass(frozen=True)
 class RandomCrop(FusedOp):
+    """torchvision's RandomCrop, with zeros as padding."""
+
     size: tuple[int, ...]
     padding: tuple[int, ...]
     """Left, top, right, bottom."""
@@ -76,20 +89,22 @@ class RandomCrop(FusedOp):
         rows = max(height - image.height - top - bottom, 0)
         columns = max(width - image.width - left - right, 0)
         if (rows or columns) and not self.pad_if_needed:
-            raise _UnfitSize(
+            raise size_error(
                 f"RandomCrop of {width}×{height} is larger than the {image.width}×{image.height} image. "
                 "Resize first, or set `pad_if_needed: true`."
             )
         if rows or columns or any(self.padding):
             image.pad(left + columns, top + rows, right + columns, bottom + rows)
         spare = image.height - height, image.width - width
-        # v1 draws for both axes if either has room; v2 only for one that has.
+        # v1 takes a random number for both axes if either has room. v2 takes one only for an axis that has.
         top, left = (rng.torch_randint(room) if (room if self.is_v2 else any(spare)) else 0 for room in spare)
         image.crop(top, left, height, width)
 
 
 @dataclass(frozen=True)
 class RandomResizedCrop(FusedOp):
+    """torchvision's RandomResizedCrop."""
+
     size: tuple[int, ...]
     scale: tuple[float, ...]
     ratio: tuple[float, ...]
@@ -114,12 +129,14 @@ class RandomResizedCrop(FusedOp):
         elif width / height > max(self.ratio):
             width = round(height * max(self.ratio))
         if not height or not width:
-            raise _UnfitSize(f"a {full_width}×{full_height} image has no crop with a ratio in {self.ratio}")
+            raise size_error(f"a {full_width}×{full_height} image has no crop with a ratio in {self.ratio}")
         return (full_height - height) // 2, (full_width - width) // 2, height, width
 
 
 @dataclass(frozen=True)
 class Flip(FusedOp):
+    """torchvision's RandomHorizontalFlip or RandomVerticalFlip."""
+
     probability: float
     horizontal: bool
     random, needs = True, "nothing"

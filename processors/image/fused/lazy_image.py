@@ -1,4 +1,4 @@
-"""What fused operations act on: pixels whose resize and crop are put off, or any value that torchvision takes."""
+"""The images that fused operations act on: lazy ones that defer resizing and cropping, and an eager fallback."""
 
 import math
 from collections.abc import Callable
@@ -10,9 +10,9 @@ from PIL import Image
 from torchvision.transforms import functional as v1_functional
 from torchvision.transforms.v2 import functional as v2_functional
 
-from mmproc.core.errors import BadSample
 from mmproc.core.images.decoding import MAX_PIXELS, ImageFile
 from mmproc.core.images.jpeg import Jpeg
+from mmproc.processors.arrays import size_error
 from . import kernels
 
 _MIN_OVERSAMPLING = 1.5
@@ -20,16 +20,18 @@ _MIN_OVERSAMPLING = 1.5
 
 
 class Resampling(NamedTuple):
+    """How to resize. The kernels use `method` and `as_torch`, and an EagerImage passes the rest to torchvision."""
+
     method: int
     as_torch: bool
-    """The step would have got a uint8 tensor, so torch's rounding applies, not Pillow's."""
+    """Unfused, the step would get a uint8 tensor, so the result is rounded as in torch and not as in Pillow."""
     is_v2: bool
     interpolation: Any
     antialias: bool | None
 
 
 class LazyImage:
-    """Pixels, with a resize, a window on its result and a mirroring that are all still to come."""
+    """uint8 `pixels` [height, width, channels], with a deferred resize, then a crop, and then a horizontal flip."""
 
     def __init__(self, pixels: np.ndarray) -> None:
         self._start_from(pixels)
@@ -42,11 +44,13 @@ class LazyImage:
         self.height, self.width = pixels.shape[:2]
 
     def crop(self, top: int, left: int, height: int, width: int) -> None:
+        """Crop to `height` and `width`, starting at `top` and `left`."""
         self.top += top
         self.left += self.width - left - width if self.mirrored else left
         self.height, self.width = height, width
 
     def pad(self, left: int, top: int, right: int, bottom: int) -> None:
+        """Pad with zeros by `left`, `top`, `right` and `bottom` pixels."""
         pixels = self.materialize()
         _check_size(self.height + top + bottom, self.width + left + right)
         padded = np.zeros((self.height + top + bottom, self.width + left + right, pixels.shape[2]), np.uint8)
@@ -54,19 +58,22 @@ class LazyImage:
         self._start_from(padded)
 
     def mirror(self) -> None:
+        """Flip left and right."""
         self.mirrored = not self.mirrored
 
     def flip_vertically(self) -> None:
+        """Flip top and bottom."""
         self.map_pixels(np.flipud)
 
     def map_pixels(self, function: Callable[[np.ndarray], np.ndarray]) -> None:
-        """Replace the uint8 (height, width, 1 or 3) pixels by `function` of them, which must leave its input alone.
+        """Replace the uint8 [height, width, 1 or 3] pixels by `function` of them, which must not change its input.
 
-        They may still be waiting to be mirrored, so the function must treat left and right alike.
+        A horizontal flip may still be deferred, so the function must treat left and right alike.
         """
         self._start_from(function(self.materialize()))
 
     def resize(self, size: tuple[int, int], how: Resampling) -> None:
+        """Resize to `size`, a height and width, with the resampling `how`."""
         self.materialize()
         if size != (self.height, self.width):
             self._plan_resize((0.0, float(self.height)), (0.0, float(self.width)), size, how)
@@ -79,7 +86,7 @@ class LazyImage:
         self.height, self.width = size
 
     def materialize(self) -> np.ndarray:
-        """Carry out all but the mirroring, and return the (height, width, channels) pixels."""
+        """Do the deferred work except for the horizontal flip, and return the [height, width, channels] pixels."""
         pixels, height, width = self._pixels, self.height, self.width
         if self._resize is None:
             self._start_from(pixels[self.top : self.top + height, self.left : self.left + width])
@@ -91,18 +98,19 @@ class LazyImage:
         return self._pixels
 
     def to_image(self) -> Image.Image:
+        """Do all deferred work, and return a PIL image."""
         pixels = np.ascontiguousarray(self.materialize())
         image = Image.fromarray(pixels) if pixels.shape[2] == 3 else Image.fromarray(pixels[..., 0]).copy()
         return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.mirrored else image
 
     def write(self, table: np.ndarray, target: np.ndarray) -> None:
-        """Fill `target` (planes, height, width) with each level's entry in `table` (planes, 256)."""
+        """Fill `target` [planes, height, width] with each pixel value's entry in `table` [planes, 256]."""
         pixels = self.materialize()
         kernels.write_planes(_as_rows(pixels), pixels.shape[2], self.mirrored, table, target)
 
 
 class LazyPillowImage(LazyImage):
-    """A grey or RGB PIL image. It is cropped before it is copied out, since the copy is what takes the time."""
+    """A grey or RGB PIL `image`. It is cropped before its pixels are copied out, since that copy is the slow part."""
 
     def __init__(self, image: Image.Image) -> None:
         super().__init__(np.empty((image.height, image.width, 0), np.uint8))
@@ -118,9 +126,12 @@ class LazyPillowImage(LazyImage):
 
 
 class LazyJpeg(LazyImage):
-    """A JPEG that is decoded last of all, and only down to the lowest row that is used.
+    """A JPEG that is decoded as late as possible, and only down to the last row that is used.
 
-    With `may_reduce`, also at the smallest scale that the first resize allows.
+    Args:
+        file: The image file.
+        jpeg: Its bytes and header.
+        may_reduce: Whether to decode at the smallest scale that the first resize allows.
     """
 
     def __init__(self, file: ImageFile, jpeg: Jpeg, may_reduce: bool) -> None:
@@ -133,8 +144,8 @@ class LazyJpeg(LazyImage):
         if self._jpeg is None or self._resize is not None or size == (self.height, self.width):
             super().resize(size, how)
             return
-        room = min(self.height / size[0], self.width / size[1]) / _MIN_OVERSAMPLING if self._may_reduce else 1
-        shrink = self._shrink = next((factor for factor in (8, 4, 2) if factor <= room), 1)
+        max_shrink = min(self.height / size[0], self.width / size[1]) / _MIN_OVERSAMPLING if self._may_reduce else 1
+        shrink = self._shrink = next((factor for factor in (8, 4, 2) if factor <= max_shrink), 1)
         above, beside = self._jpeg.overhang(shrink)
         # At a reduced scale, the window starts and ends inside pixels.
         (top, y), (left, x) = divmod(self.top + above, shrink), divmod(self.left + beside, shrink)
@@ -156,11 +167,15 @@ class LazyJpeg(LazyImage):
             return self.top + self.height
         (first, last), _, _, size, _ = self._resize
         scale = (last - first) / size[0]
-        return math.ceil(float(first + (self.top + self.height) * scale + 2 * max(scale, 1)))  # 2 is bicubic's reach
+        # The bicubic filter, which is the widest, has a radius of 2.
+        return math.ceil(float(first + (self.top + self.height) * scale + 2 * max(scale, 1)))
 
 
 class EagerImage:
-    """A tensor, or a PIL image in a mode that the kernels do not take. torchvision does each step at once."""
+    """A tensor, or a PIL image in a mode that the kernels do not take, as `value`.
+
+    Its methods match those of LazyImage, but torchvision does each step at once.
+    """
 
     def __init__(self, value: torch.Tensor | Image.Image) -> None:
         self.value = value
@@ -191,19 +206,18 @@ class EagerImage:
 
 
 def _as_rows(pixels: np.ndarray) -> np.ndarray:
-    """(height, width × channels), with each row contiguous, as the kernels need it."""
+    """Reshape `pixels` to [height, width × channels] with contiguous rows, as the kernels need."""
     rows = pixels.reshape(len(pixels), -1)
     return rows if rows.strides[1] == 1 else np.ascontiguousarray(rows)
 
 
 def _check_size(height: int, width: int) -> None:
     if not 0 < height * width <= MAX_PIXELS:
-        raise BadSample(
-            f"the image would become {width}×{height}; it must have 1 to {MAX_PIXELS:,} pixels", "unfit image size"
-        )
+        raise size_error(f"the image would become {width}×{height}; it must have 1 to {MAX_PIXELS:,} pixels")
 
 
 def open_file(file: ImageFile, reduced_decode: bool = False) -> LazyImage:
+    """Open `file` as a LazyImage. With `reduced_decode`, a large JPEG may be decoded at a smaller scale."""
     if file.is_decoded_whole and not reduced_decode:
         return LazyImage(file.pixels())
     data = file.read()

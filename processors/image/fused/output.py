@@ -17,7 +17,10 @@ _BITS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
 
 
 class LookupTable(NamedTuple):
-    """What the steps after the geometry make of each of the 256 levels, by channel."""
+    """The result of the per-pixel steps for each of the 256 input values, by channel.
+
+    `bits` holds the results as unsigned integers of the size of `dtype`, so that one kernel serves all dtypes.
+    """
 
     bits: np.ndarray
     dtype: torch.dtype
@@ -26,7 +29,10 @@ class LookupTable(NamedTuple):
 
     @classmethod
     def of(cls, steps: list[Callable[[Any], Any]], channels: int, reverses_channels: bool = False) -> "LookupTable":
-        """It runs the real steps on a picture of all 256 levels, so the values are exactly torchvision's."""
+        """Run `steps` on an image of all 256 values in 1 or 3 `channels`, so that the results match torchvision's.
+
+        `reverses_channels` says that the steps turn RGB into BGR.
+        """
         ramp: Any = Image.fromarray(np.arange(256, dtype=np.uint8)[None]).convert("RGB" if channels == 3 else "L")
         for step in steps:
             ramp = step(ramp)
@@ -36,16 +42,18 @@ class LookupTable(NamedTuple):
 
 
 class PendingTensor(NamedTuple):
-    """The result of a run, ready to be written wherever it is wanted."""
+    """The result of a run before its table is applied, so that it can be written straight into a batch."""
 
     image: LazyImage
     table: LookupTable
 
     @property
     def layout(self) -> tuple[tuple[int, int, int], torch.dtype]:
+        """The shape and dtype of the result."""
         return (len(self.table.bits), self.image.height, self.image.width), self.table.dtype
 
     def write(self, target: np.ndarray) -> None:
+        """Write the result into `target`, an array of its shape with the dtype of the table's `bits`."""
         if not self.table.reverses_channels:
             self.image.write(self.table.bits, target)
             return
@@ -55,6 +63,7 @@ class PendingTensor(NamedTuple):
             channel.write(self.table.bits[plane : plane + 1], target[plane : plane + 1])
 
     def tensor(self) -> torch.Tensor:
+        """Return the result as a new tensor."""
         shape, dtype = self.layout
         bits = np.empty(shape, self.table.bits.dtype)
         self.write(bits)
@@ -63,11 +72,12 @@ class PendingTensor(NamedTuple):
 
 
 def materialized(value: Any) -> Any:
+    """Return `value`, computed or loaded first if it is a PendingTensor or deferred."""
     return value.tensor() if isinstance(value, PendingTensor) else resolved(value)
 
 
 class ImageColumn:
-    """Collects a batch's images, straight into one tensor for as long as they are alike."""
+    """Collects a batch of `size` images. They are written into one tensor while their shapes and dtypes are equal."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -76,6 +86,7 @@ class ImageColumn:
         self._others: list[Any] = []
 
     def append(self, value: Any) -> None:
+        """Add `value`, the next sample's image."""
         if isinstance(value, PendingTensor) and not self._others:
             if self._layout is None:
                 self._layout = shape, dtype = value.layout
@@ -88,6 +99,7 @@ class ImageColumn:
         self._others.append(materialized(value))
 
     def column(self) -> Column:
+        """Return one tensor if all images were written into it, or else a list."""
         if self._written == self._size:
             return self._batch
         return [*(self._batch[: self._written].clone() if self._written else ()), *self._others]

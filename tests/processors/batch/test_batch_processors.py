@@ -51,7 +51,7 @@ def test_a_padded_tuple_has_its_mask_once():
 
 
 @pytest.mark.parametrize("stage", [spec("mask_tensor"), *(spec(kind, num_classes=10) for kind in MIXERS)])
-def test_draws_differ_by_epoch_and_not_by_workers(stage):
+def test_random_numbers_differ_by_epoch_and_not_by_workers(stage):
     large = [record | {"image": record["image"].repeat(1, 12, 12)} for record in RECORDS]
     dataset = dataset_of(large, batch_processors={"stage": stage})
 

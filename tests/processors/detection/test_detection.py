@@ -58,7 +58,7 @@ def check_against_plain(seed, config, source, given):
         assert len(found["area"]) == len(found["iscrowd"]) == len(boxes)
 
 
-def test_detr_training_gives_pillows_bits_for_the_same_draws(tmp_path):
+def test_detr_training_gives_pillows_bits_for_the_same_seed(tmp_path):
     rng = random.Random(0)
     for seed in range(40):
         noise(rng.randint(16, 90), rng.randint(26, 90), seed=seed).save(tmp_path / "a.jpg")

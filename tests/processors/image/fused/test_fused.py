@@ -175,7 +175,7 @@ def test_a_size_that_would_eat_all_memory_is_refused():
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_a_reduced_decode_makes_the_same_draws_and_stays_close(tmp_path, orientation):
+def test_a_reduced_decode_uses_the_same_random_numbers_and_stays_close(tmp_path, orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
     noise(12, 16).resize((1603, 1201), Image.Resampling.BICUBIC).save(tmp_path / "big.jpg", quality=95, exif=exif)
