@@ -37,7 +37,7 @@ class ArrayFile(Deferred):
                 array = self._read(stream)
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
-                raise  # no fault of the file's
+                raise  # The process is out of resources, which is not the file's fault.
             raise BadSample(f"cannot read the array {self}: {error.strerror}", "missing array") from None
         except DataError:
             raise
@@ -47,12 +47,12 @@ class ArrayFile(Deferred):
 
     def _read(self, stream: BinaryIO) -> np.ndarray:
         if stream.read(1) == _PICKLE_START:
-            raise self._pickled()
+            raise self._pickle_error()
         stream.seek(0)
         read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
         shape, _, dtype = read_header(stream)
         if dtype.hasobject:
-            raise self._pickled()
+            raise self._pickle_error()
         if dtype.kind not in "biuf":
             raise ValueError(f"its values are of type {dtype}")
         needed, held = prod(shape) * dtype.itemsize, storage.signature(self.path).size - stream.tell()
@@ -61,8 +61,8 @@ class ArrayFile(Deferred):
         stream.seek(0)
         return npy.read_array(stream, allow_pickle=False)
 
-    def _pickled(self) -> DataError:
-        """It cannot be skipped as a bad sample, since the other files will be pickles too."""
+    def _pickle_error(self) -> DataError:
+        """The error for a pickle. It is no BadSample to be skipped, since the other files will be pickles too."""
         return DataError(
             f"{self} holds pickled Python objects, which can run code and are never loaded. If you trust the file, "
             "save each array in it by itself, such as the boxes of an MMF `_info.npy`: "

@@ -12,12 +12,14 @@ _EXACT_IN_FLOAT = 1 << 53
 
 
 def as_text(value: Any) -> str:
+    """The value as a string. Raises ValueError for None, a list or a dict."""
     if value is None or isinstance(value, list | dict):
         raise ValueError("it is no text or number")
     return value.decode() if isinstance(value, bytes) else str(value)
 
 
 def as_dtype(value: Any, dtype: str) -> torch.Tensor:
+    """The value as a tensor of `dtype`. It may be a number, a string that spells one, or nested lists of those."""
     whole = not dtype.startswith("float")
     exact = np.array(_numbers(value, whole))
     if exact.dtype.kind not in "biuf":
@@ -38,7 +40,7 @@ def _numbers(value: Any, whole: bool) -> Any:
     if whole and isinstance(value, float):
         if abs(value) >= _EXACT_IN_FLOAT:
             raise ValueError("it is a float too large to be exact")
-        # Left a float, it would make NumPy round the large whole numbers beside it.
+        # One float in a list would make NumPy round the large whole numbers in it.
         return int(value) if value.is_integer() else value
     return value
 

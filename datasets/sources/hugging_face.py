@@ -14,8 +14,8 @@ _SAMPLED_ROWS = 32
 
 
 def hugging_face_source(dataset: Any) -> Source | None:
-    """None if it is no such dataset, or if it has a transform, which expects decoded images."""
-    library: Any = sys.modules.get("datasets")  # Whoever holds such a dataset has imported it.
+    """A source for a Hugging Face dataset. None for other objects, or if a transform expects decoded images."""
+    library: Any = sys.modules.get("datasets")  # If the package is not imported, this is not one of its datasets.
     if type(dataset) is getattr(library, "Dataset", None) and dataset.format["type"] in _FORMATS:
         return HuggingFaceRecords(dataset, library)
     if type(dataset) is getattr(library, "IterableDataset", None):
@@ -27,16 +27,20 @@ def hugging_face_source(dataset: Any) -> Source | None:
 
 
 def image_columns_of(dataset: Any, library: Any) -> list[str]:
+    """The names of the dataset's image columns. `library` is the `datasets` package."""
     return [name for name, feature in (dataset.features or {}).items() if isinstance(feature, library.Image)]
 
 
 def undecoded(dataset: Any, images: list[str], library: Any) -> Any:
+    """The dataset with the columns `images` giving bytes and paths, and not decoded pictures."""
     for name in images:
         dataset = dataset.cast_column(name, library.Image(decode=False))
     return dataset
 
 
 class HuggingFaceRecords(Records):
+    """The rows of a `datasets.Dataset`, in the format and with the columns that it was set to give."""
+
     def __init__(self, dataset: Any, library: Any) -> None:
         style = dataset.format
         self._names = dataset.column_names if style["output_all_columns"] else style["columns"]
@@ -44,7 +48,7 @@ class HuggingFaceRecords(Records):
         self._plain = undecoded(dataset.with_format(None), self.image_columns, library)
         if style["type"] is None:
             self._views = [self._plain.select_columns(self._names)]
-        else:  # The images are read apart, since NumPy's strings would lose their last zero bytes.
+        else:  # The images are read separately, since NumPy's strings drop trailing zero bytes.
             others = [name for name in self._names if name not in self.image_columns]
             parts = ((dataset, others), (self._plain, self.image_columns))
             self._views = [view.select_columns(names) for view, names in parts if names]
@@ -64,6 +68,6 @@ class HuggingFaceRecords(Records):
         return f"row {index} of the Hugging Face dataset"
 
     def fingerprint(self) -> str:
-        """Of rows spread over the dataset. The library's own changes with where and when the files were written."""
+        """A hash of rows spread over the dataset. The library's own fingerprint depends on paths and file times."""
         rows = self._plain.with_format("arrow")[:: max(len(self) // _SAMPLED_ROWS, 1)]
         return xxh3_64_hexdigest(repr(rows.select(self._names).to_pylist()).encode())

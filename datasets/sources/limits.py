@@ -20,12 +20,14 @@ TOO_DEEP = f"the record is nested more deeply than the limit of {MAX_DEPTH} leve
 TOO_LONG = f"a text is longer than the limit of {MAX_CHARACTERS:,} characters"
 
 
-def check_size(size: int, most: int = MAX_RECORD_BYTES, what: str = "the record") -> None:
-    if size > most:
-        raise DataError(f"{what} is larger than the limit of {most >> 20:,} MiB")
+def check_size(size: int, limit: int = MAX_RECORD_BYTES, what: str = "the record") -> None:
+    """Raise if `size` is over `limit` bytes. `what` names the data in the message."""
+    if size > limit:
+        raise DataError(f"{what} is larger than the limit of {limit >> 20:,} MiB")
 
 
 def check_expansion(path: Path, unpacked: int, packed: int) -> None:
+    """Raise if `packed` bytes of the file `path` have unpacked to suspiciously many, as in a decompression bomb."""
     if unpacked > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * packed):
         raise DataError(
             f"{path} unpacks to more than the limit of {MAX_EXPANSION} times its size. "
@@ -34,14 +36,14 @@ def check_expansion(path: Path, unpacked: int, packed: int) -> None:
 
 
 def check_content(records: Sequence[Any], size: int) -> None:
-    """Refuse deep nesting and long texts in JSON values. None took more than `size` bytes, which may rule both out."""
+    """Refuse deep nesting and long texts in JSON values. `size` is the most bytes that any took: small ones pass."""
     if size <= 2 * MAX_DEPTH:
         return
     level = records
     for _ in range(MAX_DEPTH + 1):
         if size > MAX_CHARACTERS and any(type(value) is str and len(value) > MAX_CHARACTERS for value in level):
             raise DataError(TOO_LONG)
-        # The values of all the lists and dicts in one call, many times faster than a loop.
+        # This gives the values of all the lists and dicts in one call, many times faster than a loop.
         if not (level := gc.get_referents(*level)):
             return
     raise DataError(TOO_DEEP)

@@ -14,6 +14,7 @@ def part_name(position: int) -> str:
 
 
 def as_record(sample: Any) -> Record:
+    """The sample as a mapping. The parts of a plain tuple or list are named by `part_name`."""
     if isinstance(sample, Mapping):
         return sample
     if hasattr(sample, "_asdict"):
@@ -28,10 +29,13 @@ def is_plain_container(dataset: Any) -> bool:
 
 
 def is_stream(dataset: Any) -> bool:
+    """Whether `dataset` can only be iterated over, and not indexed."""
     return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
 
 
 class SequenceRecords(Records):
+    """The items of a list, or of any dataset that has a length and can be indexed."""
+
     def __init__(self, sequence: Any) -> None:
         self._sequence = sequence
         self.runs_user_code = not is_plain_container(sequence)
@@ -47,7 +51,7 @@ class SequenceRecords(Records):
 
 
 class GivenRecords(Stream):
-    """Records that a caller brings along. `first` are some of them, from which to tell the columns."""
+    """Stands for records that the caller passes in later. `first` are some of them, which show the columns."""
 
     def __init__(self, first: Sequence[Record] = (), image_columns: Sequence[str] = ()) -> None:
         self.image_columns = image_columns
@@ -58,6 +62,8 @@ class GivenRecords(Stream):
 
 
 class IterableStream(Stream):
+    """The items of a user's iterable, as a stream with one shard."""
+
     runs_user_code = True
 
     def __init__(self, iterable: Iterable[Any]) -> None:
@@ -72,5 +78,5 @@ class IterableStream(Stream):
             self._iterable.set_epoch(epoch)
 
     def head(self) -> list[tuple[str, Record]]:
-        """Nothing, since looking could use items up."""
+        """No records, because reading any could use up an iterator."""
         return []

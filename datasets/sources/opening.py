@@ -25,10 +25,12 @@ from .streams import RecordStream
 
 
 def portable(path: str) -> str:
+    """The path with forward slashes, so that a config written on Windows works everywhere."""
     return path.replace("\\", "/")
 
 
 def wrap_source(source: Any) -> Source:
+    """Make a source of the Python object that was passed as `source`."""
     if (wrapped := hugging_face_source(source)) is not None:
         return wrapped
     if isinstance(source, str | os.PathLike):
@@ -43,6 +45,7 @@ def wrap_source(source: Any) -> Source:
 
 
 def open_source(entry: Entry, training_images: str | None) -> Source:
+    """Open the files that `entry` names. Class folders are numbered as those in `training_images` are."""
     if entry.annotations is None and entry.images is None:
         raise ConfigError("a dataset needs `annotations` or `images` to read, or a `type` that reads for itself")
     key = "images" if entry.annotations is None else "annotations"
@@ -63,6 +66,7 @@ def _open_folder(entry: Entry, training_images: str | None) -> Source:
 
 
 def find_folder(name: str, data_dir: str | None, *keys: object) -> Path:
+    """The path of the folder `name` under `data_dir`. `keys` is the config path for errors."""
     folder = find_data(portable(name), data_dir, *keys, folders_too=True)
     if not storage.is_folder(folder):
         raise ConfigError(f"{folder} is a file, where a folder is needed", *keys)
@@ -87,7 +91,7 @@ def _open_annotations(entry: Entry) -> Source:
 
         if exported.are_shards(paths):
             for folder in filter(MANIFEST.is_in, {path.parent for path in paths}):
-                finished_shards(folder)  # A pattern would match the half of an export that is there.
+                finished_shards(folder)  # This raises for an unfinished export, which a pattern could match.
             return exported.ExportedStream(paths) if entry.stream else exported.ExportedRecords(paths)
     if entry.stream:
         return RecordStream(paths, list(map(scan_of, paths)), entry)
@@ -96,7 +100,7 @@ def _open_annotations(entry: Entry) -> Source:
 
 
 def _open_joined(files: dict[str, Any], entry: Entry) -> Source:
-    """Files that each hold a part of every record."""
+    """Open files that each hold a part of every record: parallel text, or questions and their answers."""
     if entry.stream:
         raise ConfigError("files that are joined record by record cannot be streamed")
     roles = parse_params(ParallelFiles if files.keys() & {"src", "tgt"} else QuestionFiles, files)
@@ -116,7 +120,7 @@ def _check_options(entry: Entry, taken: Collection[str], path: Path) -> None:
 
 
 def _matches(name: str, data_dir: str | None) -> list[Path]:
-    """A file, an export's folder, a glob pattern, or a numbered range such as `shard-{000..009}.tar`."""
+    """The files that `name` means: a file, an export's folder, a glob pattern or a range like `shard-{0..9}.tar`."""
     if MANIFEST.is_in(under(data_dir, name)):
         return finished_shards(under(data_dir, name))
     if storage.exists(under(data_dir, name)):
@@ -128,7 +132,7 @@ def _matches(name: str, data_dir: str | None) -> list[Path]:
     if not any(wildcard in name for wildcard in "*?["):
         return [find_data(name, data_dir)]
     root = under(data_dir, "")
-    # `*.csv` must not pass over B.CSV.
+    # Ignore the case of the suffix, so that `*.csv` matches B.CSV too.
     pattern = re.sub(r"(\.\w+)+$", lambda suffix: "".join(f"[{c.lower()}{c.upper()}]" for c in suffix[0]), name)
     found = storage.glob(root, str(Path(pattern).expanduser()))
     if not found:

@@ -19,10 +19,10 @@ from .records import Record, Records, reopen
 
 @dataclass
 class Listing:
-    """What a reader found."""
+    """The records that a reader found in a file, with what is needed to name them in errors."""
 
     records: Iterable[Record | DataError]
-    """An error stands for a bad record, and is raised when its turn comes."""
+    """An error stands for a bad record, and is raised when that record is read."""
     place: str
     """Names a record, with `{}` for its number."""
     numbers: Sequence[int] | None = None
@@ -32,9 +32,13 @@ class Listing:
 
 
 class PackedRecords(Records):
+    """The records of `reader(*args)`, stored as JSON in one block of bytes.
+
+    Pickling stores only `reader` and `args`, so a copy in another process reads the file again.
+    """
+
     def __init__(self, reader: Callable[..., Listing], *args: Any) -> None:
-        """A copy in another process calls `reader(*args)` again."""
-        self._recipe = (reader, *args)
+        self._arguments = (reader, *args)
         listing = reader(*args)
         self._faults: dict[int, str] = {}
         block, bounds = io.BytesIO(), array("q", [0])
@@ -51,7 +55,7 @@ class PackedRecords(Records):
         self.default_fields, self.column_advice = listing.default_fields, listing.column_advice
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return reopen, (PackedRecords, self._recipe, self._recipe[1], self.fingerprint())
+        return reopen, (PackedRecords, self._arguments, self._arguments[1], self.fingerprint())
 
     def __len__(self) -> int:
         return len(self._slices)
@@ -70,7 +74,7 @@ class PackedRecords(Records):
 
 
 def _encoded(record: Record) -> bytes:
-    """orjson refuses whole numbers past 64 bits, and writes NaN as null."""
+    """The record as JSON. It falls back on `json`, since orjson refuses numbers past 64 bits and writes NaN as null."""
     with suppress(orjson.JSONEncodeError):
         if b"null" not in (encoded := orjson.dumps(record)):
             return encoded

@@ -12,16 +12,16 @@ from .limits import MAX_DEPTH, MAX_RECORD_BYTES, TOO_DEEP, check_content, check_
 from .records import Record
 from .unpacking import decode_utf8
 
-# Every digit becomes 0, and everything that can stand before a number a comma.
-_OUTLINE = bytes.maketrans(b"-123456789:[ \t\r", b"0000000000,,,,,")
+# This table turns each digit into 0, and each character that can precede a number into a comma.
+_NUMBER_PATTERN = bytes.maketrans(b"-123456789:[ \t\r", b"0000000000,,,,,")
 _PAST_64_BITS = b"," + b"0" * 20
-_SCREENED_CHUNK_SIZE = 1 << 18
-_MAX_SCREENED = 1 << 32
-"""A larger file might have to come from the disk a second time."""
+_SCAN_CHUNK_SIZE = 1 << 18
+_MAX_SCAN_BYTES = 1 << 32
+"""A larger file is not scanned, because it might not stay in memory and would be read from the disk twice."""
 
 
 class Slices:
-    """Piece i of `data` runs from `bounds[i]` to `bounds[i + 1]`."""
+    """Pieces of one block of bytes. Piece i of `data` runs from `bounds[i]` to `bounds[i + 1]`."""
 
     def __init__(self, data: bytes | mmap.mmap, bounds: np.ndarray) -> None:
         self.data, self.bounds = data, bounds
@@ -31,6 +31,7 @@ class Slices:
         return len(self.bounds) - 1
 
     def read(self, indices: Sequence[int]) -> list[bytes]:
+        """The pieces with these `indices`."""
         data, chosen = self.data, np.array(indices, np.intp)
         starts, ends = self.bounds[chosen], self.bounds[1:][chosen]
         if self.longest > MAX_RECORD_BYTES:
@@ -39,7 +40,7 @@ class Slices:
 
 
 def parse_json(text: str) -> object:
-    """Slower than orjson, but it takes the NaN that Python's json writes, and keeps whole numbers of any size."""
+    """Parse with Python's `json`. It is slower than orjson, but accepts NaN and keeps whole numbers of any size."""
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
@@ -59,7 +60,7 @@ def _parse_record(line: bytes) -> Record:
 
 def _parse_quickly(lines: list[bytes], plain: bool) -> list[Record] | None:
     text = b"[%b]" % b",".join(lines)
-    if not plain and _PAST_64_BITS in text.translate(_OUTLINE):  # orjson would round such a number to a float.
+    if not plain and _PAST_64_BITS in text.translate(_NUMBER_PATTERN):  # orjson would round such a number to a float.
         return None
     try:
         records: list[Record] = orjson.loads(text)
@@ -69,7 +70,7 @@ def _parse_quickly(lines: list[bytes], plain: bool) -> list[Record] | None:
 
 
 def parse_records(lines: list[bytes], plain: bool = False) -> list[Record]:
-    """`plain` is what `is_plain` said of their file."""
+    """Parse each line as a JSON object. `plain` is the result of `is_plain` for their file, and skips the checks."""
     records = _parse_quickly(lines, plain) or list(map(_parse_record, lines))
     if not plain:
         check_content(records, max(map(len, lines), default=0))
@@ -77,18 +78,18 @@ def parse_records(lines: list[bytes], plain: bool = False) -> list[Record]:
 
 
 def is_plain(slices: Slices) -> bool:
-    """No record can hold a huge number, deep nesting or a long text. One look saves a third of every later read."""
-    if slices.longest > _SCREENED_CHUNK_SIZE or len(slices.data) > _MAX_SCREENED:
+    """Whether no record can hold a huge number, deep nesting or a long text. This saves a third of every later read."""
+    if slices.longest > _SCAN_CHUNK_SIZE or len(slices.data) > _MAX_SCAN_BYTES:
         return False
     data = np.frombuffer(slices.data, np.uint8)
-    for at in range(0, len(data), _SCREENED_CHUNK_SIZE):
-        block = data[at : at + _SCREENED_CHUNK_SIZE + slices.longest]
+    for at in range(0, len(data), _SCAN_CHUNK_SIZE):
+        block = data[at : at + _SCAN_CHUNK_SIZE + slices.longest]
         # A run of 19 digits fills four aligned groups of four bytes.
         digits = block[: len(block) // 4 * 4].view(np.uint32) & 0xF0F0F0F0 == 0x30303030
         if (digits[:-3] & digits[1:-2] & digits[2:-1] & digits[3:]).any():
             return False
         if slices.longest > 2 * MAX_DEPTH:
-            openings = np.flatnonzero(block | 0x20 == ord("{"))  # also [
+            openings = np.flatnonzero(block | 0x20 == ord("{"))  # This matches `[` too.
             if (openings[MAX_DEPTH:] - openings[:-MAX_DEPTH] < slices.longest).any():
                 return False
     return True

@@ -1,4 +1,4 @@
-"""What every source of records offers."""
+"""The base classes of all sources of records."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ _HEAD = 100
 
 
 def folded(column: object) -> str:
-    """A column's name without its case and stray spaces."""
+    """A column's name in lower case and with single spaces, for comparing names."""
     return " ".join(str(column).lower().split())
 
 
@@ -26,13 +26,13 @@ class Source:
     """The base of indexed records and of streams."""
 
     default_fields: Mapping[str, str | int] | None = None
-    """Sample key: column, for a config without `fields`. None takes every column under its own name."""
+    """The column of each sample key, for a config without `fields`. None takes every column under its own name."""
     image_columns: Sequence[str] = ()
-    """Those that hold images whatever their field is called."""
+    """The columns that hold images whatever their field is called."""
     image_fields: Sequence[str] = ("image",)
     """The sample keys that are images whatever their column holds."""
     column_advice = ""
-    """Ends the message about a column that is not there."""
+    """Advice that is added to the error about a missing column."""
     runs_user_code = False
     paths: Sequence[Path] = ()
     """Its files, if it goes on reading them after it is opened."""
@@ -47,16 +47,17 @@ class Source:
 
 
 class Records(Source):
-    """Records by number. They sit in flat memory, which forked workers share without copying."""
+    """Records that are read by index. They sit in flat memory, which forked workers share without copying."""
 
     def __len__(self) -> int:
         raise NotImplementedError
 
     def read(self, indices: Sequence[int]) -> list[Record]:
+        """The records with these `indices`, in that order."""
         raise NotImplementedError
 
     def where(self, index: int) -> str:
-        """The file and line, for an error."""
+        """The file and line of the record `index`, for error messages."""
         raise NotImplementedError
 
     def __getitem__(self, index: int) -> Record:
@@ -69,11 +70,12 @@ class Records(Source):
 
 
 def file_changed(path: Path) -> RuntimeError:
+    """The error for a file that was changed while a dataset had it open."""
     return RuntimeError(f"{path} has changed since the dataset was built. Build it again.")
 
 
 def reopen(kind: Callable[..., Records], args: Sequence[Any], path: Path, fingerprint: Any) -> Records:
-    """Unpickles records by reading their file again."""
+    """Unpickle records by calling `kind(*args)`. Raises if the file `path` no longer has this `fingerprint`."""
     records = kind(*args)
     if records.fingerprint() != fingerprint:
         raise file_changed(path)
@@ -95,13 +97,15 @@ class Stream(Source):
     shard_count = 1
 
     def scan(self, shard: int) -> Iterator[Streamed]:
+        """Yield the unparsed records of the shard with this number."""
         raise NotImplementedError
 
     def parse(self, item: Streamed) -> Any:
+        """Turn an `item` from `scan` into a record."""
         return item.raw
 
     def set_epoch(self, epoch: int) -> None:
-        pass
+        """Tell the stream which `epoch` the next scan is for. Most streams ignore it."""
 
     def head(self) -> list[tuple[str, Record]]:
         return _readable((item.where, partial(self.parse, item)) for item in islice(self.scan(0), _HEAD))
@@ -112,7 +116,7 @@ def _readable(candidates: Iterable[tuple[str, Callable[[], Record]]]) -> list[tu
     for where, read in candidates:
         try:
             found.append((where, read()))
-        except DataError as error:  # Unless all are bad, it is reported when its turn comes.
+        except DataError as error:  # Unless all are bad, it is reported later, when that record is read.
             failures.append(DataError(f"{where}: {error}"))
     if failures and not found:
         raise failures[0]
@@ -120,12 +124,14 @@ def _readable(candidates: Iterable[tuple[str, Callable[[], Record]]]) -> list[tu
 
 
 class FileStream(Stream):
+    """A stream with one shard for each file."""
+
     def __init__(self, paths: Sequence[Path]) -> None:
         self.paths = paths
         self.shard_count = len(paths)
 
     def fingerprint(self) -> Any:
-        """Only the start of each file is hashed, since shards may come to terabytes."""
+        """The size of each file and a hash of its start only, since shards may add up to terabytes."""
         found = []
         for path in self.paths:
             with storage.open(path) as stream:
@@ -134,7 +140,7 @@ class FileStream(Stream):
 
 
 class JoinedRecords(Records):
-    """Several files, one after the other."""
+    """The records of several files, one file after the other."""
 
     def __init__(self, parts: Sequence[Records]) -> None:
         self._parts = parts

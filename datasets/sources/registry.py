@@ -30,7 +30,7 @@ class Format(NamedTuple):
     unit: str = "line"
     """The word in messages for what `scan` numbers."""
     options: tuple[str, ...] = ()
-    """Those of TABLE_OPTIONS that it takes."""
+    """The options in TABLE_OPTIONS that it takes."""
     may_be_gzipped: bool = True
     """It reads through `unpacking.py`, so its files may end in `.gz`."""
 
@@ -54,6 +54,7 @@ _CONVERT_IMDB = (
 
 
 def format_of(path: Path) -> Format:
+    """The format of a file, by its suffix."""
     suffix = "".join(path.suffixes[-2 if is_gzip(path) else -1 :]).lower()
     if suffix == ".npy":
         raise ConfigError(f"{path} {_CONVERT_IMDB}")

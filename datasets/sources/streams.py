@@ -9,12 +9,13 @@ from .parsing import parse_records
 from .records import NUMBERS_PER_FILE, FileStream, Record, Streamed
 
 Scan = Callable[[Path, Entry], Iterator[tuple[int, Record | bytes | DataError]]]
-"""Gives each record with its number, from 1: parsed, as JSON, or as what is wrong with it."""
+"""Yields each record with its number, from 1. A record is a mapping, JSON bytes, or the error that it caused."""
 
 
 class RecordStream(FileStream):
+    """Streams the files `paths`. For each, `scans` has its reader and the unit of its numbers, such as "line"."""
+
     def __init__(self, paths: Sequence[Path], scans: Sequence[tuple[Scan, str]], entry: Entry) -> None:
-        """`scans` has, for each file, its reader and the word for what that numbers."""
         super().__init__(paths)
         self._scans, self._entry = scans, entry
 

@@ -1,4 +1,4 @@
-"""From a file as it is stored, compressed or in any encoding, to text or to flat memory."""
+"""Decompressing and decoding a stored file, into text or into mapped memory."""
 
 import codecs
 import gzip
@@ -21,20 +21,23 @@ _BLOCK = 1 << 22
 
 
 def is_gzip(path: Path) -> bool:
+    """Whether the file's name ends in `.gz`."""
     return path.suffix.lower() == ".gz"
 
 
 def is_utf8(encoding: str) -> bool:
+    """Whether `encoding` is one of the names of UTF-8."""
     return codecs.lookup(encoding).name.startswith("utf-8")
 
 
 def check_start(path: Path, start: bytes) -> None:
-    """Most lines of a UTF-16 file would pass for UTF-8 that is full of zero bytes."""
+    """Raise if the file's first bytes look like UTF-16. Most of its lines would pass as UTF-8 with zero bytes."""
     if b"\0" in start[:4] or start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise DataError(f"{path} is not UTF-8 text: it starts with {start!r}. {NAME_THE_ENCODING}")
 
 
 def decode_utf8(data: bytes | bytearray) -> str:
+    """Decode `data` and drop its byte-order mark. The error advises setting `encoding`."""
     try:
         return data.decode().removeprefix("\ufeff")
     except UnicodeDecodeError as error:
@@ -54,7 +57,7 @@ class _LimitedGzip(gzip.GzipFile):
 
 @contextmanager
 def _open_text(path: Path, encoding: str, newline: str) -> Iterator[io.TextIOWrapper]:
-    """Bytes that should be UTF-8 and are not pass through, so that the error can name their line."""
+    """Open a file as text. Invalid UTF-8 is let through here, so that a later error can name its line."""
     try:
         with storage.open(path) as stored:
             binary: Any = _LimitedGzip(path, stored) if is_gzip(path) else stored
@@ -70,13 +73,14 @@ def _open_text(path: Path, encoding: str, newline: str) -> Iterator[io.TextIOWra
 
 
 def utf8_blocks(path: Path, encoding: str) -> Iterator[bytes]:
+    """Yield the file's text in large blocks of UTF-8."""
     with _open_text(path, encoding, newline="\n") as text:
         while block := text.read(_BLOCK):
             yield block.encode(errors="surrogateescape")
 
 
 def utf8_lines(path: Path, encoding: str) -> Iterator[bytes]:
-    """With their ends, which may be LF, CRLF or CR."""
+    """Yield the file's lines as UTF-8, with their line ends, which may be LF, CRLF or CR."""
     with _open_text(path, encoding, newline="") as text:
         number = 0
         while line := text.readline(MAX_RECORD_BYTES + 1).encode(errors="surrogateescape"):
@@ -87,7 +91,10 @@ def utf8_lines(path: Path, encoding: str) -> Iterator[bytes]:
 
 
 def mapped_copy(path: Path, write: Callable[[IO[bytes]], Any]) -> bytes | mmap.mmap:
-    """What `write` makes of `path`, in a temporary file with no name: it is paged as needed, and never left behind."""
+    """Let `write` fill a temporary file, and map that into memory. `path` is only for error messages.
+
+    The file has no name, so it is never left behind.
+    """
     with tempfile.TemporaryFile() as copy:
         try:
             write(copy)

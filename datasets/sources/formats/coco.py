@@ -15,10 +15,12 @@ _PER_BOX = ("boxes", "labels", "area", "iscrowd")
 
 
 def is_coco(content: Any) -> bool:
+    """Whether the parsed JSON `content` has COCO's layout."""
     return isinstance(content, dict) and "images" in content and ("annotations" in content or "categories" in content)
 
 
 def read_coco(content: dict[str, Any], path: Path) -> Listing:
+    """List the parsed `content` of the file `path`: by image if it has boxes, and otherwise by caption."""
     annotations = content.get("annotations", [])
     if not isinstance(annotations, list):
         raise DataError(f"{path}: `annotations` should be a list, not {annotations!r:.60}")
@@ -61,6 +63,7 @@ def _detection(images: dict[Any, dict[str, Any]], annotations: list[Any], path: 
 
 
 def _object(annotation: dict[str, Any]) -> tuple[list[float], int, float, int]:
+    """An annotation's xyxy box, label, area and crowd flag."""
     box, label = annotation.get("bbox"), _whole(annotation.get("category_id"))
     area, crowd = annotation.get("area"), annotation.get("iscrowd") or 0
     if not (isinstance(box, list) and len(box) == 4 and all(map(_is_number, box)) and min(box[2:]) >= 0):
@@ -74,7 +77,7 @@ def _object(annotation: dict[str, Any]) -> tuple[list[float], int, float, int]:
 
 
 def _whole(value: Any) -> Any:
-    """Ids that have been through a data frame often come out as floats."""
+    """Turn a float that is a whole number into an int. Ids that have been through a data frame are often floats."""
     return int(value) if type(value) is float and value.is_integer() and abs(value) < 1 << 53 else value
 
 

@@ -11,13 +11,16 @@ from mmproc.datasets.sources.packed import Listing
 
 
 def image_extensions() -> tuple[str, ...]:
-    """Those of photo formats. Pillow also opens PDF-like and scientific files, which lie beside images unasked."""
+    """The suffixes of photo formats. Pillow also opens documents and scientific files, which are not samples."""
     formats = {"AVIF", "BMP", "GIF", "HEIF", "JPEG", "JPEG2000", "MPO", "PNG", "PPM", "TIFF", "WEBP"}
     return tuple(suffix for suffix, name in Image.registered_extensions().items() if name in formats)
 
 
 def read_image_folder(folder: Path, class_folder: Path) -> Listing:
-    """Classes are numbered in the order of `class_folder`, so a split that lacks one keeps the others' numbers."""
+    """List the images in `folder`, each with the label of its subfolder.
+
+    Classes are numbered in the order of `class_folder`, so a split that lacks one keeps the others' numbers.
+    """
     own_classes = _visible(folder, folders=True)
     loose = list(_images(folder, "", descend=False))
     place = f"{folder}, image {{}}"

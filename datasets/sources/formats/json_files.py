@@ -15,6 +15,7 @@ from .coco import is_coco, read_coco
 
 
 def load_json(path: Path, encoding: str) -> Any:
+    """Parse a whole JSON file. Errors name the file and the line."""
     what = f"{path}, which unlike JSONL has to be parsed whole,"
     check_size(storage.signature(path).size, MAX_JSON_BYTES, what)
     data = bytearray()
@@ -33,6 +34,7 @@ def load_json(path: Path, encoding: str) -> Any:
 
 
 def read_json(path: Path, entry: Entry) -> Listing:
+    """List the records of a JSON file."""
     content = load_json(path, entry.encoding)
     return read_coco(content, path) if is_coco(content) else Listing(records_in(content, path), f"{path}, record {{}}")
 

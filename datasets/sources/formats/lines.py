@@ -36,7 +36,7 @@ class Lines:
 
     def __init__(self, path: Path, entry: Entry, skip_blank: bool) -> None:
         self.path = path
-        self._recipe = path, entry, skip_blank
+        self._arguments = path, entry, skip_blank
         self._file = storage.map(path)
         data = self._file.data
         if is_gzip(path) or not is_utf8(entry.encoding):
@@ -49,12 +49,13 @@ class Lines:
         self.slices = Slices(data, _without_blanks(data, bounds) if skip_blank else bounds)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._recipe, self._file.stamp)
+        return _reopen, (self._arguments, self._file.stamp)
 
     def __len__(self) -> int:
         return len(self.slices)
 
     def fingerprint(self) -> str:
+        """A hash of the file's text."""
         return xxh3_64_hexdigest(self._unchanged().data)
 
     def _unchanged(self) -> Slices:
@@ -63,16 +64,18 @@ class Lines:
         return self.slices
 
     def read(self, indices: Sequence[int]) -> list[bytes]:
+        """The lines with these `indices`. Raises if the file has changed."""
         return self._unchanged().read(indices)
 
     def where(self, index: int) -> str:
+        """The file and line number of the line `index`, for error messages."""
         data, end = self._unchanged().data, int(self.slices.bounds[index])
         before = sum(data[at : min(at + _SCAN_BYTES, end)].count(b"\n") for at in range(0, end, _SCAN_BYTES))
         return f"{self.path}, line {before + 1}"
 
 
-def _reopen(recipe: tuple[Path, Entry, bool], stamp: tuple[int, int]) -> Lines:
-    lines = Lines(*recipe)
+def _reopen(arguments: tuple[Path, Entry, bool], stamp: tuple[int, int]) -> Lines:
+    lines = Lines(*arguments)
     if lines._file.stamp != stamp:
         raise file_changed(lines.path)
     return lines
@@ -96,12 +99,14 @@ def _line_bounds(data: bytes | mmap.mmap, path: Path) -> np.ndarray:
 
 
 def _without_blanks(data: bytes | mmap.mmap, bounds: np.ndarray) -> np.ndarray:
-    """A blank line joins the one before."""
+    """The bounds without those of blank lines, so that each blank line becomes part of the line before."""
     maybe_blank = np.flatnonzero(np.frombuffer(data, np.uint8)[bounds[:-1]] <= ord(" ")).tolist()
     return np.delete(bounds, [i for i in maybe_blank if data[bounds[i] : bounds[i + 1]].isspace()])
 
 
 class JsonLines(Records):
+    """The records of a JSONL file."""
+
     def __init__(self, path: Path, entry: Entry) -> None:
         self._lines = Lines(path, entry, skip_blank=True)
         self._plain = is_plain(self._lines.slices)
@@ -120,7 +125,10 @@ class JsonLines(Records):
 
 
 class TextLines(Records):
-    """Line i of each file, under that file's column name. Blank lines count, so that the files stay aligned."""
+    """Record i has line i of each file, under that file's column name.
+
+    Blank lines are skipped in a single file. With several files they count, so that the files stay aligned.
+    """
 
     def __init__(self, paths: Mapping[str, Path], entry: Entry) -> None:
         self._files = {column: Lines(path, entry, skip_blank=len(paths) == 1) for column, path in paths.items()}
@@ -156,5 +164,6 @@ class TextLines(Records):
 
 
 def scan_json_lines(path: Path, entry: Entry) -> Iterator[tuple[int, bytes]]:
+    """Yield each line that is not blank, with its number."""
     numbered = islice(enumerate(utf8_lines(path, entry.encoding), 1), entry.skip_rows, None)
     return ((number, line) for number, line in numbered if not line.isspace())

@@ -21,6 +21,8 @@ _BLOCK_BYTES = 1 << 24
 
 
 class ParquetRecords(Records):
+    """The rows of a Parquet file, read from an uncompressed copy in a mapped temporary file."""
+
     def __init__(self, path: Path, entry: Entry) -> None:
         import pyarrow as pa
 
@@ -54,6 +56,7 @@ class ParquetRecords(Records):
 
 
 def scan_parquet(path: Path, entry: Entry) -> Iterator[tuple[int, Record | DataError]]:
+    """Yield each row with its number. A row that cannot be read is yielded as its error."""
     return enumerate((record for batch in batches_of(path) for record in _records_or_faults(batch)), 1)
 
 
@@ -83,10 +86,12 @@ def _longest_text(value: Any) -> int:
 
 
 def unreadable(path: Path, error: Exception) -> DataError:
+    """The DataError for a file that Arrow failed to read with `error`."""
     return DataError(f"{path} is cut short, damaged or no Parquet file: {error}")
 
 
 def batches_of(path: Path) -> Iterator[Any]:
+    """Yield the file's rows as Arrow record batches, checking checksums and how far the data expands."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -108,7 +113,7 @@ def batches_of(path: Path) -> Iterator[Any]:
 
 
 def _without_dictionaries(batch: Any) -> Any:
-    """Each batch of a categorical column carries all the categories, which would be copied with every row."""
+    """Decode categorical columns. Each batch carries all the categories, which would be copied with every row."""
     import pyarrow as pa
 
     if not any(map(pa.types.is_dictionary, batch.schema.types)):
@@ -129,6 +134,7 @@ def _blocks(path: Path) -> Iterator[list[Any]]:
 
 
 def unpack(path: Path, copy: IO[bytes]) -> None:
+    """Write the rows of the file `path` to `copy`, as an uncompressed Arrow stream."""
     import pyarrow as pa
 
     writer = None

@@ -34,7 +34,7 @@ class _Lookup:
 
 
 def read_questions(questions: Path, others: Mapping[str, Path], encoding: str) -> Listing:
-    """`others` may have the files `answers` and `ocr`."""
+    """List the records in the file `questions`, joined to those of the files `answers` and `ocr` in `others`."""
     joins = {"answers": ("question_id", "answers"), "ocr": ("image_id", "ocr_tokens")}
     lookups = [_Lookup(path, encoding, *joins[role]) for role, path in others.items()]
     content = load_json(questions, encoding)
@@ -66,9 +66,8 @@ def _require(record: Any, needed: str, key: str, place: str) -> None:
 
 def _finished(question: dict[str, Any], prefix: str, place: str) -> Record:
     image_id = question["image_id"]
-    record = {
-        "file_name": f"{prefix}{image_id:012d}.jpg" if isinstance(image_id, int) else f"{image_id}.jpg"
-    } | question
+    file_name = f"{prefix}{image_id:012d}.jpg" if isinstance(image_id, int) else f"{image_id}.jpg"
+    record = {"file_name": file_name} | question
     if "answers" in record:
         record["answers"] = _texts(question["answers"], "answer", place)
     record["ocr_words"] = list(map(clean_word, _texts(question.get("ocr_tokens", []), "word", place)))

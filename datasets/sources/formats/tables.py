@@ -16,7 +16,7 @@ from mmproc.datasets.sources.records import Record, folded
 from mmproc.datasets.sources.unpacking import decode_utf8, is_gzip, utf8_blocks, utf8_lines
 
 _DELIMITERS = ",;\t|"
-_SNIFFED = 2000
+_MAX_SNIFFED_CHARACTERS = 2000
 _MAX_TITLE_LINES = 20
 _HEADER_ADVICE = (
     " If lines such as a title stand above the header, set `skip_rows` to their number."
@@ -25,8 +25,9 @@ _HEADER_ADVICE = (
 
 
 def read_table(path: Path, entry: Entry) -> Listing:
+    """List the rows of a table. A bad row raises at once, unless the config has `on_error: skip`."""
     if is_gzip(path):
-        deque(utf8_blocks(path, entry.encoding), maxlen=0)  # Damage and excess show at once, not after parsing.
+        deque(utf8_blocks(path, entry.encoding), maxlen=0)  # Find a damaged or oversized file before parsing it.
     numbers = array("q")
 
     def records() -> Iterator[Record | DataError]:
@@ -40,7 +41,7 @@ def read_table(path: Path, entry: Entry) -> Listing:
 
 
 def scan_table(path: Path, entry: Entry) -> Iterator[tuple[int, Record | DataError]]:
-    """Each row with the line that it starts on."""
+    """Yield each row, or the error of a bad row, with the number of the line that it starts on."""
     rows = _rows(path, entry)
     header_line, cells = (0, entry.column_names) if entry.column_names else next(rows, (0, []))
     header = _Header(cells, f"{path}, line {header_line}" if header_line else "`column_names`")
@@ -58,12 +59,12 @@ class _Header:
         for name, count in Counter(filter(None, self._names)).items():
             if count > 1:
                 raise DataError(f"{place}: the header has {count} columns named {name!r}.{_HEADER_ADVICE}")
-        self._least = max((i + 1 for i, name in enumerate(self._names) if name), default=0)
+        self._min_cells = max((i + 1 for i, name in enumerate(self._names) if name), default=0)
         # pandas and R write their row numbers first, under no name.
         self._unnamed = [i for i, name in enumerate(self._names) if i and not name]
 
     def fault_in(self, cells: list[str]) -> str | None:
-        if not self._least <= len(cells) <= len(self._names):
+        if not self._min_cells <= len(cells) <= len(self._names):
             return f"the row has {len(cells)} cells, but the header ({self._place}) has {len(self._names)}."
         for position in self._unnamed:
             if position < len(cells) and cells[position]:
@@ -73,7 +74,7 @@ class _Header:
         return None
 
     def is_repeated_in(self, cells: list[str]) -> bool:
-        """As it is in files that were joined end to end."""
+        """Whether this row repeats the header, as happens in files that were concatenated."""
         return len(cells) > 1 and cells[-1].lower() == self._names[-1] and list(map(folded, cells)) == self._names
 
     def record(self, cells: list[str]) -> Record:
@@ -98,7 +99,7 @@ def _rows(path: Path, entry: Entry) -> Iterator[tuple[int, list[str]]]:
         if line.strip():
             break
     first = "".join(start[-1:])
-    if named := re.fullmatch(r"sep=([,;\t|])\s*", first):  # a line for Excel
+    if named := re.fullmatch(r"sep=([,;\t|])\s*", first):  # Excel names the delimiter in such a line.
         start[-1] = ""
     # The csv module has one limit for the whole process, which is too low by default.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
@@ -130,6 +131,6 @@ def _delimiter(path: Path, first_line: str) -> str:
     if usual == "\t" and usual in first_line:
         return usual
     try:
-        return csv.Sniffer().sniff(first_line[:_SNIFFED].rstrip("\r\n"), _DELIMITERS).delimiter
+        return csv.Sniffer().sniff(first_line[:_MAX_SNIFFED_CHARACTERS].rstrip("\r\n"), _DELIMITERS).delimiter
     except csv.Error:  # There is only one column.
         return usual

@@ -19,6 +19,8 @@ _PARSERS: dict[str, Callable[[str], Any]] = {"txt": str.strip, "text": str.strip
 
 
 class TarShards(FileStream):
+    """A stream of the samples in tar files."""
+
     def __init__(self, paths: Sequence[Path], encoding: str) -> None:
         super().__init__(paths)
         self._encoding = encoding
@@ -31,7 +33,7 @@ class TarShards(FileStream):
             yield Streamed(shard * NUMBERS_PER_FILE + number, f"{path}, sample {key}", raw)
 
     def parse(self, item: Streamed) -> Record:
-        """The first picture is the column `image`, whatever its format, and `txt` is `text`."""
+        """Parse the files of one sample. The first picture is the column `image`, and `txt` is `text`."""
         record: dict[str, Any] = {}
         for extension, data in item.raw.items():
             if extension in self._image_extensions and "image" not in record:

@@ -33,7 +33,7 @@ _MAX_LIST_LEVELS = 8
 
 
 def to_arrow(values: Any) -> tuple[pa.Array, Form]:
-    """`values` is a list, or a tensor that stands for its rows. Raises NotStorable."""
+    """The Arrow array and the form of `values`, a list or a tensor with a row for each sample. Raises NotStorable."""
     if isinstance(values, torch.Tensor) and is_plain_tensor(values):
         shapes = np.tile(np.array(values.shape[1:], np.int64), (len(values), 1))
         return _tensors(values.reshape(-1), shapes, "tensor")
@@ -41,33 +41,33 @@ def to_arrow(values: Any) -> tuple[pa.Array, Form]:
     if types == {ImageFile}:
         return _image_files(values), {"kind": "image file"}
     if types == {np.ndarray} and all(value.dtype.name in TENSOR_TYPES and value.dtype.isnative for value in values):
-        if (
-            alike := _alike([torch.tensor(np.ascontiguousarray(value)).view(value.shape) for value in values])
-        ) is not None:
-            return _tensors(*alike, "array")
-    elif types == {torch.Tensor} and all(map(is_plain_tensor, values)) and (alike := _alike(values)) is not None:
-        return _tensors(*alike, "tensor")
+        tensors = [torch.tensor(np.ascontiguousarray(value)).view(value.shape) for value in values]
+        if (flattened := _flattened(tensors)) is not None:
+            return _tensors(*flattened, "array")
+    elif (
+        types == {torch.Tensor} and all(map(is_plain_tensor, values)) and (flattened := _flattened(values)) is not None
+    ):
+        return _tensors(*flattened, "tensor")
     elif types in ({dict}, {Sample}) and len(keys := {tuple(value) for value in values}) == 1:
         if set(map(type, names := keys.pop())) == {str} and all(map(str.isprintable, names)):
             arrays, forms = zip(*(to_arrow([value[key] for value in values]) for key in names), strict=True)
             return pa.StructArray.from_arrays(arrays, names), {"kind": types.pop().__name__, "parts": forms}
     elif (plain := _plain_type(values, types)) is not None:
-        with suppress(OverflowError, UnicodeError):  # a whole number past 64 bits, or half a character
+        with suppress(OverflowError, UnicodeError):  # a whole number past 64 bits, or a lone surrogate
             return pa.array(values, plain), {"kind": "plain"}
-    return pa.array([None if value is ABSENT else encode(resolved(value)) for value in values], pa.binary()), {
-        "kind": "packed"
-    }
+    packed = [None if value is ABSENT else encode(resolved(value)) for value in values]
+    return pa.array(packed, pa.binary()), {"kind": "packed"}
 
 
 def _image_files(files: Sequence[ImageFile]) -> pa.Array:
-    """In the form that Hugging Face's `datasets` has for images."""
+    """The files as a `{bytes, path}` column, which is how Hugging Face's `datasets` stores images."""
     names = [None if isinstance(file.source, bytes) else os.path.basename(file.source) for file in files]
     paths = pa.array([name and name.encode(errors="replace") for name in names], pa.string())
     return pa.StructArray.from_arrays([pa.array([file.read() for file in files]), paths], ["bytes", "path"])
 
 
 def _plain_type(values: Sequence[Any], types: set[type], level: int = 0) -> pa.DataType | None:
-    """None unless all are of one type. Arrow would make a float of a whole number that stands beside floats."""
+    """The Arrow type that all the values have, or None. Arrow itself would turn ints among floats into floats."""
     types = types - {NoneType}
     if types == {list} and level < _MAX_LIST_LEVELS:
         inner = list(chain.from_iterable(filter(None, values)))
@@ -76,7 +76,7 @@ def _plain_type(values: Sequence[Any], types: set[type], level: int = 0) -> pa.D
     return None if len(types) > 1 else _SCALARS.get(types.pop()) if types else pa.null()
 
 
-def _alike(tensors: Any) -> tuple[torch.Tensor, np.ndarray] | None:
+def _flattened(tensors: Any) -> tuple[torch.Tensor, np.ndarray] | None:
     """Their values end to end, and their shapes, if they have one type and rank."""
     if len({(tensor.dtype, tensor.ndim) for tensor in tensors}) > 1:
         return None
@@ -85,7 +85,7 @@ def _alike(tensors: Any) -> tuple[torch.Tensor, np.ndarray] | None:
 
 
 def _tensors(flat: torch.Tensor, shapes: np.ndarray, kind: str) -> tuple[pa.Array, Form]:
-    """Parquet stores a list value by value, which is too slow for pictures. Those become bytes."""
+    """Store tensors of rank 0 or 1 as numbers, and others as bytes. Parquet's lists are too slow for pictures."""
     rank, ends = shapes.shape[1], np.append(0, shapes.prod(1).cumsum())
     form = {"kind": kind, "dtype": dtype_name(flat.dtype)}
     if rank < 2 and form["dtype"] in TENSOR_TYPES:

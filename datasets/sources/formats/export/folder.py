@@ -7,22 +7,24 @@ from mmproc.core.errors import DataError
 from mmproc.core.manifests import Manifest
 from mmproc.core.storage import storage
 
-# The underscore makes Arrow, Spark and Ray pass it over.
+# Arrow, Spark and Ray ignore a file whose name starts with an underscore.
 MANIFEST = Manifest("export", "_mmproc.json", version=1)
 _SHARD = re.compile(r"part-\d{5,}-\d{5,}\.parquet")
 _LEFT_OVER = re.compile(rf"\.({_SHARD.pattern}|{re.escape(MANIFEST.file_name)})\.\w+\.partial")
 
 
 def shard_name(file: int, part: int) -> str:
+    """The name of the shard with the number `part`, among those made from the source file with the number `file`."""
     return f"part-{file:05}-{part:05}.parquet"
 
 
 def place_of(name: str) -> list[int]:
-    """The file and the part. Names do not sort by them once a number outgrows its zeros."""
+    """The file and part numbers in a shard's name, for sorting. Names sort wrongly once a number has six digits."""
     return list(map(int, re.findall(r"\d+", name)))
 
 
 def is_shard(path: Path) -> bool:
+    """Whether the file has the name of a shard."""
     return bool(_SHARD.fullmatch(path.name))
 
 
@@ -32,6 +34,7 @@ def is_left_over(path: Path) -> bool:
 
 
 def finished_shards(folder: Path) -> list[Path]:
+    """The shards of the export in `folder`. Raises if it is unfinished, or if a shard is missing or has changed."""
     shards = MANIFEST.read(folder)["shards"]
     if shards is None:
         raise DataError(f"the export in {folder} is not finished. Run the command that began it again.")

@@ -29,6 +29,7 @@ _MAX_FOOTERS = 256
 
 
 def are_shards(paths: Sequence[Path]) -> bool:
+    """Whether the files are shards of an export. Raises if only some are."""
     ours = [path for path in paths if path.suffix.lower() == ".parquet" and recipe_of(footer_of(path), path)]
     if ours and len(ours) < len(paths):
         raise DataError(f"{ours[0]} holds processed samples, so it cannot be read together with files of raw records")
@@ -36,7 +37,7 @@ def are_shards(paths: Sequence[Path]) -> bool:
 
 
 class ExportedRecords(Records):
-    """Large samples are read where they lie. Small ones are unpacked, all into one temporary file."""
+    """An export's samples by index. Large ones are read from their shards, small ones from one unpacked copy."""
 
     image_fields = ()
 
@@ -79,7 +80,7 @@ class ExportedRecords(Records):
 
 
 def _unpacked(paths: list[Path]) -> dict[Path, list[pa.RecordBatch]]:
-    """One mapping for all, since each would hold a file descriptor."""
+    """Unpack all the shards into one mapped file, because each mapping holds a file descriptor."""
     ends = [0]
 
     def write(copy: IO[bytes]) -> None:
@@ -100,7 +101,7 @@ class _InPlace:
     def __getitem__(self, row: int) -> Record:
         if storage.signature(self._path)[:2] != self._signature:
             raise file_changed(self._path)
-        footer = _remembered_footer(self._path, self._signature)
+        footer = _cached_footer(self._path, self._signature)
         try:
             with pq.ParquetFile(
                 storage.for_arrow(self._path), metadata=footer, pre_buffer=False, page_checksum_verification=True
@@ -111,11 +112,13 @@ class _InPlace:
 
 
 @lru_cache(_MAX_FOOTERS)
-def _remembered_footer(path: Path, _signature: Any) -> pq.FileMetaData:
+def _cached_footer(path: Path, _signature: Any) -> pq.FileMetaData:
     return footer_of(path)
 
 
 class ExportedStream(FileStream):
+    """An export's samples as a stream."""
+
     image_fields = ()
 
     def __init__(self, paths: Sequence[Path]) -> None:

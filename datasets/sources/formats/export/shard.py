@@ -1,4 +1,4 @@
-"""One Parquet file of an export. It holds its own counts, so it is the unit of work that is done or not."""
+"""One Parquet file of an export. It stores its own counts, so a resumed export can skip it whole."""
 
 import json
 from collections import defaultdict
@@ -32,6 +32,7 @@ _SAVED_COUNTS = ("read", "kept", "dropped", "counters", "custom", "skipped", "fa
 
 
 def table_of(chunks: Sequence[Chunk]) -> pa.Table:
+    """The samples of `chunks` as a table, with a column for their indices in the source."""
     chunks = [chunk for chunk in chunks if chunk.indices]
     indices = [index for chunk in chunks for index in chunk.indices]
     fields, arrays = [pa.field(SOURCE_INDEX, pa.int64())], [pa.array(indices, pa.int64())]
@@ -58,6 +59,7 @@ def _joined(parts: list[Column]) -> Column:
 
 
 def write_shard(path: Path, table: pa.Table, stats: Stats, recipe: str) -> None:
+    """Write `table` to `path` atomically, with its `stats`. `recipe` is a digest of what the export is made from."""
     try:
         counts = encode({name: getattr(stats, name) for name in _SAVED_COUNTS})
     except NotStorable as error:
@@ -65,7 +67,7 @@ def write_shard(path: Path, table: pa.Table, stats: Stats, recipe: str) -> None:
     table = table.replace_schema_metadata({_OURS: json.dumps({"version": MANIFEST.version, "recipe": recipe})})
     sample_bytes = table.nbytes // max(len(table), 1) + 1
     is_large = sample_bytes >= LARGE_SAMPLE_BYTES
-    # Snappy cannot shrink anything so far that a reader would take it for a bomb. On pictures it would only cost time.
+    # Snappy never compresses enough to fail the reader's expansion check. On pictures it would only cost time.
     options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
     with (
         atomic_write(path) as stream,
@@ -76,6 +78,7 @@ def write_shard(path: Path, table: pa.Table, stats: Stats, recipe: str) -> None:
 
 
 def footer_of(path: Path) -> pq.FileMetaData:
+    """The metadata of a Parquet file."""
     try:
         return pq.read_metadata(storage.for_arrow(path))
     except (pa.ArrowException, OSError) as error:
@@ -87,7 +90,10 @@ def _schema_of(path: Path) -> pa.Schema:
 
 
 def align_types(paths: Sequence[Path]) -> None:
-    """A column that is empty throughout one shard has no type there, and other tools want one type in all."""
+    """Rewrite shards so that each column has one type in all of them, as other tools need.
+
+    The types differ when a column is empty throughout one shard.
+    """
     types: defaultdict[str, dict[pa.DataType, None]] = defaultdict(dict)
     for field in (field for path in paths for field in _schema_of(path)):
         types[field.name][field.type] = None
@@ -101,13 +107,12 @@ def align_types(paths: Sequence[Path]) -> None:
         aligned = pa.schema([field.with_type(common.get(field.name, field.type)) for field in schema])
         if aligned.types != schema.types:
             footer = footer_of(path)
-            write_shard(
-                path, pq.ParquetFile(path).read().cast(aligned), counts_of(footer), str(recipe_of(footer, path))
-            )
+            table = pq.ParquetFile(path).read().cast(aligned)
+            write_shard(path, table, counts_of(footer), str(recipe_of(footer, path)))
 
 
 def recipe_of(footer: pq.FileMetaData, path: Path) -> str | None:
-    """None if the file is no shard of ours."""
+    """The digest of what the shard was made from, or None if the file is not a shard of an export."""
     if _OURS not in (footer.metadata or {}):
         return None
     about = json.loads(footer.metadata[_OURS])
@@ -116,15 +121,17 @@ def recipe_of(footer: pq.FileMetaData, path: Path) -> str | None:
 
 
 def counts_of(footer: pq.FileMetaData) -> Stats:
+    """The counts that are stored in a shard's `footer`."""
     return replace(Stats(), **decode(memoryview(bytes.fromhex(footer.metadata[_COUNTS].decode()))))
 
 
 def image_columns(footer: pq.FileMetaData) -> list[str]:
+    """The names of the shard's columns that hold image files."""
     return [field.name for field in footer.schema.to_arrow_schema() if _form_of(field)["kind"] == "image file"]
 
 
 def _form_of(field: pa.Field) -> dict[str, Any]:
-    """A column that someone has added with another tool has none."""
+    """The form that is stored with a column. A column that another tool has added counts as plain."""
     form: dict[str, Any] = json.loads((field.metadata or {}).get(_OURS, '{"kind": "plain"}'))
     return form
 
