@@ -11,22 +11,24 @@ from mmproc.core.errors import DataError
 from mmproc.core.pipeline import NO_OBSERVER, Observer, Stage
 from mmproc.core.structured import Padded, uncollate
 from mmproc.core.structured.field import Field
-from mmproc.core.structured.tree import parts_of
+from mmproc.core.structured.tree import joined_path, parts_of
 from mmproc.datasets.dataset import LeafView
 from mmproc.datasets.loading import BatchAssembler
 from mmproc.datasets.sampling import Task
 from mmproc.datasets.sources.records import number_of
 from .field_roles import FieldRoles
-from .samples import Seen, Step, merged, watch
+from .samples import Step, StepResult, merge_results, run_steps
 from .stage_diff import MAX_FIELDS, StageDiff, ViewCache
 from .text import counted, failure_text
 from .views import shape_of
 
-ROWS = 4
+MAX_BATCH_ROWS = 4
 
 
 @dataclass
 class BatchStory:
+    """What the page shows of one batch: its shapes, a step for each batch processor, or the fault that stopped it."""
+
     size: int = 0
     start: str = ""
     shapes: list[tuple[str, str]] = field(default_factory=list)
@@ -36,7 +38,7 @@ class BatchStory:
 
 
 def first_batch(view: LeafView, tasks: Iterable[Task]) -> BatchStory:
-    """That of the first task which keeps a sample."""
+    """Describe the batch of the first task that keeps a sample."""
     story = BatchStory()
     try:
         for task in tasks:
@@ -44,8 +46,8 @@ def first_batch(view: LeafView, tasks: Iterable[Task]) -> BatchStory:
                 story.size, story.start = len(chunk), chunk.describe(chunk.indices[0])
                 assembler, diff = BatchAssembler.of(view), StageDiff(view.stages, ViewCache())
                 if assembler.stages:  # Following one sample tells which fields are pictures and boxes.
-                    watch(view, next(each for each in task.samples if number_of(each) == chunk.indices[0]), 0, diff)
-                observer = _BatchWatcher(diff.roles, story) if assembler.stages else NO_OBSERVER
+                    run_steps(view, next(each for each in task.samples if number_of(each) == chunk.indices[0]), 0, diff)
+                observer = _BatchObserver(diff.roles, story) if assembler.stages else NO_OBSERVER
                 shapes = list(_shapes("", assembler(chunk, observer=observer)))
                 story.shapes, story.more_shapes = shapes[:MAX_FIELDS], len(shapes[MAX_FIELDS:])
                 break
@@ -66,36 +68,36 @@ def _shapes(path: str, value: Any) -> Iterable[tuple[str, str]]:
         yield path, type(value).__name__
     else:
         for key, part in parts.items():
-            yield from _shapes(f"{path}.{key}" if path else str(key), part)
+            yield from _shapes(joined_path(path, key), part)
 
 
-class _BatchWatcher(Observer):
+class _BatchObserver(Observer):
     """Adds a step to the story for each batch processor."""
 
     def __init__(self, roles: FieldRoles, story: BatchStory) -> None:
         self._roles, self._story = roles, story
-        self._diffs = [StageDiff([], ViewCache()) for _ in range(min(ROWS, story.size))]
+        self._diffs = [StageDiff([], ViewCache()) for _ in range(min(MAX_BATCH_ROWS, story.size))]
 
     def after_batch_stage(self, stage: Stage | None, batch: Any) -> None:
-        draws = {}
+        results = {}
         for number, (diff, row) in enumerate(zip(self._diffs, _first_rows(batch), strict=False)):
             changed = diff.at_stage(stage, row) if stage else diff.at_batch_row(row, self._roles)
-            draws[number] = Seen(changed, diff.views(changed), {}, None)
+            results[number] = StepResult(changed, diff.views(changed), {}, None)
         if stage is not None:
-            kind = type(stage.processor).__name__ + ("" if draws else f", which gives a {type(batch).__name__}")
-            self._story.steps.append(merged(stage.name, kind, draws, len(draws), "row"))
+            kind = type(stage.processor).__name__ + ("" if results else f", which gives a {type(batch).__name__}")
+            self._story.steps.append(merge_results(stage.name, kind, results, len(results), "row"))
 
 
 def _first_rows(batch: Any) -> list[dict[str, Any]]:
-    """None of a batch without named fields. A field that has no rows is repeated whole."""
+    """The first rows of a batch, or no rows if it has no named fields. A field without rows is repeated whole."""
     if not isinstance(batch, dict):
         return []
-    rows: list[dict[str, Any]] = [{} for _ in range(ROWS)]
+    rows: list[dict[str, Any]] = [{} for _ in range(MAX_BATCH_ROWS)]
     for key, value in batch.items():
         try:
-            parts = [example[key] for example in islice(uncollate({key: value}), ROWS)]
+            parts = [example[key] for example in islice(uncollate({key: value}), MAX_BATCH_ROWS)]
         except DataError:
-            parts = [value] * ROWS
+            parts = [value] * MAX_BATCH_ROWS
         for row, part in zip(rows, parts, strict=False):
             row[key] = part.values if isinstance(part, Padded) else part
     return rows

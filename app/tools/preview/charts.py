@@ -10,13 +10,15 @@ from .measuring import Lengths, Measures
 from .text import counted
 
 WIDTH, HEIGHT = 340, 110
-"""Of the bars' area, in the SVG's own units."""
+"""The size of the area for the bars, in SVG units."""
 MAX_BARS = 40
 MAX_CHARTS = 12
 _MIN_BARS = 10
 
 
 class Bar(NamedTuple):
+    """One bar: its place and size, the number of `texts` in it, and whether they are beyond the limit."""
+
     x: float
     width: float
     height: float
@@ -27,6 +29,8 @@ class Bar(NamedTuple):
 
 @dataclass
 class Histogram:
+    """One chart. `ticks` and `limit_x` are positions along the x axis, and `facts` are printed below it."""
+
     title: str
     subtitle: str
     lengths: Lengths
@@ -37,7 +41,7 @@ class Histogram:
 
 
 def histograms_of(measures: Measures) -> list[Histogram]:
-    """One for each text that meets a tokenizer or a length filter, and for each other field whose length varies."""
+    """A histogram for each text that reaches a tokenizer or a length filter, and each other field of varying length."""
     charts = [
         histogram(
             f"{stage}: {name}" if name else stage,
@@ -49,8 +53,8 @@ def histograms_of(measures: Measures) -> list[Histogram]:
     shown = [lengths.counts for lengths in measures.by_stage.values()]
     for key, found in measures.distinct_fields().items():
         counts = Counter(found.lengths)
-        is_news = not measures.by_stage if found.widths else len(counts) > 1 and counts not in shown
-        if is_news:
+        adds_information = not measures.by_stage if found.widths else len(counts) > 1 and counts not in shown
+        if adds_information:
             limit = next(iter(found.widths)) if len(found.widths) == 1 else None
             charts.append(histogram(key, "in the finished samples", Lengths(found.unit, limit, counts=counts)))
             shown.append(counts)
@@ -58,12 +62,13 @@ def histograms_of(measures: Measures) -> list[Histogram]:
 
 
 def histogram(title: str, subtitle: str, lengths: Lengths) -> Histogram:
+    """Lay out the bars, ticks and limit line for `lengths`."""
     values, counts = np.array(sorted(lengths.counts.items())).T
     total, limit = int(counts.sum()), lengths.limit
-    median, nearly_all = (int(values[np.searchsorted(counts.cumsum(), total * share)]) for share in (0.5, 0.99))
-    # A few very long texts would squeeze all the others into one bar, so they share the last.
-    top = min(int(values[-1]), 2 * nearly_all)
-    edge = None if limit is None else limit + (not lengths.is_least)  # the first length to the right of the line
+    median, p99 = (int(values[np.searchsorted(counts.cumsum(), total * quantile)]) for quantile in (0.5, 0.99))
+    # A few very long texts would squeeze all the others into one bar, so they all go in the last bar.
+    top = min(int(values[-1]), 2 * p99)
+    edge = None if limit is None else limit + (not lengths.is_minimum)  # the first length to the right of the line
     if edge is not None and edge <= max(8 * top, MAX_BARS):
         top = max(top, edge)
     else:
@@ -78,24 +83,18 @@ def histogram(title: str, subtitle: str, lengths: Lengths) -> Histogram:
         low = start + place * step
         high = max(low + step - 1, int(values[-1]) if place == count - 1 else 0)
         label = f"{high:,}" if high == max(low, 0) else f"{max(low, 0):,} to {high:,}"
-        is_beyond = limit is not None and _is_beyond(low, limit, lengths.is_least)
-        bars.append(
-            Bar(place * width, width, max(HEIGHT * sums[place] / sums.max(), 1.5), sums[place], label, is_beyond)
-        )
+        height = max(HEIGHT * sums[place] / sums.max(), 1.5)
+        bars.append(Bar(place * width, width, height, sums[place], label, lengths.is_beyond_limit(low)))
     facts = [f"Shortest {values[0]:,}, median {median:,}, longest {values[-1]:,}."]
     if limit is not None:
-        beyond = sum(times for length, times in lengths.counts.items() if _is_beyond(length, limit, lengths.is_least))
-        side = "below" if lengths.is_least else "over"
+        beyond = sum(times for length, times in lengths.counts.items() if lengths.is_beyond_limit(length))
+        side = "below" if lengths.is_minimum else "over"
         facts.append(f"{beyond:,} of {counted(total, 'text')} ({beyond / total:.1%}) {side} the limit of {limit:,}.")
     if values[-1] >= start + count * step:
         facts.append("The last bar holds all longer ones too.")
     limit_x = None if edge is None else (edge - start) / step * width
     ticks = [((length + 0.5 - start) / step * width, f"{length:,}") for length in _round_numbers(start + count * step)]
     return Histogram(title, subtitle, lengths, bars, ticks, limit_x, facts)
-
-
-def _is_beyond(length: int, limit: int, is_least: bool) -> bool:
-    return length < limit if is_least else length > limit
 
 
 def _round_numbers(end: int) -> range:

@@ -24,7 +24,7 @@ from mmproc.processors.video.clips import VideoNormalize, VideoToTensor
 
 @dataclass(frozen=True)
 class Colours:
-    """`values * scale + shift`, by channel, runs from 0 to 1."""
+    """How a picture's values are scaled: `values * scale + shift`, by channel, runs from 0 to 1."""
 
     scale: tuple[float, ...] = (1.0,)
     shift: tuple[float, ...] = (0.0,)
@@ -32,37 +32,40 @@ class Colours:
     is_float: bool = True
     is_normalised: bool = False
     doubt: str = ""
-    """Why that may not hold, if it may not."""
+    """The reason why the scaling is uncertain. Empty if it is known."""
 
     def normalised(self, mean: Any, std: Any) -> "Colours":
-        """After (values - mean) / std."""
+        """The scaling after `(values - mean) / std`."""
         if len({np.size(part) for part in (mean, std, self.scale, self.shift)} - {1}) > 1:
             return Colours(doubt="it was normalised for different numbers of channels")
         scale, shift = np.multiply(self.scale, std), np.multiply(self.scale, mean) + self.shift
         return replace(self, scale=tuple(scale.flat), shift=tuple(shift.flat), is_float=True, is_normalised=True)
 
     def reversed(self) -> "Colours":
+        """The scaling after the order of the channels is reversed."""
         return replace(self, scale=self.scale[::-1], shift=self.shift[::-1], bgr=not self.bgr)
 
 
-LEVELS = Colours(scale=(1 / 255,), is_float=False)
-"""From 0 to 255, as in a decoded file."""
+UINT8_RANGE = Colours(scale=(1 / 255,), is_float=False)
+"""Values from 0 to 255, as in a decoded file."""
+UNKNOWN_SCALING = Colours(doubt="it is not known how the values were scaled")
 
 
 def changed_by(name: str) -> Colours:
+    """The unknown scaling after the step `name` has changed the values."""
     return Colours(doubt=f"it is not known what {name} does to the values")
 
 
 def colours_of(value: Any) -> Colours:
-    """Of a picture that no stage has worked on."""
-    is_float = value.is_floating_point() if isinstance(value, torch.Tensor) else False
+    """The scaling of a picture that no stage has worked on."""
+    is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
     if is_float or (isinstance(value, np.ndarray) and value.dtype.kind == "f"):
-        return Colours(doubt="it is not known how the values were scaled")
-    return LEVELS
+        return UNKNOWN_SCALING
+    return UINT8_RANGE
 
 
 def runs_built_in_code(processor: Any) -> bool:
-    """It is a built-in, or a subclass that only sets one up."""
+    """Whether `processor` is a built-in, or a subclass that only configures one."""
     lineage = type(processor).__mro__
     own = list(takewhile(lambda cls: not is_built_in(cls), lineage))
     methods = {name for cls in own for name, member in vars(cls).items() if inspect.isfunction(member)}
@@ -71,7 +74,7 @@ def runs_built_in_code(processor: Any) -> bool:
 
 
 def after(colours: Colours, step: Any) -> Colours:
-    """`step` is a processor, or a step of a chain."""
+    """The scaling after `step`, which is a processor or a step of a chain."""
     step = unwrapped(step)
     if name := native_name(step):
         return _after_native(colours, step, name)
@@ -96,7 +99,9 @@ def _after_processor(colours: Colours, processor: Any) -> Colours:
         return Colours()
     if isinstance(processor, FRCNNPreprocess):
         model = processor.params.model
-        return replace(LEVELS, bgr=processor.params.input.format == "BGR").normalised(model.pixel_mean, model.pixel_std)
+        return replace(UINT8_RANGE, bgr=processor.params.input.format == "BGR").normalised(
+            model.pixel_mean, model.pixel_std
+        )
     return colours
 
 
@@ -109,10 +114,10 @@ def _after_native(colours: Colours, step: Any, name: str) -> Colours:
     if values == "0 to 1":
         return colours if colours.is_float and not colours.doubt else Colours()
     if values == "0 to 255":
-        return LEVELS
+        return UINT8_RANGE
     if values == "converted" and isinstance(step.dtype, torch.dtype):
         if not step.dtype.is_floating_point:
-            return LEVELS
+            return UINT8_RANGE
         rescales = not colours.is_float and getattr(step, "scale", True)
         return Colours() if rescales else replace(colours, is_float=True)
     return changed_by(name) if values in ("unknown", "converted") else colours
@@ -128,5 +133,6 @@ def _branches(step: Any, name: str) -> list[list[Any]]:
 
 
 def _after_one_of(colours: Colours, branches: Iterable[Sequence[Any]]) -> Colours:
+    """The scaling after a random choice among `branches`. It is known only if they all agree."""
     first, *others = (reduce(after, branch, colours) for branch in branches)
-    return first if all(other == first for other in others) else Colours(doubt="the scaling differs from draw to draw")
+    return first if all(other == first for other in others) else Colours(doubt="the scaling depends on a random choice")

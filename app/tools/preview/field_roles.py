@@ -18,7 +18,7 @@ from mmproc.processors.image.chain.base import Chain
 from mmproc.processors.image.chain.native import native_name
 from mmproc.processors.image.frcnn import FRCNNPreprocess
 from mmproc.processors.regions.boxes import BBoxProcessor, TransformerBboxProcessor
-from .colours import LEVELS, Colours, after, changed_by, colours_of, runs_built_in_code
+from .colours import UINT8_RANGE, Colours, after, changed_by, colours_of, runs_built_in_code
 
 
 @dataclass(frozen=True)
@@ -26,21 +26,23 @@ class Boxes:
     """How to read a field as boxes."""
 
     picture: str | None
-    """The key of their picture. None for regions, which refer to the record's picture whatever became of it."""
+    """The key of their picture. None for regions, which always refer to the record's original picture."""
     format: str = "xyxy"
     relative: bool | None = False
-    """Fractions of the picture, and not pixels. None if only the values can tell."""
+    """Whether they are fractions of the picture, and not pixels. None if that must be guessed from the values."""
     part: str | None = None
     """If the field is a dict: the key of the boxes in it."""
     labels: str | None = None
     size: tuple[str, str] | None = None
     """The keys of the width and height that the pixels refer to."""
     is_assumed: bool = False
-    """Code that we know nothing of has changed them."""
+    """Whether unknown code has changed them, so that the format is only assumed."""
 
 
 @dataclass
 class FieldRoles:
+    """By key: the scaling of each picture, how to read each field of boxes, and where masks belong."""
+
     colours: dict[str, Colours] = field(default_factory=dict)
     boxes: dict[str, Boxes] = field(default_factory=dict)
     masks: dict[str, str] = field(default_factory=dict)
@@ -48,14 +50,14 @@ class FieldRoles:
 
     @classmethod
     def of_record(cls, stages: Sequence[Stage], record: Mapping[str, Any]) -> "FieldRoles":
-        """A field is what the first stage that reads it takes it for."""
+        """The roles of a raw record's fields. Each has the role that the first stage to read it expects."""
         roles = cls()
         for stage in stages:
-            roles._expect(stage, record)
+            roles._add_inputs(stage, record)
         roles.boxes.setdefault("target", Boxes("image", part="boxes"))  # as COCO's files are read
         return roles
 
-    def _expect(self, stage: Stage, row: Mapping[str, Any]) -> None:
+    def _add_inputs(self, stage: Stage, row: Mapping[str, Any]) -> None:
         key = _picture_key(stage, row)
         if key and (source := stage.source(key)) in row:
             self.colours.setdefault(source, colours_of(row[source]))
@@ -65,13 +67,13 @@ class FieldRoles:
             self.masks.setdefault(stage.source(masks), stage.source(key))
 
     def follow(self, stage: Stage, before: Mapping[str, Any], changed: Collection[str]) -> None:
-        """Take in a stage that has run on the fields `before`."""
-        self._expect(stage, before)
+        """Update the roles after `stage` has run on the fields `before`, and has changed the keys `changed`."""
+        self._add_inputs(stage, before)
         key = _picture_key(stage, before)
         start = self.colours.get(stage.source(key)) if key else None
-        if key and (value := before.get(stage.source(key))) is not None and colours_of(value) == LEVELS:
-            start = LEVELS  # whoever made it
-        self.forget(stage.name, changed)
+        if key and (value := before.get(stage.source(key))) is not None and colours_of(value) == UINT8_RANGE:
+            start = UINT8_RANGE  # An integer picture runs from 0 to 255, whichever stage made it.
+        self.mark_uncertain(stage.name, changed)
         result = "masked" if isinstance(stage.processor, MaskTensorProcessor) else key
         if result and start and (target := stage.target(result)):
             self.colours[target] = after(start, stage.processor)
@@ -79,9 +81,10 @@ class FieldRoles:
             if target := stage.target(own_key):
                 self.boxes[target] = _renamed(boxes, stage.outputs)
         if key and (masks := _targets(stage.processor).get("masks")):
-            self.masks[stage.outputs.get(masks) or masks] = stage.outputs.get(key) or key
+            self.masks[stage.target(masks) or masks] = stage.target(key) or key
 
-    def forget(self, name: str, changed: Collection[str]) -> None:
+    def mark_uncertain(self, name: str, changed: Collection[str]) -> None:
+        """Mark the pictures and boxes among `changed` as altered in an unknown way by the step `name`."""
         for key in changed:
             if key in self.colours:
                 self.colours[key] = changed_by(name)

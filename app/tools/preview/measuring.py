@@ -1,7 +1,7 @@
 """A worker's part of the survey: one task's counts, faults and lengths."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -24,17 +24,24 @@ from .text import failure_text
 
 @dataclass
 class Lengths:
-    """Of the texts that reach one stage."""
+    """The lengths and token counts of the texts that reach one stage."""
 
     unit: str
     limit: int | None
-    is_least: bool = False
-    """The limit is the least length that passes, and not the greatest."""
+    is_minimum: bool = False
+    """Whether the limit is the shortest length that passes, and not the longest."""
     counts: Counter[int] = field(default_factory=Counter)
     tokens: TokenCounts | None = None
     unknown: Counter[str] = field(default_factory=Counter)
 
+    def is_beyond_limit(self, length: int) -> bool:
+        """Whether a text of this `length` is cut off or dropped."""
+        if self.limit is None:
+            return False
+        return length < self.limit if self.is_minimum else length > self.limit
+
     def add(self, other: "Lengths") -> None:
+        """Add the counts of `other`."""
         self.counts.update(other.counts)
         self.unknown.update(other.unknown)
         if other.tokens:
@@ -43,7 +50,7 @@ class Lengths:
 
 @dataclass
 class FieldLengths:
-    """Of one field of the finished samples, without any padding."""
+    """The lengths of one field of the finished samples, without any padding."""
 
     unit: str
     lengths: list[int] = field(default_factory=list)
@@ -53,21 +60,51 @@ class FieldLengths:
 
 @dataclass
 class Measures(Observer):
+    """What the survey has measured. As an observer, it records the lengths of the texts that reach each stage."""
+
     by_stage: dict[tuple[str, str], Lengths] = field(default_factory=dict)
     """By the names of the stage and the text."""
     by_field: dict[str, FieldLengths] = field(default_factory=dict)
     kept: list[bool] = field(default_factory=list)
-    """For each record."""
+    """Whether each record was kept."""
     batch_faults: list[str] = field(default_factory=list)
 
     def before(self, stage: Stage, chunk: Chunk) -> Stage:
-        if look := _look_for(stage, self.by_stage):
-            look_at_inputs(stage, chunk, look)
+        if token_marker(stage.processor):
+            look_at_inputs(stage, chunk, partial(self._add_marked_tokens, stage))
+        elif token_counter(stage.processor):
+            look_at_inputs(stage, chunk, partial(self._add_token_counts, stage))
+        elif isinstance(stage.processor, LengthFilter):
+            look_at_inputs(stage, chunk, partial(self._add_filter_inputs, stage))
         return stage
 
+    def _add_marked_tokens(self, stage: Stage, item: Mapping[str, Any]) -> None:
+        for marked in stage.processor.mark_tokens(item):
+            if (name := (stage.name, marked.name)) not in self.by_stage:
+                self.by_stage[name] = Lengths("tokens", marked.limit)
+            lengths = self.by_stage[name]
+            lengths.counts[len(marked.tokens) + marked.added] += 1
+            lengths.tokens = TokenCounts.of([marked]).merge(lengths.tokens or TokenCounts())
+            if marked.unknown:
+                lengths.unknown.update(marked.tokens[place] for place in marked.unknown)
+
+    def _add_token_counts(self, stage: Stage, item: Mapping[str, Any]) -> None:
+        counts = stage.processor.count_tokens(item)
+        one = Lengths("tokens", None, counts=Counter([counts.total]), tokens=counts)
+        self.by_stage.setdefault((stage.name, ""), Lengths("tokens", None)).add(one)
+
+    def _add_filter_inputs(self, stage: Stage, item: Mapping[str, Any]) -> None:
+        is_minimum = isinstance(stage.processor, FilterTooShortProcessor)
+        for key, limit in stage.processor.limits.items():
+            if (value := item.get(key)) is not None:
+                unit = "words" if isinstance(value, str) else "entries"
+                lengths = self.by_stage.setdefault((stage.name, key), Lengths(unit, limit, is_minimum))
+                lengths.counts[length_of(value)] += 1
+
     def add(self, other: "Measures") -> None:
+        """Add the measures of a later task, `other`."""
         for name, lengths in other.by_stage.items():
-            self.by_stage.setdefault(name, Lengths(lengths.unit, lengths.limit, lengths.is_least)).add(lengths)
+            self.by_stage.setdefault(name, Lengths(lengths.unit, lengths.limit, lengths.is_minimum)).add(lengths)
         for key, found in other.by_field.items():
             mine = self.by_field.setdefault(key, FieldLengths(found.unit))
             mine.lengths += found.lengths
@@ -76,7 +113,7 @@ class Measures(Observer):
         self.batch_faults += other.batch_faults
 
     def distinct_fields(self) -> dict[str, FieldLengths]:
-        """Of those that have the same lengths, such as a text's ids and its tokens, only the first."""
+        """`by_field` without the fields whose lengths repeat an earlier one's, as a text's tokens repeat its ids'."""
         firsts = {tuple(found.lengths): key for key, found in reversed(self.by_field.items())}
         return {key: found for key, found in self.by_field.items() if key in firsts.values()}
 
@@ -92,7 +129,7 @@ class Measurer:
         try:
             chunk = self._view.load(task.samples, task.seeding, measures)
         except Exception as error:
-            return self._singly(task) if len(task.samples) > 1 else _failed(error)
+            return self._one_by_one(task) if len(task.samples) > 1 else _failed(error)
         kept = set(chunk.indices)
         measures.kept = [number_of(sample) in kept for sample in task.samples]
         if kept:
@@ -104,7 +141,7 @@ class Measurer:
                 measures.batch_faults.append(failure_text(error))
         return TaskResult(measures, chunk.stats)
 
-    def _singly(self, task: Task) -> TaskResult:
+    def _one_by_one(self, task: Task) -> TaskResult:
         measures, stats, measurer = Measures(), Stats(), Measurer(self._view, None)
         for sample in task.samples:
             result = measurer(Task([sample], task.seeding))
@@ -131,49 +168,15 @@ class Measurer:
 
 
 def _has_rows(value: Any) -> bool:
-    """Pictures and clips have more axes."""
+    """Whether it is an array of one or two axes. Pictures and clips have more."""
     return isinstance(value, torch.Tensor | np.ndarray) and value.ndim in (1, 2)
 
 
 def _is_sequence(value: Any) -> bool:
-    """A subclass may have made one vector of a whole text."""
+    """Whether it has an entry per token. A float vector does not: a subclass may embed a whole text as one."""
     return isinstance(value, list) or (isinstance(value, torch.Tensor) and value.ndim > value.is_floating_point())
 
 
 def _failed(error: Exception) -> TaskResult:
     stats = Stats(1, 0, Counter(on_error=1), skipped=Counter([type(error).__name__]), faults=[failure_text(error)])
     return TaskResult(Measures(kept=[False]), stats)
-
-
-def _look_for(stage: Stage, found: dict[tuple[str, str], Lengths]) -> Callable[[Any], None] | None:
-    processor = stage.processor
-    if token_marker(processor):
-        return partial(_note_marks, stage, found)
-    if token_counter(processor):
-        return partial(_note_counts, stage, found)
-    return partial(_note_filtered, stage, found) if isinstance(processor, LengthFilter) else None
-
-
-def _note_marks(stage: Stage, found: dict[tuple[str, str], Lengths], item: Mapping[str, Any]) -> None:
-    for marked in stage.processor.mark_tokens(item):
-        if (name := (stage.name, marked.name)) not in found:
-            found[name] = Lengths("tokens", marked.limit)
-        lengths = found[name]
-        lengths.counts[len(marked.tokens) + marked.added] += 1
-        lengths.tokens = TokenCounts.of([marked]).merge(lengths.tokens or TokenCounts())
-        if marked.unknown:
-            lengths.unknown.update(marked.tokens[place] for place in marked.unknown)
-
-
-def _note_counts(stage: Stage, found: dict[tuple[str, str], Lengths], item: Mapping[str, Any]) -> None:
-    counts = stage.processor.count_tokens(item)
-    one = Lengths("tokens", None, counts=Counter([counts.total]), tokens=counts)
-    found.setdefault((stage.name, ""), Lengths("tokens", None)).add(one)
-
-
-def _note_filtered(stage: Stage, found: dict[tuple[str, str], Lengths], item: Mapping[str, Any]) -> None:
-    is_least = isinstance(stage.processor, FilterTooShortProcessor)
-    for key, limit in stage.processor.limits.items():
-        if (value := item.get(key)) is not None:
-            unit = "words" if isinstance(value, str) else "entries"
-            found.setdefault((stage.name, key), Lengths(unit, limit, is_least)).counts[length_of(value)] += 1

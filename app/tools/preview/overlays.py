@@ -19,7 +19,7 @@ _MASK_COLOURS = np.array([[230, 159, 0], [86, 180, 233], [0, 158, 115], [240, 22
 
 
 def with_masks(image: Image.Image, value: Any) -> Image.Image | None:
-    """A small copy, with the masks tinted and outlined. None unless they fit the picture."""
+    """A small copy of `image`, with the masks in `value` tinted and outlined. None unless they fit the picture."""
     try:
         masks = as_tensor(value, "masks").numpy(force=True)
     except DataError:
@@ -38,8 +38,8 @@ def with_masks(image: Image.Image, value: Any) -> Image.Image | None:
     return Image.fromarray(pixels)
 
 
-class Located(NamedTuple):
-    """Boxes as corners."""
+class FoundBoxes(NamedTuple):
+    """The boxes of one field as xyxy corners, with their labels and a note for the page."""
 
     corners: torch.Tensor
     labels: list[str]
@@ -47,7 +47,7 @@ class Located(NamedTuple):
     note: str
 
     def draw_on(self, picture: Picture, width: float, height: float) -> None:
-        """`width` and `height` are those of the picture that the pixels refer to."""
+        """Add the boxes to the thumbnail `picture`. `width` and `height` are those of the full-size picture."""
         across, down = (1, 1) if self.relative else (width, height)
         corners = self.corners * torch.tensor([picture.width / across, picture.height / down] * 2)
         for box, label in zip(corners[:MAX_BOXES].tolist(), self.labels, strict=False):
@@ -57,8 +57,8 @@ class Located(NamedTuple):
                 picture.boxes.append(Box(left, top, right - left, bottom - top, label * has_room))
 
 
-def locate_boxes(key: str, row: Mapping[str, Any], boxes: Boxes) -> Located | None:
-    """None if the field does not hold boxes after all."""
+def locate_boxes(key: str, row: Mapping[str, Any], boxes: Boxes) -> FoundBoxes | None:
+    """Read the field `key` of `row` as `boxes` describes it. None if it holds no boxes."""
     value, labels = row.get(key), row.get(boxes.labels or "")
     if boxes.part:
         value, labels = (value.get(boxes.part), value.get("labels")) if isinstance(value, Mapping) else (None, None)
@@ -74,4 +74,4 @@ def locate_boxes(key: str, row: Mapping[str, Any], boxes: Boxes) -> Located | No
     note = f"{count} of {key}, {'assumed to be' if boxes.is_assumed else 'as'} {boxes.format}"
     note += " in fractions." if relative else " in pixels."
     note += f" The first {MAX_BOXES} are drawn." * (len(rows) > MAX_BOXES)
-    return Located(corners, [str(name)[:16] for name in names[:MAX_BOXES]], relative, note)
+    return FoundBoxes(corners, [str(name)[:16] for name in names[:MAX_BOXES]], relative, note)

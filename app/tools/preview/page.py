@@ -27,10 +27,11 @@ MAX_ROWS = 40
 
 
 def render_page(whole: DatasetView, name: str, split: str, survey: Survey, draws: int, batch_size: int) -> str:
+    """The page's HTML. Each sample that `survey` chose is run in `draws` epochs, to show its random results."""
     [view] = whole.leaves
     templates = _templates(view.data_dir)
     if survey.is_stream and view.source is None:
-        draws = 1  # Its samples came finished, from one pass.
+        draws = 1  # The dataset's own code has processed these samples, so they cannot be run again.
     examples = [sample for sample in survey.left_out.values() if sample not in survey.spread]
     left_out = _stories(templates, view, examples, draws, MAX_BYTES // 4)
     samples = _stories(templates, view, survey.spread, draws, MAX_BYTES - sum(map(len, left_out)))
@@ -56,6 +57,7 @@ def render_page(whole: DatasetView, name: str, split: str, survey: Survey, draws
 
 
 def _stories(templates: Environment, view: LeafView, samples: Iterable[Any], draws: int, room: int) -> list[Markup]:
+    """Render the samples one by one, until they have taken up `room` characters."""
     stories = []
     for sample in samples:
         stories.append(Markup(templates.get_template("story.html").render(story=story_of(view, sample, draws))))
@@ -78,15 +80,15 @@ def _templates(data_dir: Any) -> Environment:
         "counted": counted,
         "number": "{:,}".format,
         "percent": "{:.1%}".format,
-        "short": lambda value, most=80: shortened(str(value), most),
-        "within_data": partial(_within, root if root != os.sep else ""),
+        "short": lambda value, limit=80: shortened(str(value), limit),
+        "within_data": partial(_without_root, root if root != os.sep else ""),
     }
     templates.globals |= {"charts": charts, "max_rows": MAX_ROWS}
     return templates
 
 
-def _within(root: str, message: str) -> str:
-    """Paths are shorter without the data folder, and a page that is passed on tells less of the machine."""
+def _without_root(root: str, message: str) -> str:
+    """Remove the data folder from the paths in `message`. They get shorter, and reveal less if the page is shared."""
     return shortened(re.sub(rf"(?<![\w.-]){re.escape(root)}", "", message), 1000)
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from mmproc.core.errors import DataError
 from mmproc.processors.arrays import as_tensor
-from .colours import Colours, colours_of
+from .colours import UNKNOWN_SCALING, Colours, colours_of
 
 SIDE = 224
 FRAMES = 4
@@ -19,6 +19,8 @@ _MIN_GUESSED_SIDE = 8
 
 
 class Box(NamedTuple):
+    """A box on a thumbnail, in the thumbnail's pixels."""
+
     x: float
     y: float
     width: float
@@ -28,6 +30,8 @@ class Box(NamedTuple):
 
 @dataclass
 class Picture:
+    """A thumbnail, with the size at which it is shown and the boxes to draw on it."""
+
     source: str
     """A data URL. Empty where there is nothing but boxes to show."""
     width: int
@@ -37,6 +41,8 @@ class Picture:
 
 
 class Frames(NamedTuple):
+    """RGB images of one value, with notes on how they were made."""
+
     images: list[Image.Image]
     notes: list[str]
 
@@ -54,13 +60,13 @@ def frames_of(value: Any, colours: Colours | None) -> Frames | None:
         chosen = np.unique(np.linspace(0, len(planes) - 1, FRAMES).round().astype(int)).tolist()
         notes.append(f"Frames {', '.join(map(str, chosen))} of {len(planes):,}.")
         planes = planes[chosen]
-    levels, note = _levels(planes, colours or colours_of(planes))
-    pixels = levels.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).contiguous().numpy()
+    as_uint8, note = _as_uint8(planes, colours or colours_of(planes))
+    pixels = as_uint8.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).contiguous().numpy()
     return Frames(list(map(Image.fromarray, pixels)), [*notes, note] if note else notes)
 
 
 def _planes(value: torch.Tensor | np.ndarray, is_picture: bool) -> torch.Tensor | None:
-    """[frames, channels, height, width]. Unless a stage took it for a picture, it has to look much like one."""
+    """The value as [frames, channels, height, width], or None. Without `is_picture`, the checks are stricter."""
     if value.ndim not in (2, 3, 4) or 0 in value.shape or getattr(value, "layout", torch.strided) != torch.strided:
         return None
     try:
@@ -79,16 +85,17 @@ def _planes(value: torch.Tensor | np.ndarray, is_picture: bool) -> torch.Tensor 
     return best if best is not None and (is_picture or min(best.shape[2:]) >= _MIN_GUESSED_SIDE) else None
 
 
-def _levels(planes: torch.Tensor, colours: Colours) -> tuple[torch.Tensor, str]:
+def _as_uint8(planes: torch.Tensor, colours: Colours) -> tuple[torch.Tensor, str]:
+    """The frames as values from 0 to 255, and a note that says how they were converted."""
     if planes.dtype == torch.uint8:
         return planes, ""
     if planes.dtype == torch.bool:
         return planes.byte() * 255, "White is true."
     if not _suits(colours, planes):
-        colours = Colours(doubt="it is not known how the values were scaled")
+        colours = UNKNOWN_SCALING
     values = _undone(planes, colours)
     done = ["normalisation undone"] * colours.is_normalised + ["BGR shown as RGB"] * colours.bgr
-    outside, doubt = _share_outside(values), colours.doubt
+    outside, doubt = _fraction_outside(values), colours.doubt
     if outside > (0 if doubt else 0.5):
         low, high = values[values.isfinite()].aminmax()
         values = (values - low) / (high - low)
@@ -107,8 +114,8 @@ def _undone(planes: torch.Tensor, colours: Colours) -> torch.Tensor:
     return values.flip(1) if colours.bgr else values
 
 
-def _share_outside(values: torch.Tensor) -> float:
-    """Of 0 to 1, which resampling may overshoot a little."""
+def _fraction_outside(values: torch.Tensor) -> float:
+    """The fraction of values outside 0 to 1, with a margin because resampling overshoots a little."""
     array = values.float().numpy()
     return np.count_nonzero(((array < -0.02) | (array > 1.02)) & np.isfinite(array)) / array.size
 
@@ -122,19 +129,21 @@ def could_have(value: Any, colours: Colours) -> bool:
     planes = _planes(value, is_picture=False) if isinstance(value, torch.Tensor) else None
     if planes is None or not _suits(colours, planes):
         return False
-    return _share_outside(planes) > 0 and not _share_outside(_undone(planes, colours))
+    return _fraction_outside(planes) > 0 and not _fraction_outside(_undone(planes, colours))
 
 
 def shown_size(width: float, height: float, side: int = SIDE) -> tuple[int, int]:
+    """The width and height, scaled so that the longer is `side`."""
     zoom = side / max(width, height)
     return max(round(width * zoom), 1), max(round(height * zoom), 1)
 
 
 def thumbnail(image: Image.Image, side: int = SIDE) -> Picture:
+    """Encode `image` to be shown with a longer side of `side` pixels."""
     size = shown_size(*image.size, side)
     is_enlarged = max(image.size) <= side // 2
     small = image.resize(size, Image.Resampling.LANCZOS, reducing_gap=3) if max(image.size) > side else image
-    # Where single pixels can be told apart, they have to be the right ones.
+    # An enlarged picture shows single pixels, so it is stored without loss.
     kind = "png" if is_enlarged else "jpeg"
     small.save(stream := io.BytesIO(), kind, quality=80, subsampling=0, optimize=True, icc_profile=None)
     return Picture(f"data:image/{kind};base64,{base64.b64encode(stream.getvalue()).decode()}", *size, is_enlarged)

@@ -1,4 +1,4 @@
-"""A sample's story: each step, with the results of its draws side by side."""
+"""What the page shows of one sample: each step, with its results in several epochs side by side."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,19 +9,23 @@ from mmproc.datasets.dataset import LeafView
 from mmproc.datasets.sources.records import Streamed
 from .digests import value_digest
 from .stage_diff import MAX_FIELDS, StageDiff, ViewCache
-from .tracing import LOADING, OWN_CODE, RECORD, Moment, can_vary, trace
+from .tracing import LOADING, OWN_CODE, RECORD, Snapshot, can_vary, trace
 from .views import View, view_of_marks
 
 _MAX_TEXTS = 8
 
 
 class Variant(NamedTuple):
+    """One of the different results that a step gave for a field."""
+
     label: str
-    """Empty if every draw gave it."""
+    """The epochs or rows that gave this result. Empty if all did."""
     view: View
 
 
 class Ending(NamedTuple):
+    """A step's dropping of the sample, or its failure. `when` names the epochs, and is empty for all."""
+
     when: str
     fault: str
     """Empty for a sample that was dropped."""
@@ -29,6 +33,8 @@ class Ending(NamedTuple):
 
 @dataclass
 class Step:
+    """One step on the page: the tokens that it marked, the fields that it changed, and how the sample ended there."""
+
     name: str
     kind: str
     marks: list[tuple[str, list[Variant]]] = field(default_factory=list)
@@ -39,57 +45,63 @@ class Step:
 
 @dataclass
 class Story:
+    """All the steps of one sample. `place` is the file and line of its record."""
+
     title: str
     place: str
     steps: list[Step]
 
     @property
     def endings(self) -> list[tuple[str, Ending]]:
+        """The endings of all steps, each with its step's name."""
         return [(step.name, ending) for step in self.steps for ending in step.endings]
 
 
-class Seen(NamedTuple):
-    """One draw at one step."""
+class StepResult(NamedTuple):
+    """What one step did to a sample in one epoch, or to one row of a batch."""
 
     changed: list[str]
     views: dict[str, View]
     marks: dict[str, View]
     ending: str | None
-    """None if the sample went on. Else its fault, which is empty if it was dropped."""
+    """None if the sample went on. Otherwise its fault, or an empty string if it was dropped."""
 
 
-def story_of(view: LeafView, sample: int | Streamed, draws: int) -> Story:
-    memory, draws = ViewCache(), draws if can_vary(view) else 1
-    by_step: dict[Stage | str, dict[int, Seen]] = {}
-    for epoch in range(draws):
-        for step, seen in watch(view, sample, epoch, StageDiff(view.stages, memory)):
-            by_step.setdefault(step, {})[epoch] = seen
-    steps = [merged(*_heading(view, step), seen, draws) for step, seen in by_step.items()]
+def story_of(view: LeafView, sample: int | Streamed, epochs: int) -> Story:
+    """Run `sample` in the first `epochs` epochs, or in one if nothing is random, and merge the results by step."""
+    cache, epochs = ViewCache(), epochs if can_vary(view) else 1
+    by_step: dict[Stage | str, dict[int, StepResult]] = {}
+    for epoch in range(epochs):
+        for step, result in run_steps(view, sample, epoch, StageDiff(view.stages, cache)):
+            by_step.setdefault(step, {})[epoch] = result
+    steps = [merge_results(*_heading(view, step), results, epochs) for step, results in by_step.items()]
     if isinstance(sample, Streamed):
         return Story("Sample", sample.where, steps)
     return Story(f"Sample {sample:,}", view.describe(sample).partition(" (")[2].removesuffix(")"), steps)
 
 
-def watch(view: LeafView, sample: int | Streamed, epoch: int, diff: StageDiff) -> list[tuple[Stage | str, Seen]]:
+def run_steps(
+    view: LeafView, sample: int | Streamed, epoch: int, diff: StageDiff
+) -> list[tuple[Stage | str, StepResult]]:
     """What each step does to the sample in this epoch."""
-    steps: list[tuple[Stage | str, Seen]] = []
-    trace(view, sample, epoch, lambda moment: steps.append((moment.step, _seen(moment, diff))))
+    steps: list[tuple[Stage | str, StepResult]] = []
+    trace(view, sample, epoch, lambda snapshot: steps.append((snapshot.step, _result_of(snapshot, diff))))
     return steps
 
 
-def _seen(moment: Moment, diff: StageDiff) -> Seen:
-    step, row, fault, marks = moment
+def _result_of(snapshot: Snapshot, diff: StageDiff) -> StepResult:
+    step, row, fault, marks = snapshot
     marked = {}
     for number, each in enumerate(marks[:_MAX_TEXTS], 1):
         name = each.name or (f"text {number} of {len(marks)}" if len(marks) > 1 else "")
-        marked[name] = diff.memory.views.setdefault(value_digest(tuple(each)), view_of_marks(each))
+        marked[name] = diff.cache.views.setdefault(value_digest(tuple(each)), view_of_marks(each))
     if row is None:
-        return Seen([], {}, marked, fault)
+        return StepResult([], {}, marked, fault)
     if isinstance(step, Stage):
         changed = diff.at_stage(step, row)
     else:
         changed = diff.at_record(row) if step == RECORD else diff.at_own_sample(row)
-    return Seen(changed, diff.views(changed), marked, None)
+    return StepResult(changed, diff.views(changed), marked, None)
 
 
 def _heading(view: LeafView, step: Stage | str) -> tuple[str, str]:
@@ -100,18 +112,20 @@ def _heading(view: LeafView, step: Stage | str) -> tuple[str, str]:
     return headings.get(step, (LOADING, "of files that no stage read"))
 
 
-def merged(name: str, kind: str, draws: Mapping[int, Seen], total: int, unit: str = "epoch") -> Step:
-    """`draws` has those of the `total` that came as far as this step."""
+def merge_results(name: str, kind: str, results: Mapping[int, StepResult], total: int, unit: str = "epoch") -> Step:
+    """Merge one step's `results`, by epoch or row number. Of `total` epochs or rows, these reached the step."""
     step = Step(name, kind)
-    changed = list(dict.fromkeys(key for seen in draws.values() for key in seen.changed))
+    changed = list(dict.fromkeys(key for result in results.values() for key in result.changed))
     for key in changed[:MAX_FIELDS]:
-        step.fields.append((str(key), _variants({n: seen.views.get(key) for n, seen in draws.items()}, total, unit)))
+        views = {number: result.views.get(key) for number, result in results.items()}
+        step.fields.append((str(key), _variants(views, total, unit)))
     step.more_fields = len(changed) - len(step.fields)
-    for text in dict.fromkeys(text for seen in draws.values() for text in seen.marks):
-        step.marks.append((text, _variants({n: seen.marks.get(text) for n, seen in draws.items()}, total, unit)))
-    for fault in dict.fromkeys(seen.ending for seen in draws.values()):
+    for text in dict.fromkeys(text for result in results.values() for text in result.marks):
+        views = {number: result.marks.get(text) for number, result in results.items()}
+        step.marks.append((text, _variants(views, total, unit)))
+    for fault in dict.fromkeys(result.ending for result in results.values()):
         if fault is not None:
-            numbers = [number for number, seen in draws.items() if seen.ending == fault]
+            numbers = [number for number, result in results.items() if result.ending == fault]
             step.endings.append(Ending(_label(numbers, total, unit), fault))
     return step
 

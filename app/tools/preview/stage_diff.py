@@ -1,4 +1,4 @@
-"""Looking at one sample after each stage: what has changed, and what that looks like."""
+"""Comparing a sample before and after each stage, and making views of the fields that changed."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from mmproc.core.deferred import Deferred
 from mmproc.core.errors import DataError
 from mmproc.core.images.decoding import ImageFile
 from mmproc.core.pipeline import Stage
-from .colours import LEVELS, after
+from .colours import UINT8_RANGE, after
 from .digests import value_digest
 from .field_roles import Boxes, FieldRoles
 from .overlays import locate_boxes, with_masks
@@ -27,14 +27,14 @@ MAX_FIELDS = 40
 
 
 class ViewCache:
-    """Shared by the draws of one sample, so that nothing is decoded or drawn twice. Equal views are one object."""
+    """Shared by all epochs of one sample, so that nothing is decoded or rendered twice. Equal views are one object."""
 
     def __init__(self) -> None:
         self.views: dict[Any, View] = {}
         self._files: dict[Any, tuple[Any, int]] = {}
 
     def loaded(self, value: Any) -> tuple[Any, int]:
-        """The value as users see it, and its value_digest."""
+        """The value, with its file read if it is one, and its digest."""
         if not isinstance(value, Deferred):
             try:
                 return value, value_digest(value)
@@ -43,7 +43,7 @@ class ViewCache:
         name = value.source if isinstance(value, ImageFile) else str(value)
         if name not in self._files:
             try:
-                # A copy, since a stage takes another path through a file that has been decoded.
+                # Decode a copy, because a stage takes another code path for a file that is decoded already.
                 content = (value.uncached() if isinstance(value, ImageFile) else value).resolve()
             except DataError:
                 content = View("cannot be read", text=os.path.basename(str(value)))
@@ -52,30 +52,34 @@ class ViewCache:
 
 
 class StageDiff:
-    """Follows one draw of one sample. Each look must be finished before the next stage runs."""
+    """Follows one sample through one epoch. Each `at_` method returns the keys that changed.
 
-    def __init__(self, stages: Sequence[Stage], memory: ViewCache) -> None:
-        self._stages, self.memory = stages, memory
+    Call `views` before the next stage runs, because that stage may change the values in place.
+    """
+
+    def __init__(self, stages: Sequence[Stage], cache: ViewCache) -> None:
+        self._stages, self.cache = stages, cache
         self.roles = FieldRoles()
         self._row: dict[str, Any] = {}
         self._digests: dict[str, int] = {}
         self._original: Image.Image | None = None
 
     def at_record(self, row: Mapping[str, Any]) -> list[str]:
-        """Like the other `at` methods, it returns the keys that have changed."""
-        changed = self._take(row)
+        """Start from the raw record `row`."""
+        changed = self._advance_to(row)
         self.roles = FieldRoles.of_record(self._stages, self._row)
         pictures = {key: value for key, value in self._row.items() if isinstance(value, Image.Image)}
-        self.roles.colours = dict.fromkeys(pictures, LEVELS) | self.roles.colours
+        self.roles.colours = dict.fromkeys(pictures, UINT8_RANGE) | self.roles.colours
         self._original = next(iter(pictures.values()), None)
         return changed
 
     def at_stage(self, stage: Stage, row: Mapping[str, Any]) -> list[str]:
+        """Move on to `row`, the result of `stage`. A picture counts as changed if its boxes or masks did."""
         before = self._row
         by_digest = {self._digests[key]: each for key, each in self.roles.colours.items() if key in before}
-        changed = self._take(row)
+        changed = self._advance_to(row)
         self.roles.follow(stage, before, changed)
-        for key in changed:  # A picture that was only copied to another key
+        for key in changed:  # A picture that was only copied to another key keeps its scaling.
             if self._digests[key] in by_digest:
                 self.roles.colours[key] = by_digest[self._digests[key]]
         moved = [boxes.picture for key, boxes in self.roles.boxes.items() if key in changed]
@@ -83,13 +87,13 @@ class StageDiff:
         return [key for key in self._row if key in changed or key in moved]
 
     def at_own_sample(self, row: Mapping[str, Any]) -> list[str]:
-        """A dataset's own code has called the members, we do not know how. The values tell which may have run."""
-        self._take(row)
+        """Move on to `row`, which the dataset's own code made. Which members ran is guessed from the values."""
+        self._advance_to(row)
         self.roles = FieldRoles.of_record(self._stages, {})
         for stage in self._stages:
             self.roles.follow(stage, {}, ())
-        self.roles.forget("__getitem__", list(self._row))
-        candidates = {stage.name: after(LEVELS, stage.processor) for stage in self._stages}
+        self.roles.mark_uncertain("__getitem__", list(self._row))
+        candidates = {stage.name: after(UINT8_RANGE, stage.processor) for stage in self._stages}
         for key, value in self._row.items():
             fitting = {
                 each: name for name, each in candidates.items() if each.is_normalised and could_have(value, each)
@@ -100,19 +104,19 @@ class StageDiff:
         return list(self._row)
 
     def at_batch_row(self, row: Mapping[str, Any], roles: FieldRoles) -> list[str]:
-        """`meanings` are those of a finished sample."""
+        """Start from a `row` of a collated batch. `roles` are those of a finished sample."""
         self.roles = FieldRoles(dict(roles.colours), dict(roles.boxes), dict(roles.masks))
-        return self._take(row)
+        return self._advance_to(row)
 
-    def _take(self, row: Mapping[str, Any]) -> list[str]:
-        loaded = {key: self.memory.loaded(value) for key, value in row.items()}
+    def _advance_to(self, row: Mapping[str, Any]) -> list[str]:
+        loaded = {key: self.cache.loaded(value) for key, value in row.items()}
         changed = [key for key, (_, now) in loaded.items() if self._digests.get(key) != now]
         self._row = {key: value for key, (value, _) in loaded.items()}
         self._digests = {key: now for key, (_, now) in loaded.items()}
         return changed
 
     def views(self, changed: Sequence[str]) -> dict[str, View]:
-        """Of the first fields that changed, and of the first that did not, since those may in another draw."""
+        """Views of the first `changed` fields, and of the first others, which may change in another epoch."""
         keys = dict.fromkeys([*changed[:MAX_FIELDS], *islice(self._row, MAX_FIELDS)])
         return {key: self._view(key) for key in keys}
 
@@ -122,13 +126,13 @@ class StageDiff:
         masks = next((other for other, picture in roles.masks.items() if picture == key), None)
         regions = own if (own := roles.boxes.get(key)) and own.picture is None else None
         related = [key, masks, *boxes, *(each.labels for each in boxes.values())]
-        name = (*(self._digests.get(other or "") for other in related), *boxes.values(), regions)
-        if (key, name) not in self.memory.views:
+        cache_key = (key, *(self._digests.get(other or "") for other in related), *boxes.values(), regions)
+        if cache_key not in self.cache.views:
             view = self._picture_view(key, boxes, masks) or view_of(value)
             if regions:
                 self._add_regions(view, key, regions)
-            self.memory.views[key, name] = view
-        return self.memory.views[key, name]
+            self.cache.views[cache_key] = view
+        return self.cache.views[cache_key]
 
     def _picture_view(self, key: str, boxes: Mapping[str, Boxes], masks_key: str | None) -> View | None:
         value = self._row[key]
@@ -148,13 +152,13 @@ class StageDiff:
         return view
 
     def _add_regions(self, view: View, key: str, boxes: Boxes) -> None:
-        """On the record's picture, or on an empty frame if there is none."""
+        """Draw the regions on the record's picture, or on an empty frame if there is none."""
         found = locate_boxes(key, self._row, boxes)
         if found is None or not len(found.corners):
             return
         extent = found.corners.nan_to_num(0, 0, 0).view(-1, 2).amax(0).clamp(min=1).tolist()
         width, height = self._original.size if self._original else extent
-        with suppress(KeyError, TypeError, ValueError):  # The stage reports a size that is none.
+        with suppress(KeyError, TypeError, ValueError):  # The stage itself reports an invalid size.
             if boxes.size and all(0 < (float(self._row[side])) < float("inf") for side in boxes.size):
                 width, height = (float(self._row[side]) for side in boxes.size)
         picture = (

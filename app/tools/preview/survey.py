@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mmproc.core.iteration import groups_of
 from mmproc.core.stats import Stats
 from mmproc.datasets.dataset import DatasetView
 from mmproc.datasets.loading import BatchAssembler, DatasetPass, ShowProgress, TaskResult, workers_for
@@ -19,8 +20,10 @@ MAX_EXAMPLES = 4
 
 @dataclass
 class Survey:
+    """The results of `run_survey`."""
+
     size: int | None
-    """Of the whole dataset. None for a stream whose end was not reached."""
+    """The number of records in the whole dataset. None for a stream whose end was not reached."""
     is_stream: bool
     stats: Stats = field(default_factory=Stats)
     measures: Measures = field(default_factory=Measures)
@@ -35,41 +38,43 @@ class Survey:
 def run_survey(
     view: DatasetView, samples: int, limit: int, batch_size: int, workers: int, progress: ShowProgress
 ) -> Survey:
+    """Measure up to `limit` records, and choose `samples` of the dataset's samples to show."""
     is_stream = view.stream is not None
     survey = Survey(None if is_stream else len(view), is_stream)
     if survey.size is None:
         tasks, total = _first_of_stream(view, limit, batch_size), None
     else:
         chosen, seeding = spread_at_random(survey.size, limit), view.seeding()
-        tasks = (Task(chosen[start : start + batch_size], seeding) for start in range(0, len(chosen), batch_size))
+        tasks = (Task(indices, seeding) for indices in groups_of(chosen, batch_size))
         total = -(-len(chosen) // batch_size)
     pending: deque[Task] = deque()
-    thinned = _Thinned(samples)
-    whole, job = DatasetPass(view, lenient=True), Measurer(view, BatchAssembler.of(view))
-    survey.stats = whole.stats
-    for result in progress(whole.run(job, _noted(tasks, pending), workers_for(view, workers)), total):
+    subsample = _EvenSubsample(samples)
+    data_pass, job = DatasetPass(view, lenient=True), Measurer(view, BatchAssembler.of(view))
+    survey.stats = data_pass.stats
+    for result in progress(data_pass.run(job, _queued(tasks, pending), workers_for(view, workers)), total):
         task = pending.popleft()
         _find_examples(view, task, result, survey.left_out)
         if result.stats.kept and not survey.first_tasks:
             survey.first_tasks = [task]
         survey.measures.add(result.value)
-        thinned.extend(task.samples if is_stream else ())
+        subsample.extend(task.samples if is_stream else ())
     if survey.size is None:
-        survey.spread = [thinned.items[place] for place in evenly(len(thinned.items), samples)]
+        survey.spread = [subsample.items[place] for place in evenly(len(subsample.items), samples)]
         survey.size = survey.stats.read if survey.stats.read < limit else None
     else:
         survey.spread = evenly(survey.size, samples)
-        if survey.stats.kept:  # Behind a long run of dropped records, the survey's own first batch has to do.
+        if survey.stats.kept:  # If the first 20 batches are all dropped, the survey's first batch is shown.
             survey.first_tasks = chain(islice(tasks_in_order(view, batch_size), 20), survey.first_tasks)
     return survey
 
 
 def evenly(size: int, count: int) -> list[int]:
+    """Up to `count` evenly spaced indices below `size`."""
     return [int(place) for place in np.linspace(0, size - 1, min(count, size)).round()]
 
 
 def spread_at_random(size: int, count: int) -> list[int]:
-    """One from each of `count` equal stretches. Fixed steps could fall in with a pattern in the file."""
+    """A random index from each of `count` equal ranges. Fixed steps could coincide with a pattern in the file."""
     count = min(count, size)
     bounds = np.array([size * step // max(count, 1) for step in range(count + 1)])
     chosen: list[int] = np.random.default_rng(0).integers(bounds[:-1], bounds[1:]).tolist()
@@ -83,7 +88,8 @@ def _first_of_stream(view: DatasetView, limit: int, batch_size: int) -> Iterator
             return
 
 
-def _noted(tasks: Iterator[Task], pending: deque[Task]) -> Iterator[Task]:
+def _queued(tasks: Iterator[Task], pending: deque[Task]) -> Iterator[Task]:
+    """Yield each task and add it to `pending`, so that the caller can pair it with its result."""
     for task in tasks:
         pending.append(task)
         yield task
@@ -94,7 +100,7 @@ def _reasons(stats: Stats) -> set[str]:
 
 
 def _find_examples(view: DatasetView, task: Task, result: TaskResult, examples: dict[str, Any]) -> None:
-    """A batch's counts do not say which sample went for which reason, so those that are missing run again."""
+    """Add a left-out sample to `examples` for each new reason. Each runs again alone, to learn its reason."""
     wanted = _reasons(result.stats) - examples.keys()
     for sample, is_kept in zip(task.samples, result.value.kept, strict=True):
         if wanted and len(examples) < MAX_EXAMPLES and not is_kept:
@@ -103,17 +109,17 @@ def _find_examples(view: DatasetView, task: Task, result: TaskResult, examples: 
                 wanted.remove(reason)
 
 
-class _Thinned:
+class _EvenSubsample:
     """Evenly spaced items of a stream of unknown length, in bounded memory."""
 
     def __init__(self, count: int) -> None:
         self.items: list[Any] = []
-        self._most, self._step, self._seen = 4 * count, 1, 0
+        self._max_items, self._step, self._seen = 4 * count, 1, 0
 
     def extend(self, items: Iterable[Any]) -> None:
         for item in items:
             if self._seen % self._step == 0:
                 self.items.append(item)
             self._seen += 1
-            if len(self.items) > self._most:
+            if len(self.items) > self._max_items:
                 self.items, self._step = self.items[::2], self._step * 2

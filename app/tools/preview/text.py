@@ -1,4 +1,4 @@
-"""Users' text in a form that can neither hide anything nor rearrange the page."""
+"""Formatting text for the page. A user's text must not hide anything or rearrange the page."""
 
 import regex
 
@@ -7,17 +7,20 @@ _UNSEEN = regex.compile(r"[[\p{Cc}\p{Cf}\p{Cs}\p{Zl}\p{Zp}\p{Noncharacter_Code_P
 
 
 def visible(text: str) -> str:
-    """Control and direction characters, and lone surrogates, are written as their numbers."""
+    """Write control characters, direction characters and lone surrogates in `text` as their code points."""
     return str(_UNSEEN.sub(lambda match: f"⟨U+{ord(match[0]):04X}⟩", text).replace("\n", "↵\n"))
 
 
-def shortened(text: str, most: int) -> str:
-    return text if len(text) <= most + 20 else f"{text[:most]}… ({len(text) - most:,} more characters)"
+def shortened(text: str, limit: int) -> str:
+    """Cut `text` to `limit` characters, unless it is only a little longer."""
+    return text if len(text) <= limit + 20 else f"{text[:limit]}… ({len(text) - limit:,} more characters)"
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:
+    """The count with its noun, as in "1 box" or "2 boxes"."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 def failure_text(error: Exception) -> str:
+    """The error's type, message and notes on one line."""
     return " ".join([f"{type(error).__name__}: {error}", *(f"({note})" for note in getattr(error, "__notes__", ()))])

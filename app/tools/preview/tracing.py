@@ -17,12 +17,12 @@ from .text import failure_text
 RECORD, OWN_CODE, LOADING = "record", "own code", "loading"
 
 
-class Moment(NamedTuple):
+class Snapshot(NamedTuple):
     """A sample after one step. The next step may change its values in place."""
 
     step: Stage | str
     row: Mapping[str, Any] | None
-    """None if it went no further."""
+    """None if the step dropped the sample or failed."""
     fault: str = ""
     marks: Sequence[MarkedTokens] = ()
 
@@ -32,29 +32,29 @@ def can_vary(view: LeafView) -> bool:
     return view.source is None or view.source.runs_user_code or not all(stage.deterministic for stage in view.stages)
 
 
-def trace(view: LeafView, sample: int | Streamed, epoch: int, show: Callable[[Moment], Any]) -> None:
+def trace(view: LeafView, sample: int | Streamed, epoch: int, show: Callable[[Snapshot], Any]) -> None:
     """Call `show` after each step. `sample` is an index, or an item of a stream."""
     tracer = _Tracer(show)
     try:
         if view.source is None:
-            with suppress(Exception):  # A class that reads for itself may have no records, or other samples than those.
+            with suppress(Exception):  # A user's dataset class may have no records that match its samples.
                 if len(view.dataset.records) == len(view):
-                    show(Moment(RECORD, view.dataset.raw_sample(sample)))
+                    show(Snapshot(RECORD, view.dataset.raw_sample(sample)))
             tracer.step = OWN_CODE
         chunk = view.load([sample], view.seeding(epoch), tracer)
         if tracer.step == OWN_CODE or (tracer.step == LOADING and not chunk.indices):
-            show(_moment(tracer.step, chunk))
+            show(_snapshot(tracer.step, chunk))
     except Exception as error:
-        show(Moment(tracer.step, None, failure_text(error)))
+        show(Snapshot(tracer.step, None, failure_text(error)))
 
 
 class _Tracer(Observer):
-    def __init__(self, show: Callable[[Moment], Any]) -> None:
+    def __init__(self, show: Callable[[Snapshot], Any]) -> None:
         self._show = show
         self.step: Stage | str = RECORD
 
     def start(self, chunk: Chunk) -> None:
-        self._show(_moment(RECORD, chunk))
+        self._show(_snapshot(RECORD, chunk))
 
     def before(self, stage: Stage, chunk: Chunk) -> Stage:
         self.step, marks = stage, list[MarkedTokens]()
@@ -65,17 +65,17 @@ class _Tracer(Observer):
         return stage
 
     def after(self, stage: Stage, chunk: Chunk) -> None:
-        self._show(_moment(stage, chunk)._replace(marks=self._marks))
+        self._show(_snapshot(stage, chunk)._replace(marks=self._marks))
 
     def finish(self, chunk: Chunk) -> Chunk:
         self.step = LOADING if chunk.indices else self.step
         return chunk.resolved()
 
 
-def _moment(step: Stage | str, chunk: Chunk) -> Moment:
+def _snapshot(step: Stage | str, chunk: Chunk) -> Snapshot:
     if not chunk.indices:
-        return Moment(step, None, " ".join(chunk.stats.faults))
+        return Snapshot(step, None, " ".join(chunk.stats.faults))
     [row] = chunk.rows()
     if list(row) == [WHOLE]:
-        return Moment(step, record_parts(row[WHOLE]) if is_record(row[WHOLE]) else as_record(row[WHOLE]))
-    return Moment(step, row)
+        return Snapshot(step, record_parts(row[WHOLE]) if is_record(row[WHOLE]) else as_record(row[WHOLE]))
+    return Snapshot(step, row)

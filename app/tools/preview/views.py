@@ -19,21 +19,25 @@ MAX_CHARACTERS = 600
 MAX_TOKENS = 120
 MAX_NUMBERS = 32
 _MAX_PARTS = (12, 4, 4)
-"""Of a dict or list, by its depth. Below that, only their number is given."""
+"""How many entries of a dict or list are shown at each depth. Deeper ones are only counted."""
 _MIN_RUN = 4
 
 
 class Token(NamedTuple):
+    """One token on the page, or a run of `times` equal tokens."""
+
     text: str
     unknown: bool = False
     cut_off: bool = False
     times: int = 1
     left_out: int = 0
-    """Above 0, this is no token but stands for so many that are not shown."""
+    """If above 0, this is a gap that stands for so many tokens."""
 
 
 @dataclass
 class View:
+    """What the page shows of one value. Each field that is not empty is rendered."""
+
     summary: str = ""
     text: str | None = None
     numbers: str = ""
@@ -44,8 +48,8 @@ class View:
 
 
 def view_of(value: Any, depth: int = 0) -> View:
-    """The deeper a value lies in a dict or list, the less of it is shown."""
-    numbers, characters, tokens = (most // (1 + 2 * depth) for most in (MAX_NUMBERS, MAX_CHARACTERS, MAX_TOKENS))
+    """A view of any `value`. The greater its `depth` in a dict or list, the less of it is shown."""
+    numbers, characters, tokens = (limit // (1 + 2 * depth) for limit in (MAX_NUMBERS, MAX_CHARACTERS, MAX_TOKENS))
     if isinstance(value, View):
         return value
     if isinstance(value, str):
@@ -60,7 +64,7 @@ def view_of(value: Any, depth: int = 0) -> View:
             summary = counted(len(value), "number") if value else "an empty list"
             return View(summary, numbers=_numbers_text(value, numbers))
         if all(isinstance(each, str) for each in value):
-            return View(counted(len(value), "string"), tokens=_runs(value, tokens))
+            return View(counted(len(value), "string"), tokens=_tokens(value, tokens))
         if all(map(_are_numbers, value)):
             return View(counted(len(value), "list"), numbers=_rows_text(value, numbers))
     if isinstance(value, Field):
@@ -81,15 +85,17 @@ def _are_numbers(value: Any) -> bool:
 
 
 def _parts(parts: Iterable[tuple[Any, Any]], depth: int) -> list[tuple[str, View]]:
-    most = _MAX_PARTS[depth] if depth < len(_MAX_PARTS) else 0
-    return [(str(key), view_of(part, depth + 1)) for key, part in islice(parts, most)]
+    limit = _MAX_PARTS[depth] if depth < len(_MAX_PARTS) else 0
+    return [(str(key), view_of(part, depth + 1)) for key, part in islice(parts, limit)]
 
 
 def shape_of(value: torch.Tensor | np.ndarray) -> str:
+    """The dtype and shape, as in "float32 [3, 224, 224]"."""
     return f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)}"
 
 
 def summary_of(value: Image.Image | torch.Tensor | np.ndarray) -> str:
+    """One line with a picture's mode and size, or an array's dtype, shape and range."""
     if isinstance(value, Image.Image):
         return f"{value.mode} picture, {value.width}×{value.height}"
     summary, array = shape_of(value), _flat(value)
@@ -109,34 +115,29 @@ def _flat(value: torch.Tensor | np.ndarray) -> np.ndarray:
     return (tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor).numpy(force=True)
 
 
-def _array_text(value: torch.Tensor | np.ndarray, most: int) -> str:
+def _array_text(value: torch.Tensor | np.ndarray, limit: int) -> str:
     array = _flat(value)
     if array.dtype.kind == "f" and array.size > MAX_NUMBERS and 0 < np.count_nonzero(array) <= 12:
         places = np.argwhere(array.reshape(value.shape)).tolist()  # such as answers' scores
         entries = zip(places, array[array != 0].tolist(), strict=True)
         return "0 but for " + ", ".join(f"{place}: {_number(number)}" for place, number in entries)
     if value.ndim < 2 or not array.size:
-        return _numbers_text(array, most)
-    return _rows_text(array.reshape(len(value), -1), most)
+        return _numbers_text(array, limit)
+    return _rows_text(array.reshape(len(value), -1), limit)
 
 
-def _rows_text(rows: Sequence[Any] | np.ndarray, most: int) -> str:
-    lines = [f"[{_numbers_text(row, 8)}]" for row in rows[: max(most // 8, 2)]]
+def _rows_text(rows: Sequence[Any] | np.ndarray, limit: int) -> str:
+    lines = [f"[{_numbers_text(row, 8)}]" for row in rows[: max(limit // 8, 2)]]
     return " ".join(lines) + f" … ({counted(len(rows) - len(lines), 'more row')})" * (len(rows) > len(lines))
 
 
-def _numbers_text(numbers: Sequence[Any] | np.ndarray, most: int) -> str:
-    """A long run of one number, such as padding, is written once."""
+def _numbers_text(numbers: Sequence[Any] | np.ndarray, limit: int) -> str:
+    """The first numbers as text."""
     head = numbers[:4096]
-    written: list[str] = []
-    used = 0
-    for number, run in groupby(head.tolist() if isinstance(head, np.ndarray) else head):
-        if len(written) >= most:
-            break
-        times = len(list(run))
-        written += [f"{_number(number)} ×{times:,}"] if times >= _MIN_RUN else [_number(number)] * times
-        used += times
-    return ", ".join(written) + f", … ({len(numbers) - used:,} more)" * (used < len(numbers))
+    runs = _runs(head.tolist() if isinstance(head, np.ndarray) else head, limit)
+    left_out = len(numbers) - sum(times for _, times in runs)
+    written = [f"{_number(number)} ×{times:,}" if times > 1 else _number(number) for number, times in runs]
+    return ", ".join(written) + f", … ({left_out:,} more)" * (left_out > 0)
 
 
 def _number(number: Any) -> str:
@@ -145,20 +146,25 @@ def _number(number: Any) -> str:
     return shortened(str(number), 40)
 
 
-def _runs(words: Sequence[str], most: int) -> list[Token]:
-    tokens: list[Token] = []
-    used = 0
-    for word, run in groupby(words):
-        if len(tokens) >= most:
-            return [*tokens, Token("", left_out=len(words) - used)]
+def _tokens(words: Sequence[str], limit: int) -> list[Token]:
+    tokens = [Token(word, times=times) for word, times in _runs(words, limit)]
+    left_out = len(words) - sum(token.times for token in tokens)
+    return [*tokens, Token("", left_out=left_out)] if left_out else tokens
+
+
+def _runs(values: Iterable[Any], limit: int) -> list[tuple[Any, int]]:
+    """About `limit` of the first values, each with a count. A long run of one value, such as padding, is one entry."""
+    runs: list[tuple[Any, int]] = []
+    for value, run in groupby(values):
+        if len(runs) >= limit:
+            break
         times = len(list(run))
-        tokens += [Token(word, times=times)] if times >= _MIN_RUN else [Token(word)] * times
-        used += times
-    return tokens
+        runs += [(value, times)] if times >= _MIN_RUN else [(value, 1)] * times
+    return runs
 
 
 def view_of_marks(marked: MarkedTokens) -> View:
-    """Of a long text: its start, and the place where it is cut."""
+    """A view of a text's tokens. For a long text, it shows the start and the place where the text is cut."""
     size, unknown, cut_off = len(marked.tokens), set(marked.unknown), set(marked.cut_off)
     cut = min(cut_off, default=0)
     around_cut = range(max(cut - MAX_TOKENS // 6, 0), min(cut + MAX_TOKENS // 6, size))

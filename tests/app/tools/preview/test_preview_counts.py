@@ -71,17 +71,17 @@ def test_a_stream_is_read_up_to_the_limit(mmproc, tmp_path):
 @pytest.mark.parametrize("seed", range(40))
 def test_bars_hold_every_text_on_the_right_side_of_the_limit(seed):
     rng = random.Random(seed)
-    scale, is_least = rng.choice([1, 8, 300]), rng.random() < 0.3
+    scale, is_minimum = rng.choice([1, 8, 300]), rng.random() < 0.3
     lengths = [int(rng.lognormvariate(0, 1) * scale) for _ in range(rng.choice([1, 5, 900]))]
     limit = rng.choice([*rng.choices(lengths, k=3), 0, 50, 10**6])
-    chart = histogram("", "", Lengths("tokens", limit, is_least, Counter(lengths)))
+    chart = histogram("", "", Lengths("tokens", limit, is_minimum, Counter(lengths)))
     assert sum(bar.texts for bar in chart.bars) == len(lengths)
-    beyond = sum(length < limit if is_least else length > limit for length in lengths)
+    beyond = sum(length < limit if is_minimum else length > limit for length in lengths)
     assert sum(bar.texts for bar in chart.bars if bar.is_beyond) == beyond
     for bar in chart.bars:
         assert 0 <= bar.x < bar.x + bar.width <= WIDTH + 1e-6
         if chart.limit_x is not None:
-            assert (bar.x + bar.width / 2 > chart.limit_x) == (bar.is_beyond != is_least)
+            assert (bar.x + bar.width / 2 > chart.limit_x) == (bar.is_beyond != is_minimum)
 
 
 def test_users_hooks_serve_both_commands(mmproc, tmp_path):

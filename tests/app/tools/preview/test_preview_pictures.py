@@ -104,7 +104,7 @@ def test_a_picture_that_users_code_only_copies_keeps_its_colours():
 def test_normalising_only_some_draws_is_not_guessed_at():
     dataset = staged({"image": IMAGE}, chain("ToTensor", spec("RandomApply", transforms=[NORMALIZE])))
     found = variants(dataset, "image", draws=8)
-    assert len(found) == 2 and all("differs from draw to draw" in view.notes[0] for _, view in found)
+    assert len(found) == 2 and all("depends on a random choice" in view.notes[0] for _, view in found)
 
 
 @pytest.mark.parametrize("steps", [["ToTensor", NORMALIZE], ["ToTensor"]])
