@@ -27,7 +27,7 @@ Dataset = Annotated[str | None, typer.Option(help="The dataset, if the config ha
 Split = Annotated[str, typer.Option(help="The split.")]
 BatchSize = Annotated[int, typer.Option(min=1, help="Samples per batch.")]
 WorkerCount = Annotated[
-    int, typer.Option("--workers", "--num-workers", min=0, help="How many threads or processes work.")
+    int, typer.Option("--workers", "--num-workers", min=0, help="The number of threads or processes.")
 ]
 UserDir = Annotated[str | None, typer.Option(help="Load processors of your own from here.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")]
@@ -77,7 +77,7 @@ def run(
         int | None, typer.Option("--workers", "--num-workers", min=0, help="Default: 2, or with --ray one per core.")
     ] = None,
     epoch: Annotated[int, typer.Option(min=0, help="The epoch whose random numbers are used.")] = 0,
-    out: Annotated[Path | None, typer.Option(help="Write the samples to this folder, or go on doing so.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Write the samples to this folder, or resume an export.")] = None,
     shard_size: Annotated[int | None, typer.Option(min=1, help="Records per shard. Default: by their size.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the export in that folder.")] = False,
     ray: Annotated[bool, typer.Option("--ray", help="Do the work on Ray, at RAY_ADDRESS or on this machine.")] = False,
@@ -161,7 +161,7 @@ def preview(
     dataset: Dataset = None,
     split: Split = "train",
     samples: Annotated[int, typer.Option(min=1, max=100, help="Samples to show stage by stage.")] = 6,
-    draws: Annotated[int, typer.Option(min=1, max=16, help="Draws to show of each random stage.")] = 4,
+    draws: Annotated[int, typer.Option(min=1, max=16, help="Results to show of each random stage.")] = 4,
     limit: Annotated[int, typer.Option(min=1, help="Records to take the lengths and counts from.")] = 2000,
     batch_size: BatchSize = 64,
     workers: WorkerCount = 2,
@@ -224,6 +224,7 @@ def describe(
 
 
 def main() -> None:
+    """Run the command. An error is printed without its traceback, unless `--traceback` is given."""
     try:
         app()
     except Exception as error:

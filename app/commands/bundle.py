@@ -9,6 +9,7 @@ from .terminal import print_table
 
 
 def write_bundle(data: Selected, out: Path, files: list[str], allow_random: bool) -> None:
+    """Save the bundle in `out`, and print its files and the plugins that it needs."""
     manifest = MANIFEST.read(save_bundle(build_dataset(*data), out, files=files, allow_random=allow_random))
     print_table(("file", "bytes"), [(file, f"{about['bytes']:,}") for file, about in manifest["files"].items()])
     print(f"\nSaved the processors of the split {data.split!r}. Load them with mmproc.load_bundle({str(out)!r}).")

@@ -11,11 +11,11 @@ from mmproc.tools.check import build_lenient, check
 from .selection import Selected
 from .terminal import with_progress
 
-_SHORT_ADVICE = 120
+_MAX_REPEATED_ADVICE_LENGTH = 120
 
 
 def check_dataset(data: Selected, batch_size: int, workers: int, as_json: bool) -> bool:
-    """Prints the report, and returns whether all is well."""
+    """Check the dataset and print the report. Return True if there are no faults."""
     view = build_lenient(*data)
     stats, tokens = check(view, batch_size, workers, partial(with_progress, "batches"))
     print(json.dumps(_as_json(stats, tokens), indent=2) if as_json else _as_text(stats, tokens))
@@ -25,15 +25,17 @@ def check_dataset(data: Selected, batch_size: int, workers: int, as_json: bool) 
 def _as_text(stats: Stats, tokens: dict[str, TokenCounts]) -> str:
     verdict = f"{len(stats.faults):,} fault{'s' * (len(stats.faults) > 1)}." if stats.faults else "No faults."
     counts = [f"{member}: {counts}" for member, counts in tokens.items()]
-    return "\n".join([*_said_once(stats.faults), *([""] if stats.faults else []), str(stats), *counts, verdict])
+    return "\n".join(
+        [*_without_repeated_advice(stats.faults), *([""] if stats.faults else []), str(stats), *counts, verdict]
+    )
 
 
-def _said_once(faults: list[str]) -> Iterator[str]:
-    """Each fault, without the advice that an earlier one has ended with."""
+def _without_repeated_advice(faults: list[str]) -> Iterator[str]:
+    """Yield each fault. Long advice after its first sentence is left out if an earlier fault had the same."""
     said = set()
     for fault in faults:
         cause, _, advice = fault.partition(". ")
-        yield f"{cause}." if advice in said and len(advice) > _SHORT_ADVICE else fault
+        yield f"{cause}." if advice in said and len(advice) > _MAX_REPEATED_ADVICE_LENGTH else fault
         said.add(advice)
 
 

@@ -19,6 +19,7 @@ _SIZE = (480, 360)
 
 
 def run_demo(out: Path | None, workers: int) -> None:
+    """Make the demo data in `out` or in a temporary folder, and run one pass over it."""
     if out is not None:
         require_new_folder(out)
     with tempfile.TemporaryDirectory() as scratch:
@@ -33,7 +34,7 @@ def run_demo(out: Path | None, workers: int) -> None:
 
 
 def make_demo_data(folder: Path, count: int = 512) -> Path:
-    """Returns the path of the config."""
+    """Write `count` images with captions, a fastText model and a config into `folder`. Return the config's path."""
     (folder / "images").mkdir(parents=True)
     rng = random.Random(0)
     records = [_draw(folder / "images" / f"{number:04}.jpg", rng) for number in range(count)]
@@ -50,15 +51,16 @@ def make_demo_data(folder: Path, count: int = 512) -> Path:
 
 
 def _draw(path: Path, rng: random.Random) -> dict[str, object]:
-    colour, ground = rng.sample(_COLOURS, 2)
+    """Save a picture of a random shape at `path`, and return its record."""
+    colour, background = rng.sample(_COLOURS, 2)
     shape, size = rng.choice(list(_SIDES)), rng.choice(("small", "large"))
     radius = 50 if size == "small" else 120
     centre = [rng.randint(radius, side - radius) for side in _SIZE]
-    image = Image.new("RGB", _SIZE, ground)
+    image = Image.new("RGB", _SIZE, background)
     ImageDraw.Draw(image).regular_polygon((*centre, radius), _SIDES[shape], rng.randrange(360), fill=colour)
     image.save(path, quality=90)
     return {
         "file": path.name,
-        "caption": f"a {size} {colour} {shape} on {ground}",
+        "caption": f"a {size} {colour} {shape} on {background}",
         "shape": list(_SIDES).index(shape),
     }

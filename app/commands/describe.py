@@ -18,6 +18,7 @@ _HEADER = ("Param", "Type", "Default", "Meaning")
 
 
 def print_list(user_dir: str | None) -> None:
+    """Print a table of all processors, including those in `user_dir`."""
     if user_dir:
         load_user_dir(user_dir)
     rows = [(name, _family(cls), _doc(cls).partition("\n\n")[0].replace("\n", " ")) for name, cls in _sorted()]
@@ -25,6 +26,7 @@ def print_list(user_dir: str | None) -> None:
 
 
 def print_description(name: str, user_dir: str | None) -> None:
+    """Print the docstring and the params of the processor `name`."""
     if user_dir:
         load_user_dir(user_dir)
     cls = registry.get_processor_class(name)
@@ -36,6 +38,7 @@ def print_description(name: str, user_dir: str | None) -> None:
 
 
 def reference_page() -> str:
+    """The Markdown text of docs/reference.md."""
     lines = [
         "# Reference",
         "",
@@ -68,37 +71,29 @@ def _doc(cls: type) -> str:
 
 def _markdown_table(declared: Any) -> list[str]:
     rows = [(f"`{name}`", *rest) for name, *rest in _param_rows(declared)]
-    return (
-        ["| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in (_HEADER, ["---"] * 4, *rows)]
-        if rows
-        else []
-    )
+    if not rows:
+        return []
+    return ["| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in (_HEADER, ["---"] * 4, *rows)]
+
+
+def _default_text(field: dataclasses.Field[Any]) -> str:
+    default = field.default_factory() if callable(field.default_factory) else field.default
+    if default is REQUIRED:
+        return "required"
+    return "" if dataclasses.is_dataclass(default) else json.dumps(default, default=str)
 
 
 def _param_rows(declared: Any, prefix: str = "") -> Iterator[tuple[str, str, str, str]]:
+    """Yield the name, type, default and meaning of each param of a dataclass, nested ones included."""
     if not dataclasses.is_dataclass(declared):
         return
     hints = get_type_hints(declared)
     for field in dataclasses.fields(declared):
-        default = field.default_factory() if callable(field.default_factory) else field.default
-        shown = (
-            "required"
-            if default is REQUIRED
-            else ""
-            if dataclasses.is_dataclass(default)
-            else json.dumps(default, default=str)
-        )
-        limits = [
-            f" At {word} {field.metadata[key]}."
-            for key, word in (("minimum", "least"), ("maximum", "most"))
-            if field.metadata.get(key) is not None
-        ]
-        yield (
-            prefix + field.name,
-            describe_type(hints[field.name]),
-            shown,
-            field.metadata.get("doc", "") + "".join(limits),
-        )
+        meaning = field.metadata.get("doc", "")
+        for key, word in (("minimum", "least"), ("maximum", "most")):
+            if field.metadata.get(key) is not None:
+                meaning += f" At {word} {field.metadata[key]}."
+        yield prefix + field.name, describe_type(hints[field.name]), _default_text(field), meaning
         for option in (hints[field.name], *get_args(hints[field.name])):
             if option is not ProcessorSpec:
                 yield from _param_rows(option, f"{prefix}{field.name}.")

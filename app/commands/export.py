@@ -1,4 +1,4 @@
-"""`mmproc run --out` and `mmproc run --ray`: a pass that is shared out in large parts."""
+"""`mmproc run --out` and `mmproc run --ray`: a pass in which each worker takes large partitions of the dataset."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -17,12 +17,12 @@ from mmproc.tools.export.writing import Export
 from .run import describe_fields, print_pass
 from .terminal import with_progress
 
-_BATCHES_IN_A_PART = 8
+_BATCHES_PER_PARTITION = 8
 
 
 @contextmanager
 def _local_or_ray_workers(on_ray: bool, count: int | None) -> Iterator[tuple[Callable[[int], Workers], int]]:
-    """How to start them, and how many: by default 2, or one for each core of the Ray cluster."""
+    """Yield a function that starts workers, and their number: by default 2, or one per core of the Ray cluster."""
     if not on_ray:
         yield processes, 2 if count is None else count
         return
@@ -35,6 +35,7 @@ def _local_or_ray_workers(on_ray: bool, count: int | None) -> Iterator[tuple[Cal
 
 
 def write_export(dataset: Any, out: Path, on_ray: bool, workers: int | None, **options: Any) -> None:
+    """Write the export in `out`, and print a summary. `options` are arguments of `Export`."""
     began = perf_counter()
     with _local_or_ray_workers(on_ray, workers) as (start, count):
         export = Export(dataset, out, **options)
@@ -49,20 +50,21 @@ def write_export(dataset: Any, out: Path, on_ray: bool, workers: int | None, **o
 
 
 def run_on_ray(dataset: Any, workers: int | None, batch_size: int, epoch: int) -> None:
+    """Make every batch of one epoch on Ray, and print the fields and the throughput."""
     began, view, fields = perf_counter(), unwrap(dataset), None
-    whole, job = DatasetPass(view), partial(_make_batches, BatchMaker(view, BatchAssembler.of(view)), batch_size)
+    data_pass, job = DatasetPass(view), partial(_make_batches, BatchMaker(view, BatchAssembler.of(view)), batch_size)
     with _local_or_ray_workers(True, workers) as (start, count):
-        tasks = partition_tasks(view, batch_size * _BATCHES_IN_A_PART, count, view.seeding(epoch))
-        for result in with_progress("parts", whole.run(job, tasks, start(min(count, len(tasks)))), len(tasks)):
+        tasks = partition_tasks(view, batch_size * _BATCHES_PER_PARTITION, count, view.seeding(epoch))
+        for result in with_progress("parts", data_pass.run(job, tasks, start(min(count, len(tasks)))), len(tasks)):
             fields = fields or result.value
-    whole.require_samples()
-    print_pass(fields or [], f"up to {count} on Ray", whole.stats, perf_counter() - began)
+    data_pass.require_samples()
+    print_pass(fields or [], f"up to {count} on Ray", data_pass.stats, perf_counter() - began)
 
 
 def _make_batches(maker: BatchMaker, batch_size: int, task: Task) -> TaskResult:
-    """Makes a partition's batches, and returns only what the first one looks like."""
+    """Make the batches of one partition. Only the counts and a description of the first batch are returned."""
     total, fields = Stats(), None
-    for _, samples in task.samples[0].parts(maker.view, batch_size * _BATCHES_IN_A_PART, task.seeding):
+    for _, samples in task.samples[0].parts(maker.view, batch_size * _BATCHES_PER_PARTITION, task.seeding):
         for group in groups_of(samples, batch_size):
             batch, stats, _ = maker(Task(group, task.seeding))
             total += stats

@@ -16,11 +16,12 @@ from mmproc.core.errors import ConfigError, DataError, suggest
 from mmproc.core.files import cache_folder
 from mmproc.core.writing import atomic_write
 
-_BLOCK = 1 << 20
+_BLOCK_BYTES = 1 << 20
 _TIMEOUT_SECONDS = 60
 
 
 def fetch_file(name: str, mirror: str | None) -> None:
+    """Download the file `name` into the cache folder, from its publisher or from `mirror`."""
     files = {file.removesuffix(".txt"): file for file in DOWNLOADS} | ALIASES
     file = files.get(name.removesuffix(".txt"))
     if file is None:
@@ -38,7 +39,7 @@ def fetch_file(name: str, mirror: str | None) -> None:
                 with tempfile.TemporaryFile(dir=target.parent) as archive:
                     _download(url, archive)
                     with zipfile.ZipFile(archive) as files_in_it, files_in_it.open(file) as member:
-                        shutil.copyfileobj(member, stream, _BLOCK)
+                        shutil.copyfileobj(member, stream, _BLOCK_BYTES)
     except (OSError, ValueError, KeyError, http.client.HTTPException, zipfile.BadZipFile, zlib.error) as error:
         raise DataError(f"could not fetch {file} from {url}: {error}") from None
     print(f"Saved {target}")
@@ -52,9 +53,9 @@ def _download(url: str, stream: IO[bytes]) -> None:
     ):
         if response.headers.get_content_type() == "text/html":
             raise ValueError("the server sent a web page instead")
-        promised = int(response.headers.get("Content-Length", 0))
-        task = progress.add_task(url.rpartition("/")[2], total=promised or None)
-        while block := response.read(_BLOCK):
+        expected = int(response.headers.get("Content-Length", 0))
+        task = progress.add_task(url.rpartition("/")[2], total=expected or None)
+        while block := response.read(_BLOCK_BYTES):
             progress.advance(task, stream.write(block))
-    if stream.tell() < promised:
-        raise ValueError(f"the connection ended after {stream.tell():,} of {promised:,} bytes")
+    if stream.tell() < expected:
+        raise ValueError(f"the connection ended after {stream.tell():,} of {expected:,} bytes")

@@ -15,6 +15,7 @@ from .terminal import with_progress
 def write_preview(
     data: Selected, out: Path, samples: int, draws: int, limit: int, batch_size: int, workers: int
 ) -> None:
+    """Write the preview page to `out`, and print a summary. The arguments are the command's options."""
     view = build_lenient(*data)
     survey = run_survey(view, samples, limit, batch_size, workers, partial(with_progress, "batches"))
     page = render_page(view, data.name, data.split, survey, draws, batch_size).encode()

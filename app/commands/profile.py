@@ -11,7 +11,8 @@ from .terminal import print_table
 
 
 def profile_stages(data: Selected, batch_size: int, workers: int, max_batches: int) -> None:
-    # The workers are kept, so that the second loop is timed without their start.
+    """Time up to `max_batches` batches, and print the time per sample of each stage."""
+    # The workers are kept, so that the timing of the second loop leaves out their start-up.
     loader = build_loader(build_dataset(*data), batch_size, num_workers=workers, persistent_workers=True)
     has_pipeline = unwrap(loader.dataset).leaves[0].source is not None
     plan = str(loader.dataset.pipeline) if has_pipeline else "the dataset's own __getitem__"

@@ -13,6 +13,7 @@ from .terminal import print_table, with_progress
 
 
 def run_pass(loader: Loader) -> None:
+    """Read one epoch of `loader`, and print the fields of its first batch and the throughput."""
     began = perf_counter()
     fields: list[tuple[str, str, str]] = []
     first_after = 0.0
@@ -25,13 +26,14 @@ def run_pass(loader: Loader) -> None:
 
 
 def print_pass(fields: list[tuple[str, str, str]], workers: str, stats: Stats, seconds: float, note: str = "") -> None:
+    """Print the report of a pass. `note` is added after the time that it took."""
     print_table(("field", "shape", "dtype"), fields)
     print(f"\nWorkers: {workers}\nSamples: {stats}")
     print(f"Speed:   {stats.read / seconds:,.0f} samples/s ({seconds:.2f} s{note})")
 
 
 def describe_fields(value: Any, name: str = "") -> Iterator[tuple[str, str, str]]:
-    """The name, shape and dtype of each field of a batch. A field type has a row, and so has each of its tensors."""
+    """Yield the name, shape and dtype of each field of a batch. A field type and its tensors each get a row."""
     parts = branches(value)
     if isinstance(value, Field) or not parts:
         yield name, *shape_and_type(value)

@@ -9,13 +9,15 @@ from mmproc.datasets.config.splits import evaluation_split, find_entry
 
 
 class Selected(NamedTuple):
+    """A loaded config, with the name and split of one of its datasets."""
+
     config: DictConfig
     name: str
     split: str
 
     @classmethod
     def of(cls, path: str, overrides: list[str] | None, name: str | None, split: str | None) -> "Selected":
-        """From a command's arguments. Without a `split`, it is the first that is not for training."""
+        """Load the config that a command names. Without a `split`, take the first that is not for training."""
         config = load_config(path, overrides)
         name, entry = find_entry(config, name)
         return cls(config, name, split or evaluation_split(entry))

@@ -13,11 +13,11 @@ console = Console(markup=False, highlight=False, emoji=False)
 
 
 def with_progress(label: str, items: Iterable[Any], total: int | None = None) -> Iterator[Any]:
-    """The bar goes to standard error."""
+    """Yield `items` while a progress bar shows on standard error. `total` is for items that have no length."""
     with suppress(TypeError):  # A stream has no length.
         total = len(items)  # type: ignore[arg-type]
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    # No thread to refresh it: worker processes are forked while it shows.
+    # The bar has no refresh thread, because worker processes are forked while it shows.
     with Progress(*columns, console=Console(stderr=True), auto_refresh=False, redirect_stdout=False) as progress:
         task, shown = progress.add_task(label, total=total), 0.0
         for item in items:
@@ -29,6 +29,7 @@ def with_progress(label: str, items: Iterable[Any], total: int | None = None) ->
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Print `rows` under `header`. Long cells are wrapped."""
     table = Table(*header, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for column in table.columns:
         column.overflow = "fold"

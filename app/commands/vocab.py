@@ -40,6 +40,7 @@ def write_vocabulary(
     workers: int,
     overwrite: bool,
 ) -> None:
+    """Count the dataset's words or answers, and write the vocabulary files. The arguments are the command's options."""
     (name, block), split = find_entry(data.config, data.name), data.split
     with config_path("dataset_config", name):
         entry = with_split_overrides(block, split)
@@ -52,7 +53,7 @@ def write_vocabulary(
     missing = [member for vocabulary in others if not vocabulary.exists for member in vocabulary.members]
     by_member, stats = count_entries(name, entry, split, counted, missing, workers, partial(with_progress, "counting"))
     counts = [sum((by_member[member.name] for member in vocabulary.members), Counter[str]()) for vocabulary in chosen]
-    # All are checked before any is written.
+    # Check every vocabulary before writing any file.
     choices = [_choice(*pair, stats, min_count, size) for pair in zip(chosen, counts, strict=True)]
 
     print(stats)
@@ -65,7 +66,7 @@ def write_vocabulary(
 
 
 def _chosen(known: list[Vocabulary], processor: str | None, out: Path | None, overwrite: bool) -> list[Vocabulary]:
-    """Without `processor`: those that are missing, or all with `overwrite`."""
+    """The vocabularies to build: that of `processor`, or else the missing ones, or all of them with `overwrite`."""
     if not known:
         raise ConfigError(f"no member of this dataset reads a `vocab_file`. {_WHAT_TO_ADD}")
     by_member = {member.name: vocabulary for vocabulary in known for member in vocabulary.members}
@@ -89,6 +90,7 @@ def _destination(vocabulary: Vocabulary, out: Path | None, overwrite: bool) -> P
 
 
 def _choice(vocabulary: Vocabulary, counts: Counter[str], stats: Stats, min_count: int, size: int | None) -> Choice:
+    """Choose the entries of the file. It is an error if there are none."""
     if not counts:
         raise DataError(
             f"{vocabulary} looked up nothing ({'; '.join(str(stats).splitlines())}). It has to be a stage of "
@@ -107,10 +109,10 @@ def _choice(vocabulary: Vocabulary, counts: Counter[str], stats: Stats, min_coun
 
 def _summary(vocabulary: Vocabulary, path: Path, counts: Counter[str], choice: Choice) -> str:
     total = counts.total()
-    share = choice.covered * 10_000 // total / 10_000  # Rounded down, so that 100% means all.
+    coverage = choice.covered * 10_000 // total / 10_000  # Rounded down, so that 100% means all.
     lines = [
         f"{vocabulary}: wrote {len(choice.entries):,} entries to {path}",
-        f"They cover {share:.2%} of {total:,} tokens, which have {len(counts):,} distinct values.",
+        f"They cover {coverage:.2%} of {total:,} tokens, which have {len(counts):,} distinct values.",
     ]
     if path.resolve() != vocabulary.path:
         lines.append(f"To use it, set `vocab_file: {path.resolve()}`.")

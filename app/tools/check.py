@@ -1,4 +1,4 @@
-"""A pass over a whole dataset that stops at no fault, and counts unknown and cut-off tokens on the way."""
+"""A pass over a whole dataset that collects every fault, and counts unknown and cut-off tokens."""
 
 import sys
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ from mmproc.datasets.sampling import Task, batch_count, tasks_in_order
 
 
 def build_lenient(config: Any, name: str | None, split: str) -> DatasetView:
-    """The dataset without its cache, and skipping every fault."""
+    """Build the dataset without its cache, so that it skips bad samples instead of raising."""
     name, block = find_entry(config, name)
     entry = with_split_overrides(block, split) | {"on_error": "skip", "max_errors": sys.maxsize, "cache": None}
     return unwrap(build_dataset({"dataset_config": {name: escaped(entry)}}, name, split))
@@ -26,6 +26,8 @@ def build_lenient(config: Any, name: str | None, split: str) -> DatasetView:
 
 @dataclass
 class _TokenCounter(Observer):
+    """Counts the tokens of the texts that reach each tokenizing stage."""
+
     counts: dict[str, TokenCounts] = field(default_factory=dict)
     """By member name."""
 
@@ -53,13 +55,13 @@ def _check_batch(view: DatasetView, assembler: BatchAssembler, task: Task) -> Ta
 def check(
     view: DatasetView, batch_size: int, workers: int, progress: ShowProgress
 ) -> tuple[Stats, dict[str, TokenCounts]]:
-    """The counts and faults of one epoch, and the token counts of each member that splits text."""
-    whole, tokens = DatasetPass(view, lenient=True), dict[str, TokenCounts]()
+    """Run one epoch. Return its counts and faults, and the token counts of each member that splits text."""
+    data_pass, tokens = DatasetPass(view, lenient=True), dict[str, TokenCounts]()
     job = partial(_check_batch, view, BatchAssembler.of(view))
-    results = whole.run(job, tasks_in_order(view, batch_size), workers_for(view, workers))
+    results = data_pass.run(job, tasks_in_order(view, batch_size), workers_for(view, workers))
     for result in progress(results, batch_count(view, batch_size)):
         for member, counts in result.value.items():
             _add(tokens, member, counts)
-    if not whole.stats.kept:
-        whole.stats.faults.append("no sample was kept")
-    return whole.stats, tokens
+    if not data_pass.stats.kept:
+        data_pass.stats.faults.append("no sample was kept")
+    return data_pass.stats, tokens

@@ -24,18 +24,19 @@ class Description:
 
     split: str
     files: dict[str, dict[str, Any]]
-    """The size and checksum of each, by its path in the folder."""
+    """The size and checksum of each file, by its path in the folder."""
     classes: dict[str, str | None]
     """For each registered name that is used: where its class comes from, or None for a built-in."""
     full_paths: list[str]
     """Params that users' code opens as they are, and that become absolute paths when the bundle is loaded."""
     stage_keys: dict[str, dict[str, list[str]]]
-    """For each stage, as a few samples showed it: the keys that it reads (`needs`), and those that it `changes`."""
+    """The keys that each stage read (`needs`) and changed (`changes`) when it ran on a few samples."""
     own_getitem: str | None
     """The dataset's class, if that calls the members itself."""
 
 
 def listing(folder: Path) -> dict[str, dict[str, Any]]:
+    """The size and checksum of each file of the bundle in `folder`."""
     return {
         name: {"bytes": file.stat().st_size, "xxh3_128": storage.checksum(file)}
         for name, file in _files_in(folder).items()
@@ -48,13 +49,14 @@ def _files_in(folder: Path) -> dict[str, Path]:
 
 
 def check_files(folder: Path, listed: Mapping[str, Mapping[str, Any]]) -> None:
+    """Raise if a file of the bundle is missing, added or changed, compared with `listed`."""
     present = _files_in(folder)
     for name in (CONFIG, *listed):
         if name not in present or name not in listed:
             raise DataError(f"the bundle {folder} lacks its file {name}")
     for name, file in present.items():
         if name not in listed:
-            # Tokenizers read the settings that lie beside them, so an added file can change the tensors.
+            # Tokenizers read settings files from their folder, so an added file can change the tensors.
             if not (file.name.startswith(".") or file.name.lower() in _FILE_MANAGER_FILES):
                 raise DataError(f"{file} was added after the bundle was saved. Remove it.")
         elif (size := file.stat().st_size) != listed[name]["bytes"]:
@@ -67,6 +69,7 @@ def check_files(folder: Path, listed: Mapping[str, Mapping[str, Any]]) -> None:
 
 
 def origin_of(cls: type) -> str | None:
+    """The import path of a user's class, with its plugin package if it has one. None for a built-in."""
     if is_built_in(cls):
         return None
     package = cls.__module__.partition(".")[0]
@@ -77,7 +80,10 @@ def origin_of(cls: type) -> str | None:
 
 
 def check_classes(folder: Path, origins: Mapping[str, str | None]) -> None:
-    """A user's class may take a built-in's name, so finding a class under the name is not enough."""
+    """Raise unless each processor is registered as it was when the bundle was saved: as a built-in, or by a plugin.
+
+    A user's class may take a built-in's name, so finding a class under the name is not enough.
+    """
     known = registry.processors()
     for name, origin in origins.items():
         is_users = name in known and not is_built_in(known[name])

@@ -16,7 +16,7 @@ from mmproc.core.sample import Sample
 from mmproc.datasets.dataset import own_copy
 
 
-class _NotesKeys(dict[str, Any]):
+class _TracksKeys(dict[str, Any]):
     """Adds each key that code asks for to `asked`, whether it is there or not."""
 
     __slots__ = ()
@@ -34,26 +34,29 @@ class _NotesKeys(dict[str, Any]):
         return self[key] if key in self else default  # noqa: SIM401
 
 
-class _NotingItem(_NotesKeys, Item):
+class _TrackedItem(_TracksKeys, Item):
     def keys(self) -> Any:
-        self.asked = set()  # It is being copied, as in `{**item}`, which says nothing of what the code needs.
+        self.asked = set()  # Stop tracking: a copy such as `{**item}` reads keys that the code may not need.
         return super().keys()
 
 
-class _NotingColumns(_NotesKeys, Columns):
+class _TrackedColumns(_TracksKeys, Columns):
     pass
 
 
-class NotingStage(Stage):
-    """Notes which keys its processor asks for. With `known_keys`, it gives way if one of those is missing."""
+class KeyTrackingStage(Stage):
+    """Records which keys its processor asks for. If it fails for lack of one of `known_keys`, it is skipped."""
 
     def __init__(self, stage: Stage, known_keys: Collection[str] = ()) -> None:
         super().__init__(stage.name, stage.processor, stage.inputs, stage.outputs)
         self._known_keys = known_keys
         self.asked: set[str] = set()
-        self.make_item, self.make_columns = partial(self._noting, _NotingItem), partial(self._noting, _NotingColumns)
+        self.make_item, self.make_columns = (
+            partial(self._tracked, _TrackedItem),
+            partial(self._tracked, _TrackedColumns),
+        )
 
-    def _noting(self, cls: type, *args: Any) -> Any:
+    def _tracked(self, cls: type, *args: Any) -> Any:
         given = cls(*args)
         given.asked = self.asked
         return given
@@ -75,7 +78,7 @@ class KeyRecorder(Observer):
         self.stage_keys: dict[str, dict[str, list[str]]] = {}
 
     def before(self, stage: Stage, chunk: Chunk) -> Stage:
-        self._stage, self._row = NotingStage(stage), own_copy(chunk.rows()[0])
+        self._stage, self._row = KeyTrackingStage(stage), own_copy(chunk.rows()[0])
         return self._stage
 
     def after(self, stage: Stage, chunk: Chunk) -> None:
@@ -106,7 +109,7 @@ class SkipStagesWithoutInput(Observer):
         if feeds_others and not given.isdisjoint(keys["needs"]):
             return stage
         if stage.reads is None:
-            return NotingStage(stage, self._known_keys)
+            return KeyTrackingStage(stage, self._known_keys)
         try:
             keys_read(
                 stage.reads, [key for key in stage.inputs if stage.source(key) in given] if stage.inputs else given
@@ -117,6 +120,7 @@ class SkipStagesWithoutInput(Observer):
 
 
 def values_differ(left: Mapping[str, Any], right: Mapping[str, Any], key: str) -> bool:
+    """Whether two samples differ in `key`. Values that cannot be encoded are compared only by their type."""
     if key not in left or key not in right:
         return True
     if left[key] is right[key]:

@@ -47,7 +47,7 @@ def load_bundle(folder: PathLike) -> "Bundle":
 
 
 def _read_config(file: Path) -> Any:
-    """It is read as plain YAML, so that OmegaConf resolves nothing in it."""
+    """Read the bundle's config as plain YAML, so that OmegaConf resolves nothing in it."""
     text = file.read_text(encoding="utf-8")
     try:
         check_extent(text)
@@ -57,9 +57,13 @@ def _read_config(file: Path) -> Any:
 
 
 class Bundle:
-    """Turns raw inputs into the tensors that evaluation gave. `load_bundle` makes one.
+    """Turns raw inputs into the tensors that evaluation gave. Get one from `load_bundle`.
 
-    Each processor is a member, as in the dataset that it was saved from.
+    Each processor is an attribute, as in the dataset that the bundle was saved from.
+
+    Args:
+        folder: The bundle's folder. Its files are checked by `load_bundle`, and not here.
+        description: The content of its `bundle.json`.
     """
 
     def __init__(self, folder: Path, description: Description) -> None:

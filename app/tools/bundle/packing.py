@@ -15,7 +15,10 @@ _PICKLE_START = re.compile(rb"\x80[\x02-\x05]|\x93NUMPY.*'\|O'", re.DOTALL)
 
 
 class Packer:
-    """A file keeps its relative name, so that params, defaults and aliases find it under the bundle's `data_dir`."""
+    """Copies files into the bundle's `folder`.
+
+    A file keeps its relative name, so that params, defaults and aliases find it under the bundle's `data_dir`.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -23,22 +26,22 @@ class Packer:
         self.renamed: dict[str, str] = {}
         """The new values of params whose files could not keep their names."""
 
-    def add(self, needed: FileDependency) -> Path:
-        """Returns where the file or folder now lies."""
-        given, name = needed.given_as or needed.name, Path(needed.name)
+    def add(self, dependency: FileDependency) -> Path:
+        """Copy the file or folder of `dependency`, and return its path in the bundle."""
+        given, name = dependency.given_as or dependency.name, Path(dependency.name)
         if given not in self.renamed:
             if name.anchor or not name.parts or ".." in name.parts or name.parts[0].startswith("~"):
-                name = Path("outside", str(len(self.renamed)), Path(os.path.abspath(needed.path)).name)
-            if needed.content is not None and name.suffix != ".json":
+                name = Path("outside", str(len(self.renamed)), Path(os.path.abspath(dependency.path)).name)
+            if dependency.content is not None and name.suffix != ".json":
                 name = name.with_name(f"{name.name}.json")
-            if name != Path(needed.name):
+            if name != Path(dependency.name):
                 self.renamed[given] = name.as_posix()
         target = self._folder / self.renamed.get(given, name)
-        for file in needed.files():
-            if file == needed.path:
-                self._copy(file, target, needed.content)
-            elif needed.path.is_dir():
-                self._copy(file, target / file.relative_to(needed.path))
+        for file in dependency.files():
+            if file == dependency.path:
+                self._copy(file, target, dependency.content)
+            elif dependency.path.is_dir():
+                self._copy(file, target / file.relative_to(dependency.path))
             else:
                 self._copy(file, target.with_name(file.name))
         return target
@@ -76,7 +79,7 @@ def _starts_as_pickle(stream: IO[bytes]) -> bool:
 
 
 def with_paths(value: Any, new_names: Mapping[str, str], in_params: bool = False) -> Any:
-    """A config block in which params that equal one of the old names have the new one."""
+    """A copy of a config block in which each param that equals a key of `new_names` has the new name."""
     if isinstance(value, dict):
         return {key: with_paths(item, new_names, in_params or key == "params") for key, item in value.items()}
     if isinstance(value, list):

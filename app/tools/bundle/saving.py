@@ -1,4 +1,4 @@
-"""Saving a bundle, and trying it against its dataset before it counts as saved."""
+"""Saving a bundle. It is compared with its dataset before it counts as saved."""
 
 import shutil
 from collections.abc import Callable, Iterable
@@ -41,17 +41,24 @@ def save_bundle(
         folder: A new or empty folder.
         files: More files or folders under `data_dir`, which your own processors open and no param names.
         allow_random: Save random augmentation too, which is otherwise refused.
+
+    Example:
+        >>> dataset = build_dataset(load_config("demo/demo.yaml"))
+        >>> folder = save_bundle(dataset, "for_serving", allow_random=True)  # The demo crops at random.
+        >>> sorted(path.name for path in folder.iterdir())
+        ['bundle.json', 'config.yaml', 'files']
     """
     if not isinstance(dataset, BaseDataset):
         raise ConfigError(f"a bundle is saved from a dataset that `build_dataset` made, not from {dataset!r:.80}")
     folder = under(None, folder)
+    files = [files] if isinstance(files, str | Path) else files
     require_new_folder(folder)
     existed = folder.exists()
     (folder / FILES).mkdir(parents=True)
     try:
         with preserve_global_rngs():
-            description = _fill(folder, dataset, [files] if isinstance(files, str | Path) else files, allow_random)
-        # The manifest is written last, so that a folder which was left half written is no bundle.
+            description = _write_files(folder, dataset, files, allow_random)
+        # The manifest is written last, so that a half-written folder cannot be loaded.
         MANIFEST.write(folder, {"mmproc": version("mmproc")} | asdict(description))
     except BaseException:
         shutil.rmtree(folder / FILES)
@@ -62,7 +69,8 @@ def save_bundle(
     return folder
 
 
-def _fill(folder: Path, dataset: BaseDataset, more_files: Iterable[PathLike], allow_random: bool) -> Description:
+def _write_files(folder: Path, dataset: BaseDataset, more_files: Iterable[PathLike], allow_random: bool) -> Description:
+    """Write the config and the files, and check the result against the dataset. Return the manifest's content."""
     [view] = unwrap(dataset).leaves
     samples, recorder = trial_samples(view, _TRIAL_SAMPLES), KeyRecorder()
     if not allow_random:
@@ -71,12 +79,12 @@ def _fill(folder: Path, dataset: BaseDataset, more_files: Iterable[PathLike], al
         result_of(view, sample, observer=recorder)
 
     more = [FileDependency(str(n), find_data(n, dataset.data_dir, "files", folders_too=True)) for n in more_files]
-    packer, needed = Packer(folder / FILES), _unchanged_files(view)
-    places = list(map(packer.add, (*needed, *more)))
+    packer, dependencies = Packer(folder / FILES), _unchanged_files(view)
+    places = list(map(packer.add, (*dependencies, *more)))
     config = to_plain(dataset.config)
     block = {key: config[key] for key in _KEPT_KEYS if config.get(key) is not None}
     _write_config(folder / CONFIG, dataset, with_paths(block, packer.renamed))
-    opened_as_named = [file.name for file in needed if file.is_users and file.path == under(None, file.name)]
+    opened_as_named = [file.name for file in dependencies if file.is_users and file.path == under(None, file.name)]
     records = list(map(dependencies_of, view.processors.values()))
     description = Description(
         split=dataset.dataset_type,
@@ -87,15 +95,15 @@ def _fill(folder: Path, dataset: BaseDataset, more_files: Iterable[PathLike], al
         own_getitem=type(dataset).__name__ if dataset.has_own_getitem else None,
     )
     verify(folder, description, view, samples)
-    for file, place in zip(needed, places, strict=False):
-        is_in_doubt = not (file.is_declared or Path(file.name).anchor or file.path in [each.path for each in more])
-        if is_in_doubt and place.is_dir():
+    for file, place in zip(dependencies, places, strict=False):
+        may_be_unused = not (file.is_declared or Path(file.name).anchor or file.path in [each.path for each in more])
+        if may_be_unused and place.is_dir():
             _require_use(file, place, partial(verify, folder, description, view, samples))
     return description
 
 
 def _unchanged_files(view: LeafView) -> list[FileDependency]:
-    """The files that the processors were built with. It refuses if the config or the disk now has something else."""
+    """The files that the processors were built with. Raises if a processor or a file has changed since."""
     specs = view.members.specs | view.members.batch_specs if view.members else {}
     for name, processor in view.processors.items():
         if (built := dependencies_of(processor).spec) and built[0] != specs[name].type:
@@ -114,7 +122,10 @@ def _unchanged_files(view: LeafView) -> list[FileDependency]:
 
 
 def _require_use(file: FileDependency, place: Path, verify_bundle: Callable[[], None]) -> None:
-    """A value such as `train` may equal a folder's name by chance, and that folder must not be shipped."""
+    """Raise if the bundle works without the folder at `place`.
+
+    A param such as `train` may equal a folder's name by chance, and that folder must not be shipped.
+    """
     hidden = place.rename(place.with_name(f".{place.name}.hidden"))
     try:
         verify_bundle()

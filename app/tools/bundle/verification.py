@@ -1,4 +1,4 @@
-"""Checking on a few samples that a bundle can stand for its dataset."""
+"""Checking on a few samples that a bundle gives the same results as its dataset."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack, chdir
@@ -23,11 +23,15 @@ _EPOCHS = 4
 
 
 def result_of(view: DatasetView, sample: Any, epoch: int = 0, observer: Observer = NO_OBSERVER) -> Row:
+    """The processed sample in this `epoch`, or None if it is dropped."""
     return next(iter(with_named_parts(view.load([sample], view.seeding(epoch), observer)).rows()), None)
 
 
 def refuse_augmentation(view: LeafView, samples: list[Any]) -> None:
-    """Evaluation may mask tokens or sample answers, but a picture that changes there is a forgotten override."""
+    """Raise if the dataset's results change from epoch to epoch.
+
+    In an evaluation split only pictures are compared, because evaluation may mask tokens or sample answers.
+    """
     stages = view.stages if view.training and view.source is not None else []
     # Whether a user's code is random shows only when it is run.
     varying = [repr(stage.name) for stage in stages if not stage.deterministic and not stage.runs_user_code]
@@ -50,11 +54,11 @@ def verify(folder: Path, description: Description, view: LeafView, samples: list
     """Load the bundle in an empty working directory, and compare its results with the dataset's."""
     expected = [result_of(view, sample) for sample in samples]
     try:
-        with TemporaryDirectory() as empty, ExitStack() as away:
-            away.enter_context(chdir(empty))
+        with TemporaryDirectory() as empty, ExitStack() as in_empty_folder:
+            in_empty_folder.enter_context(chdir(empty))
             bundle = Bundle(folder, description)
             if view.source is None or view.source.runs_user_code:
-                away.close()  # The dataset's own code may read from the working directory.
+                in_empty_folder.close()  # The dataset's own code may read from the working directory.
             for row, sample in zip(expected, samples, strict=True):
                 if difference := _difference(row, row and _result_of_bundle(bundle, view, sample)):
                     raise ConfigError(

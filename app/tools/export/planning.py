@@ -20,31 +20,33 @@ from mmproc.datasets.sources.records import FileStream
 
 CODE = "the code of your processors or dataset"
 _SHARD_BYTES = 1 << 27
-_FEWEST_SHARDS = 16
-_SHARD_SAMPLES = 256, 16_384
-"""Within these bounds, unless the samples are so large that fewer fill a shard."""
+_MIN_SHARDS = 16
+_SHARD_SIZE_RANGE = 256, 16_384
+"""The usual bounds on the samples in a shard. Very large samples may fill a shard with fewer."""
 
 
 def processed(view: DatasetView, samples: list[Any], seeding: SeedContext, stats: Stats) -> Chunk:
+    """Run the pipeline on `samples`. Images that no stage has read stay as files."""
     return with_named_parts(view.fetch(samples, seeding, stats, KeepFiles()))
 
 
 def trial_table(view: DatasetView, seeding: SeedContext) -> pa.Table:
+    """Process a few samples, to learn their size and to find mistakes before anything is written."""
     samples = trial_samples(view)
     return table_of([processed(view, samples, seeding, Stats())] if samples else [])
 
 
 def fitting_shard_size(view: DatasetView, trial: pa.Table) -> int:
-    """A power of two that fills about 128 MiB, and leaves enough shards to share out and to resume from."""
-    least, most = _SHARD_SAMPLES
+    """The samples per shard: a power of two that fills about 128 MiB, and leaves enough shards for parallel work."""
+    least, most = _SHARD_SIZE_RANGE
     if view.stream is None:
-        most = min(max(len(view) // _FEWEST_SHARDS, least), most)
+        most = min(max(len(view) // _MIN_SHARDS, least), most)
     fitting = _SHARD_BYTES * len(trial) // trial.nbytes if len(trial) else least
     return 1 << int(math.log2(max(min(fitting, most), 1)))
 
 
 def identity_of(view: DatasetView, trial: pa.Table) -> dict[str, Any]:
-    """What a continued export must have in common with its start. It is more than a loader compares."""
+    """What must be unchanged for an export to be resumed. The keys are stored, and appear in error messages."""
     leaves = view.leaves
     streamed = [path for leaf in leaves if isinstance(leaf.source, FileStream) for path in leaf.source.paths]
     folders = [
@@ -61,14 +63,14 @@ def identity_of(view: DatasetView, trial: pa.Table) -> dict[str, Any]:
         "the folder of the images or arrays": short_digest(list(map(str, folders))),
     }
     if any(leaf.source is None or leaf.source.fingerprint() is None for leaf in leaves):
-        # Python objects have no file to know them by. Of an iterator, not even samples can be tried.
+        # Python objects have no file, so a few samples identify them. An iterator cannot be sampled: it never matches.
         known_by = trial.to_pydict() if trial_samples(view) else uuid4()
         identity["the content of the samples, as far as it can be told,"] = short_digest(known_by)
     return identity
 
 
 def users_code(view: DatasetView) -> list[Any]:
-    """What the records of dependencies say of the user's classes. It is empty if there are none."""
+    """Digests and cache keys of the user's dataset and processor classes. Empty if only built-ins run."""
     code: list[Any] = [code_digest(type(leaf.dataset)) for leaf in view.leaves if leaf.source is None]
     for processor in (processor for leaf in view.leaves for processor in leaf.processors.values()):
         if (record := dependencies_of(processor)).runs_user_code:
@@ -77,5 +79,5 @@ def users_code(view: DatasetView) -> list[Any]:
 
 
 def sample_digests(view: DatasetView, trial: pa.Table) -> dict[str, str]:
-    """A user's code may depend on more than its files, so a continued export also compares a few of its results."""
+    """Digests of a few results. A resumed export compares them, since a user's code may depend on anything."""
     return {str(row[SOURCE_INDEX]): short_digest(row) for row in trial.to_pylist()} if users_code(view) else {}

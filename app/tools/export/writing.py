@@ -1,4 +1,4 @@
-"""Writing an export, and going on with one that was cut short."""
+"""Writing an export, and resuming one that was interrupted."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -60,7 +60,10 @@ def export_dataset(
 
 
 class Export:
-    """Checks the folder when it is made, and writes the shards in `run`. Its arguments are `export_dataset`'s."""
+    """One run of an export. The constructor checks the folder, and `run` writes the shards.
+
+    The arguments are those of `export_dataset`.
+    """
 
     def __init__(
         self, dataset: Any, folder: PathLike, batch_size: int, shard_size: int | None, epoch: int, overwrite: bool
@@ -72,13 +75,13 @@ class Export:
         self.stats = self._pass.stats
         """The counts of the whole export so far, earlier runs included."""
         self.shards: dict[str, int] = {}
-        """At the end: the size of each file that holds samples."""
+        """The size of each file that holds samples. It is filled when the export is finished."""
         self._names: list[str] = []
         self.reused = 0
-        """The shards that an earlier run had written."""
+        """The number of shards that an earlier run had written."""
 
-        earlier = self._earlier(overwrite)
-        trial = trial_table(self._view, self._seeding)  # This shows a mistake before anything is deleted.
+        earlier = self._earlier_manifest(overwrite)
+        trial = trial_table(self._view, self._seeding)  # A mistake raises here, before anything is deleted.
         shard_size = (
             shard_size or earlier.get("made_from", {}).get("the shard size") or fitting_shard_size(self._view, trial)
         )
@@ -86,14 +89,15 @@ class Export:
         self._identity |= {"the batch size": batch_size, "the shard size": shard_size, "the epoch": epoch}
         self._samples = sample_digests(self._view, trial)
         if earlier:
-            self._continue(earlier)
+            self._resume(earlier)
         else:
             if MANIFEST.is_in(self.folder):
                 self._clear()
             self._write_manifest(None)
         self._job = _ShardWriter(self._view, self.folder, shard_size, batch_size, digest(self._identity))
 
-    def _continue(self, earlier: dict[str, Any]) -> None:
+    def _resume(self, earlier: dict[str, Any]) -> None:
+        """Check that the export with the manifest `earlier` was made from the same data and code, and take it over."""
         # Version 0.1.0 also had digests of each processor's files and of built-in code. Other entries cover both.
         compared = {key: value for key, value in earlier["made_from"].items() if not key.startswith("a file of ")}
         compared |= {} if self._identity[CODE] or "samples" in earlier else {CODE: None}
@@ -106,7 +110,7 @@ class Export:
             )
         self._identity, self._samples = earlier["made_from"], samples  # Its shards are marked with this identity.
 
-    def _earlier(self, overwrite: bool) -> dict[str, Any]:
+    def _earlier_manifest(self, overwrite: bool) -> dict[str, Any]:
         """The manifest of the export in the folder, if that is to be continued."""
         read = [path for leaf in self._view.leaves if leaf.source is not None for path in leaf.source.paths]
         if any(path.resolve().parent == self.folder.resolve() for path in read):
@@ -118,6 +122,7 @@ class Export:
         return {}
 
     def _clear(self) -> None:
+        """Delete the shards. The manifest is replaced first, so that a half-deleted export is never resumed."""
         MANIFEST.write(self.folder, {"made_from": {"what was to be overwritten": "there"}, "shards": None})
         for path in filter(is_shard, self.folder.iterdir()):
             path.unlink()
@@ -128,25 +133,26 @@ class Export:
         MANIFEST.write(self.folder, about | {"counts": counts if shards else None, "shards": shards})
 
     def tasks(self, workers: int) -> list[Task]:
+        """Split the dataset into partitions for this number of `workers`."""
         return partition_tasks(self._view, self._job.shard_size, workers, self._seeding)
 
     def run(self, tasks: list[Task], workers: int, start: Callable[[int], Workers] = processes) -> Iterator[None]:
-        """Yields once for each task that is done. `start` starts a number of workers."""
+        """Write the shards of `tasks`, and yield after each task. `start(workers)` starts the workers."""
         waiting = []
         for task in tasks:
             name = shard_name(0, task.samples[0].first)
             if self._view.stream is None and (stats := self._job.counts_in(name)):
                 self._pass.count(stats)
-                self._note([_Shard(name, was_there=True, has_samples=stats.kept > 0)])
+                self._add_shards([_Shard(name, was_there=True, has_samples=stats.kept > 0)])
                 yield
             else:
                 waiting.append(task)
         for result in self._pass.run(self._job, waiting, start(min(workers, len(waiting)))) if waiting else ():
-            self._note(result.value)
+            self._add_shards(result.value)
             yield
         self._finish()
 
-    def _note(self, shards: list["_Shard"]) -> None:
+    def _add_shards(self, shards: list["_Shard"]) -> None:
         for name, was_there, has_samples in shards:
             if not (self.folder / name).is_file():
                 raise DataError(f"a worker wrote {name}, but it is not in {self.folder}. Is that folder shared?")
@@ -174,7 +180,7 @@ class _Shard(NamedTuple):
 
 @dataclass
 class _ShardWriter:
-    """A worker's job. It gives the same file wherever and however often it runs."""
+    """A worker's job. It writes the same file wherever and however often it runs."""
 
     view: DatasetView
     folder: Path
@@ -183,7 +189,7 @@ class _ShardWriter:
     recipe: str
 
     def __call__(self, task: Task) -> TaskResult:
-        """In the place of a batch, it gives a list of `_Shard`."""
+        """Write the missing shards of one partition. The result's value is a list of `_Shard`."""
         if not MANIFEST.is_in(self.folder):
             raise DataError(f"a worker cannot see {self.folder}. All machines must share that folder, under that path.")
         (partition,) = task.samples
@@ -197,9 +203,9 @@ class _ShardWriter:
         return TaskResult(shards, total)
 
     def counts_in(self, name: str) -> Stats | None:
-        """None if the shard has yet to be written.
+        """The counts stored in the shard `name`, or None if the shard has yet to be written.
 
-        Without `on_error: skip`, one that skipped samples is done again, since they may have been mended.
+        Without `on_error: skip`, a shard that skipped samples is written again, since they may have been fixed.
         """
         path = self.folder / name
         try:

@@ -33,30 +33,35 @@ def count_entries(
     workers: int,
     progress: ShowProgress,
 ) -> tuple[Counts, Stats]:
-    """What each of `counted` looks up in the first epoch. `missing` are other members that have no file yet."""
+    """Count what each member in `counted` looks up in the first epoch.
+
+    `missing` are the other members whose files do not exist yet. They get a stand-in, so that the dataset builds.
+    """
     with config_path("dataset_config", name):
         counting = {member.name: {"params": member.counting_params()} for member in (*counted, *missing)}
     entry = merge(dict(entry), {"processors": counting, "cache": None})
     view = unwrap(build_dataset({"dataset_config": {name: escaped(entry)}}, name, split))
     job = _Counter(view, {member.name for member in counted})
     total = batch_count(view, job.task_size)
-    # Text holds the GIL, so it takes processes. They do not pay where this process has to read all the records.
-    is_worth_it = total > 8 if total is not None else any(leaf.thread_hazard() for leaf in view.leaves)
-    counts, whole = Counts(Counter), DatasetPass(view)
+    # Text processing holds the GIL, so it needs processes. They gain nothing if this process reads all the records.
+    use_processes = total > 8 if total is not None else any(leaf.thread_hazard() for leaf in view.leaves)
+    counts, data_pass = Counts(Counter), DatasetPass(view)
     gc.freeze()  # The pass makes millions of short-lived lists, and each full collection would walk all of torch.
     try:
         with collecting_lookups() as while_planning:  # A user's stream calls its members while the tasks are made.
-            results = whole.run(job, tasks_in_order(view, job.task_size), processes(workers if is_worth_it else 0))
+            results = data_pass.run(
+                job, tasks_in_order(view, job.task_size), processes(workers if use_processes else 0)
+            )
             for result in progress(results, total):
-                for member, counter in (*result.value.items(), *_tally(while_planning).items()):
+                for member, counter in (*result.value.items(), *_take_counts(while_planning).items()):
                     counts[member].update(counter)
     finally:
         gc.unfreeze()
-    return counts, whole.stats
+    return counts, data_pass.stats
 
 
-def _tally(lookups: dict[str, list[str]]) -> dict[str, Counter[str]]:
-    """It empties `lookups`."""
+def _take_counts(lookups: dict[str, list[str]]) -> dict[str, Counter[str]]:
+    """Count each member's entries in `lookups`, and empty it."""
     return {member: Counter(lookups.pop(member)) for member in list(lookups)}
 
 
@@ -77,7 +82,7 @@ class _Counter(Observer):
     def __call__(self, task: Task) -> TaskResult:
         with collecting_lookups() as lookups:
             chunk = self._view.load(task.samples, task.seeding, self)
-        return TaskResult(_tally(lookups), chunk.stats)
+        return TaskResult(_take_counts(lookups), chunk.stats)
 
     def before(self, stage: Stage, chunk: Chunk) -> Stage | None:
         chosen = self._stages.get(stage.name)
@@ -90,7 +95,7 @@ class _Counter(Observer):
 
 
 def _only_counting(stage: Stage) -> Stage:
-    """For the last stage to run: one that counts the same entries without encoding them, if its class allows."""
+    """A faster stand-in for the last stage, which counts its entries without encoding them, if its class allows."""
     processor = stage.processor
     batch_path = type(processor).process_batch if stage.batched else None
     # With extra scores, an answer processor may read other keys and find a sample bad.

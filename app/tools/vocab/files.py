@@ -26,12 +26,12 @@ from mmproc.processors.text.vocab import GloVeProcessor, VocabProcessor
 from mmproc.processors.text.vocabulary import SPECIALS
 
 _GRAPH_KEYS = ("vocab_file", "graph_vocab_file", "concat_scores")
-_NO_PLACE_IN_A_LINE = re.compile("[\r\n\ud800-\udfff]")
+_NOT_ALLOWED_IN_A_LINE = re.compile("[\r\n\ud800-\udfff]")
 
 
 @dataclass
 class Member:
-    """A member that reads a `vocab_file`, as its config describes it. It cannot be built before that file is."""
+    """A member that reads a `vocab_file`, as its config describes it. It cannot be built until that file exists."""
 
     name: str
     cls: type
@@ -40,10 +40,12 @@ class Member:
 
     @property
     def has_words(self) -> bool:
+        """Whether its vocabulary holds words, and not answers."""
         return issubclass(self.cls, VocabProcessor | CaptionProcessor)
 
     @property
     def only_decodes(self) -> bool:
+        """Whether it only turns indices back into words, and so looks nothing up."""
         return issubclass(self.cls, CaptionProcessor)
 
     @property
@@ -70,7 +72,7 @@ class Member:
         return params
 
     def graph_answers(self) -> list[str]:
-        """Entries without which it refuses the file."""
+        """The answers of its graph, which the vocabulary file must contain. Empty for other processors."""
         if not issubclass(self.cls, GraphVQAAnswerProcessor):
             return []
         with config_path("processors", self.name, "params"):
@@ -84,6 +86,7 @@ class Member:
 
 
 def members_with_files(entry: Mapping[str, Any]) -> list[Member]:
+    """The members of a dataset's `entry` that read a `vocab_file`."""
     require(entry.get("data_dir"), "data_dir")
     with config_path("processors"):
         return [
@@ -94,7 +97,7 @@ def members_with_files(entry: Mapping[str, Any]) -> list[Member]:
 
 
 def _without_unset_files(value: Any) -> Any:
-    """With `--out`, a `vocab_file: ???` can wait."""
+    """Replace each `vocab_file: ???` with an empty name, since `--out` can name the file instead."""
     if not isinstance(value, dict):
         return value
     return {
@@ -128,20 +131,22 @@ class Vocabulary:
 
     @property
     def exists(self) -> bool:
+        """Whether the file is there already."""
         return self.path is not None and self.path.exists()
 
     @property
     def header(self) -> Sequence[str]:
-        """M4C wants its special tokens in the file. The others add theirs when they read it."""
+        """The first lines of the file. M4C needs its special tokens there. The others add theirs when they read it."""
         return SPECIALS if any(issubclass(member.cls, M4CAnswerProcessor) for member in self.members) else ()
 
     @property
     def specials(self) -> Sequence[str]:
+        """The special tokens that its members have, whatever the data holds."""
         has_all = self.header or any(member.has_words for member in self.members)
         return SPECIALS if has_all else (AnswerVocab.UNK_TOKEN,)
 
     def choose(self, counts: Counter[str], min_count: int, size: int | None) -> "Choice":
-        """The most frequent first, and ties in the order of their code points."""
+        """Choose up to `size` entries that occur `min_count` times or more: most frequent first, ties by code point."""
         specials = set(self.specials)
         needed = {answer for member in self.members for answer in member.graph_answers()} - specials
         if size is not None and len(needed) > size:
@@ -160,6 +165,7 @@ class Vocabulary:
 
 
 def vocabularies_of(members: list[Member]) -> list[Vocabulary]:
+    """Group `members` by the file that they read."""
     by_file: dict[Path | str, Vocabulary] = {}
     for member in members:
         with config_path("processors", member.name, "params", *["vocab"] * member.has_words, "vocab_file"):
@@ -169,19 +175,22 @@ def vocabularies_of(members: list[Member]) -> list[Vocabulary]:
 
 
 def _fits_a_line(word: str) -> bool:
-    return word != "" and word == word.strip() and not _NO_PLACE_IN_A_LINE.search(word)
+    return word != "" and word == word.strip() and not _NOT_ALLOWED_IN_A_LINE.search(word)
 
 
 @dataclass
 class Choice:
+    """The entries that were chosen for a vocabulary file."""
+
     header: Sequence[str]
     entries: list[str]
     covered: int
     """How many of the counted tokens will not become `<unk>`."""
     unfit: list[str]
-    """Left out, since they would be read back as something else."""
+    """Entries that were left out, because a line of the file cannot hold them unchanged."""
 
     def write(self, path: Path) -> None:
+        """Write the file at `path`, with one entry on each line."""
         text = "\n".join([*self.header, *self.entries, ""])
         with atomic_write(path) as stream:
             # A reader drops the first byte-order mark, so a first word that starts with one needs another.
