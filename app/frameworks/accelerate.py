@@ -23,7 +23,15 @@ from accelerate.utils import gather_object  # noqa: E402
 
 
 class Accelerator(accelerate.Accelerator):
-    """Accelerate's own, but for what it does with the result of `build_loader`."""
+    """An `accelerate.Accelerator` whose `prepare` also takes the loaders that `build_loader` makes.
+
+    `save_state` and `load_state` include the position of each training loader. `gather_for_metrics` leaves out
+    the samples that were only added to keep the ranks in step.
+
+    Args:
+        args: Positional arguments for `accelerate.Accelerator`.
+        kwargs: Keyword arguments for `accelerate.Accelerator`.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -70,7 +78,10 @@ class Accelerator(accelerate.Accelerator):
 
 
 class PreparedLoader(DataLoaderStateMixin):
-    """Moves each batch to the device, and tells Accelerate which is the last. The loader has split the data."""
+    """Wraps a loader to move each batch to the device, and to tell Accelerate which batch is the last.
+
+    Unlike Accelerate's own wrapper, it does not split the data by rank, because the loader has done that.
+    """
 
     _is_accelerate_prepared = True
 
@@ -80,73 +91,83 @@ class PreparedLoader(DataLoaderStateMixin):
         self._accelerator, self.gradient_state = accelerator, accelerator.gradient_state
         self._moves = accelerator.device_placement if device_placement is None else device_placement
         self._step: Step | None = None
-        self._looked_at: int | None = None
+        self._peeked_epoch: int | None = None
 
     @property
     def epoch(self) -> int:
+        """The loader's current epoch."""
         return self.loader.epoch
 
     @property
     def stats(self) -> Stats:
+        """The loader's counts of samples."""
         return self.loader.stats
 
     @property
     def sampler(self) -> Any:
-        """What `skip_first_batches` asks for first."""
+        """Always raises. `skip_first_batches` reads this first, so the error can explain why it is not needed."""
         raise AttributeError("an mmproc loader needs no skip_first_batches: load_state puts it where it was saved")
 
     def set_epoch(self, epoch: int) -> None:
+        """Make the next loop run `epoch`."""
         self.loader.set_epoch(epoch)
-        self._step = self._looked_at = None
+        self._step = self._peeked_epoch = None
 
     def __len__(self) -> int:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._looked_at is not None:  # As the bare loader does, which cannot tell since it is a batch ahead.
-            self.set_epoch(self._looked_at)
+        # A loop that took only the first batch does not use up the epoch. The loader has the same rule, but it
+        # cannot apply it here, because it runs one batch ahead.
+        if self._peeked_epoch is not None:
+            self.set_epoch(self._peeked_epoch)
         self.begin()
         try:
             for number, step in enumerate(steps_of(self.loader)):
                 self._step, self.end_of_dataloader = step, step.is_last
-                may_be_a_look = not number and not step.is_last and self.loader.world_size > 1
-                self._looked_at = self.loader.epoch if may_be_a_look else None
-                yield (
-                    moved(step.batch, self._accelerator.device, self._accelerator.non_blocking)
-                    if self._moves
-                    else step.batch
-                )
+                may_be_a_peek = not number and not step.is_last and self.loader.world_size > 1
+                self._peeked_epoch = self.loader.epoch if may_be_a_peek else None
+                if self._moves:
+                    yield moved(step.batch, self._accelerator.device, self._accelerator.non_blocking)
+                else:
+                    yield step.batch
         finally:
             self.end()
 
     def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that was yielded. The wrapped loader is one batch further."""
         return self._step.state if self._step and self._step.state else self.loader.state_dict()
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Continue from the position `saved`, which `state_dict` gave."""
         self.loader.load_state_dict(saved)
-        self._step = self._looked_at = None
+        self._step = self._peeked_epoch = None
 
     def save_position(self, folder: PathLike, number: int = 0) -> None:
-        """A file for each rank, with no call among them, since only one may be saving."""
+        """Write this rank's position into `folder`. `number` tells several loaders apart.
+
+        The ranks do not communicate here, because a script may save on only one of them.
+        """
         torch.save(self.state_dict(), _position_file(folder, number, self.loader.rank))
 
     def load_position(
         self, folder: PathLike, number: int = 0, advice: str = "Load it before preparing the loader."
     ) -> None:
+        """Continue from the position that `save_position` wrote. `advice` ends the error if there is none."""
         for rank in (self.loader.rank, 0):
             if (file := _position_file(folder, number, rank)).exists():
                 return self.load_state_dict(torch.load(file, weights_only=True))
         raise ConfigError(f"the checkpoint has no position for the loader: {file} is missing. {advice}")
 
     def gather(self, data: Any, use_gather_object: bool = False) -> Any:
-        """All ranks' values for the samples that count. The ranks' batches may differ in size."""
+        """Gather `data` from all ranks, for the valid samples only. The ranks' batches may differ in size."""
         if isinstance(data, torch.Tensor) and not use_gather_object:
             return self._gather_rows(data)
         if isinstance(data, Mapping):
             return rebuilt(data, {key: self.gather(part, use_gather_object) for key, part in data.items()})
         if not use_gather_object and self._has_parts(data):
             return rebuilt(data, {i: self.gather(part) for i, part in enumerate(data)})
-        return gather_object(self._counted(data))
+        return gather_object(self._valid_rows(data))
 
     @staticmethod
     def _has_parts(data: Any) -> bool:
@@ -158,17 +179,17 @@ class PreparedLoader(DataLoaderStateMixin):
     def _gather_rows(self, tensor: torch.Tensor) -> torch.Tensor:
         accelerator = self._accelerator
         is_filler = self._step is not None and self._step.valid_count == 0
-        own = self._counted(tensor) if tensor.ndim else tensor[None][: not is_filler]
+        own = self._valid_rows(tensor) if tensor.ndim else tensor[None][: not is_filler]
         if accelerator.num_processes == 1:
             return own if tensor.ndim else tensor
         sizes = accelerator.gather(torch.tensor([len(own)], device=own.device)).tolist()
         padded = own.new_zeros((max(*sizes, 1), *own.shape[1:]))
         padded[: len(own)] = own.detach()
-        shares = accelerator.gather(padded).chunk(len(sizes))
-        return torch.cat([share[:size] for share, size in zip(shares, sizes, strict=True)])
+        by_rank = accelerator.gather(padded).chunk(len(sizes))
+        return torch.cat([rows[:size] for rows, size in zip(by_rank, sizes, strict=True)])
 
-    def _counted(self, values: Any) -> Any:
-        """Without the rows of a filler or of padding, or those of a loss that was repeated `batch_size` times."""
+    def _valid_rows(self, values: Any) -> Any:
+        """Drop the rows that stand for no sample: a filler batch, padding, or a loss repeated `batch_size` times."""
         if self._step is None:
             return values
         rows, valid_count = size_of(self._step.batch), self._step.valid_count

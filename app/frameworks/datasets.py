@@ -20,7 +20,24 @@ library = import_extra("datasets", "datasets", "Using processors on a Hugging Fa
 def map_processors(
     dataset: Any, config: Any, name: str | None = None, split: str = "train", *, epoch: int = 0, **options: Any
 ) -> Any:
-    """`dataset.map` with the config's processors, which stores the samples. The `options` go to `map`."""
+    """Run a config's processors over a Hugging Face dataset with `dataset.map`, and return the mapped dataset.
+
+    The results are stored, so a random stage gives each sample one fixed result.
+
+    Args:
+        dataset: One split, as a `datasets.Dataset` or a `datasets.IterableDataset`.
+        config: A loaded config that has the processors.
+        name: The dataset's name in the config, if the config has several.
+        split: The split whose processors are used.
+        epoch: The epoch whose random numbers the samples get.
+        options: Further arguments for `dataset.map`.
+
+    Example:
+        >>> from datasets import Dataset
+        >>> config = {"dataset_config": {"captions": {"processors": {"words": {"type": "simple_sentence"}}}}}
+        >>> map_processors(Dataset.from_dict({"text": ["A red circle"]}), config)[0]["text"]
+        ['a', 'red', 'circle']
+    """
     raw, transform = _prepared(dataset, config, name, split, epoch)
     columns = _columns_of(raw)
     options = {"batch_size": 64 if transform.reads_images(columns) else 1000, "remove_columns": columns} | options
@@ -28,8 +45,8 @@ def map_processors(
     if isinstance(raw, library.IterableDataset):
         return raw.map(transform, **options)
     # The library's own hash of the transform would differ from one run to the next.
-    changing = [options.get(key) for key in ("batch_size", "features", "remove_columns", "drop_last_batch")]
-    options.setdefault("new_fingerprint", digest((raw._fingerprint, transform.fingerprint, changing)))
+    affect_result = [options.get(key) for key in ("batch_size", "features", "remove_columns", "drop_last_batch")]
+    options.setdefault("new_fingerprint", digest((raw._fingerprint, transform.fingerprint, affect_result)))
     mapped = raw.map(partial(_for_storing, transform), **options)
     for name, feature in list(mapped.features.items()):
         if isinstance(feature, library.Image) or (isinstance(feature, dict) and feature.keys() == {"bytes", "path"}):
@@ -38,7 +55,16 @@ def map_processors(
 
 
 def with_processors(dataset: Any, config: Any, name: str | None = None, split: str = "train") -> Any:
-    """`dataset.with_transform` with the config's processors, which run each time that a row is read."""
+    """Return a Hugging Face dataset that runs a config's processors each time that a row is read.
+
+    It uses `dataset.with_transform`, which must give a row for each index. So a dropped sample is an error.
+
+    Args:
+        dataset: One split, as a `datasets.Dataset`.
+        config: A loaded config that has the processors.
+        name: The dataset's name in the config, if the config has several.
+        split: The split whose processors are used.
+    """
     if isinstance(dataset, library.IterableDataset):
         raise ConfigError("an IterableDataset has no `with_transform`. Its `map` is lazy: use `map_processors`.")
     raw, transform = _prepared(dataset, config, name, split, 0)
@@ -46,7 +72,7 @@ def with_processors(dataset: Any, config: Any, name: str | None = None, split: s
 
 
 def _prepared(dataset: Any, config: Any, name: str | None, split: str, epoch: int) -> tuple[Any, BatchTransform]:
-    """With the images left as files, which our decoder reads faster, and as it does in any dataset."""
+    """The dataset with its images undecoded, and the transform. Our decoder is faster, and gives the usual pixels."""
     if not isinstance(dataset, library.Dataset | library.IterableDataset):
         raise ConfigError(f"takes one split of a Hugging Face dataset, not a {type(dataset).__name__}", "dataset")
     images = image_columns_of(dataset, library)
@@ -55,7 +81,7 @@ def _prepared(dataset: Any, config: Any, name: str | None, split: str, epoch: in
 
 
 def _columns_of(dataset: Any) -> list[str]:
-    """A stream that has been mapped, or has no declared features, tells them only by a row."""
+    """The column names. A stream that was mapped or has no declared features shows them only in its first row."""
     return list(dataset.column_names or next(iter(dataset), {}))
 
 
@@ -68,7 +94,7 @@ def _storable(column: Any) -> Any:
         return column.numpy()  # The library would take a tensor apart row by row.
     if not (column and isinstance(column[0], ImageFile)):
         return column
-    # Neither part is null, since the first batch decides the column's type.
+    # The path is never None, because the library infers the column's type from the first batch.
     return [
         {"bytes": file.read(), "path": os.path.basename(file.source) if isinstance(file.source, str) else ""}
         for file in column

@@ -20,9 +20,17 @@ _FASTAI_BATCH_SIZE = 64
 
 
 class DataLoaders(FastaiDataLoaders):
-    """The training and validation loaders. `x` names the model's arguments, and `y` those of the loss.
+    """The training and validation loaders of a fastai `Learner`.
 
-    Without them, batches must be tuples already, of which the first `n_inp` parts are `x`: by default, all but one.
+    For batches with named fields, give `x` and `y`. Without them, the batches must be tuples already.
+
+    Args:
+        loaders: Results of `build_loader`: one for training, and optionally one for validation.
+        x: The field or fields that are passed to the model.
+        y: The field or fields that are passed to the loss as targets.
+        n_inp: For batches that are tuples, how many parts go to the model. The default is all but the last.
+        path: The folder under which the `Learner` saves its models.
+        device: The device that batches are moved to. The default is fastai's.
     """
 
     def __init__(
@@ -47,7 +55,13 @@ class DataLoaders(FastaiDataLoaders):
             self.n_inp = len(x) or n_inp
 
     def test_dl(self, dataset: Any, with_labels: bool = False, **options: Any) -> "_Batches":
-        """For `get_preds(dl=...)`: another dataset, in its own order."""
+        """Make a loader for `get_preds(dl=...)` that reads another dataset in order.
+
+        Args:
+            dataset: A dataset from `build_dataset`.
+            with_labels: Whether the batches include the `y` fields.
+            options: Arguments for `build_loader`, and fastai's `bs` for the batch size.
+        """
         if isinstance(dataset, list):  # as from Learner.predict
             raise ConfigError("test_dl takes a dataset from build_dataset. Raw samples can be its `source`.")
         batches: _Batches = self.loaders[-1].new(dataset=dataset, **options)
@@ -55,11 +69,12 @@ class DataLoaders(FastaiDataLoaders):
         return batches
 
     def new_empty(self) -> Self:
+        """Always raises. `Learner.export` calls this, and an exported `Learner` cannot hold the processors."""
         raise ConfigError("Learner.export cannot hold mmproc's processors. Save the weights with Learner.save.")
 
 
 class _Batches:
-    """What a Learner asks of a DataLoader."""
+    """Gives a loader the interface that a `Learner` expects of a fastai `DataLoader`."""
 
     def __init__(self, loader: Loader, x: list[str], y: list[str], device: Any = "cpu") -> None:
         if not loader.has_length:
@@ -76,7 +91,7 @@ class _Batches:
         return self
 
     def new(self, **options: Any) -> "_Batches":
-        """For `get_preds`, whose results must be in the dataset's order."""
+        """A copy with other `options` that reads in the dataset's order, as `get_preds` needs."""
         size = {"batch_size": options.pop("bs", self.bs or _FASTAI_BATCH_SIZE)}
         loader = self.loader.with_options(**IN_ORDER | size | {"training": False, "pad_last": False} | options)
         return _Batches(loader, self.x, self.y, self.device)
@@ -89,7 +104,7 @@ class _Batches:
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
         for batch in self.loader:
-            if self.loader.valid_count == 0:  # A filler, which fastai would count.
+            if self.loader.valid_count == 0:  # Skip filler batches, which fastai would count as samples.
                 continue
             if self.loader.valid_count is not None:
                 raise ConfigError("fastai would count the repeated samples", "pad_last")
@@ -110,6 +125,8 @@ class _Batches:
 
 
 class _NoBatches(_Batches):
+    """Stands in for a missing validation loader."""
+
     def __len__(self) -> int:
         return 0
 

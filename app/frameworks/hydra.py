@@ -15,9 +15,19 @@ from hydra.core.hydra_config import HydraConfig  # noqa: E402
 
 
 def from_hydra(config: Any = None, **keys: Any) -> DictConfig:
-    """`dataset_config` and `user_dir`, resolved, with folders relative to where the program was started.
+    """Turn a config that Hydra composed into one for `build_dataset`.
 
-    As a `_target_`, it takes those two as its keys.
+    The result has `dataset_config` and `user_dir`, with their interpolations resolved. Relative folders are taken
+    from where the program was started, so they stay right when Hydra changes the working directory.
+
+    Args:
+        config: The composed config.
+        keys: `dataset_config` and `user_dir` by name, in place of `config`. This lets it be a `_target_`.
+
+    Example:
+        >>> composed = {"dataset_config": {"shapes": {"data_dir": "demo", "annotations": "captions.jsonl"}}}
+        >>> build_dataset(from_hydra(composed))[0].file
+        '0000.jpg'
     """
     if (config is None) == (not keys):
         raise ConfigError("from_hydra takes either the composed config, or `dataset_config` and `user_dir` by name")
@@ -29,6 +39,5 @@ def from_hydra(config: Any = None, **keys: Any) -> DictConfig:
             f"the config has no `dataset_config`. Its keys are: {list(config)}. A file of a group that holds that key "
             "needs `# @package _global_` as its first line."
         )
-    return anchored_data_config(
-        config, Path(HydraConfig.get().runtime.cwd if HydraConfig.initialized() else Path.cwd())
-    )
+    started_in = Path(HydraConfig.get().runtime.cwd) if HydraConfig.initialized() else Path.cwd()
+    return anchored_data_config(config, started_in)

@@ -31,12 +31,12 @@ _USUAL_SPLITS = {
 
 
 class DataModule(LightningDataModule):
-    """The loaders for one dataset of a config.
+    """A `LightningDataModule` that builds the loaders for one dataset of a config.
 
     Args:
         config: A YAML file, the name of a shipped config, or a loaded config.
         name: The dataset, if the config has several.
-        overrides: For a file: `key.path=value`.
+        overrides: Changes to a config file, each as `key.path=value`.
         batch_size: Samples per batch, on each rank.
         num_workers: Threads or processes, on each rank.
         train: Arguments of `build_loader` for training alone, and `split` for a split of an unusual name.
@@ -44,6 +44,11 @@ class DataModule(LightningDataModule):
         test: The same for testing.
         predict: The same for prediction.
         options: Arguments of `build_loader` for all. Those that sample or leave out data apply to training only.
+
+    Example:
+        >>> data = DataModule("demo/demo.yaml", batch_size=4)
+        >>> next(iter(data.train_dataloader())).image.shape
+        torch.Size([4, 3, 224, 224])
     """
 
     def __init__(
@@ -77,7 +82,7 @@ class DataModule(LightningDataModule):
             self.batch_size = self._own["train"].pop("batch_size")
 
     def dataset(self, stage: str = "train") -> Any:
-        """The dataset for `train`, `val`, `test` or `predict`, or of any other split. It is built once."""
+        """The dataset for `stage`: `train`, `val`, `test`, `predict` or any split's name. It is built only once."""
         split = self.splits.get(stage, stage)
         if split is None:
             raise ConfigError(self._no_split(stage))
@@ -92,7 +97,7 @@ class DataModule(LightningDataModule):
         )
 
     def __str__(self) -> str:
-        """Lightning's would read every batch."""
+        """A short description. Lightning's own `__str__` would read every batch."""
         return f"{type(self).__name__}({self.name!r}, splits={self.splits})"
 
     def setup(self, stage: str) -> None:
@@ -104,7 +109,7 @@ class DataModule(LightningDataModule):
         options |= self._shared
         if stage != "train":
             options |= (IN_ORDER if stage == "predict" else EACH_ONCE) | {"steps_per_epoch": None}
-        # Under model parallelism, these are not the process group's.
+        # Under model parallelism, the data ranks differ from those of the process group.
         if self.trainer and (ranks := self.trainer.distributed_sampler_kwargs):
             options = {"rank": ranks["rank"], "world_size": ranks["num_replicas"]} | options
         options["training"] = stage == "train"
@@ -132,13 +137,16 @@ class DataModule(LightningDataModule):
 
 
 def _usual_split(entry: Any, stage: str) -> str | None:
-    """One file for all splits is training data, and is never taken for validation."""
+    """The split that has a usual name for `stage`. A file that all splits share is used only for training."""
     usual = (split for split in _USUAL_SPLITS[stage] if has_own_data(entry, split))
     return next(usual, "train" if stage == "train" else None)
 
 
 class BatchFacts(Callback):
-    """Tells `self.log` how many samples of a batch count, where Lightning would guess from the first tensor."""
+    """A callback that tells `self.log` how many samples of a batch are valid. `DataModule` adds it by itself.
+
+    Without it, Lightning guesses the batch size from the first tensor.
+    """
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         # `estimated_stepping_batches` sets the loader up before the checkpoint is read, and Lightning would then
@@ -147,19 +155,19 @@ class BatchFacts(Callback):
             trainer.fit_loop._combined_loader = None
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        _tell(trainer, batch, trainer.train_dataloader)
+        _report_batch(trainer, batch, trainer.train_dataloader)
 
     def on_validation_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *args: Any, **kwargs: Any) -> None:
-        _tell(trainer, batch, trainer.val_dataloaders)
+        _report_batch(trainer, batch, trainer.val_dataloaders)
 
     def on_test_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *args: Any, **kwargs: Any) -> None:
-        _tell(trainer, batch, trainer.test_dataloaders)
+        _report_batch(trainer, batch, trainer.test_dataloaders)
 
     def on_predict_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *args: Any, **kwargs: Any) -> None:
-        _tell(trainer, batch, trainer.predict_dataloaders)
+        _report_batch(trainer, batch, trainer.predict_dataloaders)
 
 
-def _tell(trainer: Any, batch: Any, loader: Any) -> None:
+def _report_batch(trainer: Any, batch: Any, loader: Any) -> None:
     is_ours = isinstance(batch, SampleList)
     if trainer._results is not None and (is_ours or isinstance(loader, Loader | _TrainingLoader)):
         size = batch.valid.sum() if is_ours and "valid" in batch else size_of(batch)
@@ -177,12 +185,12 @@ class _TrainingLoader:
         self.loader, self.dataset, self._trainer = loader, loader.dataset, trainer
         self._progress = trainer.fit_loop.epoch_loop.batch_progress
         self._states: dict[int, Any] = {}
-        """By the number of batches in this epoch. Lightning fetches ahead if the loader has no length."""
+        """Recent positions, by the number of batches done. Lightning fetches ahead if the loader has no length."""
         if not trainer.fit_loop.restarting and (saved := trainer.fit_loop._combined_loader_states_to_load):
             self._reopen_if_stopped_early(saved[0].get("ranks", saved)[0])
 
     def _reopen_if_stopped_early(self, state: dict[str, Any]) -> None:
-        """Lightning counts an epoch that `max_steps` or `should_stop` cut short as done."""
+        """Continue an epoch that `max_steps` or `should_stop` cut short. Lightning counts it as done."""
         limit = self._trainer.limit_train_batches
         if isinstance(limit, float):
             limit = int(limit * len(self.loader)) if self.loader.has_length else math.inf
@@ -201,7 +209,7 @@ class _TrainingLoader:
         done = self._progress.current.processed if self._trainer.fit_loop.restarting and self._states else 0
         if done and (self._states[done]["finished"] or done >= self._trainer.num_training_batches):
             return
-        if done:  # Again, in case that a hook has looked at a batch since.
+        if done:  # Load the position again, because a hook may have fetched a batch since.
             self.loader.load_state_dict(self._states[done])
         # Not `current_epoch`, which is one behind when a resumed trainer first fetches ahead.
         self.loader.set_epoch(self._trainer.fit_loop.epoch_progress.current.processed)
@@ -212,7 +220,7 @@ class _TrainingLoader:
             yield step.batch
 
     def state_dict(self) -> dict[str, Any]:
-        """Only rank 0 writes the checkpoint, so it gets the others' states."""
+        """The positions of all ranks. They are gathered, because only rank 0 writes the checkpoint."""
         own = self._states.get(self._progress.current.processed) or self.loader.state_dict()
         states = [own] * group_size()
         if len(states) > 1:
@@ -222,7 +230,7 @@ class _TrainingLoader:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         if not (done := self._progress.current.processed):
             return
-        states = saved.get("ranks", [saved])  # The run may have begun with a bare loader.
+        states = saved.get("ranks", [saved])  # A checkpoint that was saved with a plain Loader has one state.
         state = states[self._trainer.global_rank % len(states)]
         self.loader.load_state_dict(state)
         self._states = {done: state}

@@ -1,4 +1,4 @@
-"""What the training frameworks all need of a loader: options by purpose, a fixed length, and a look ahead."""
+"""Loader helpers that the training frameworks share: sets of options, a fixed length, and reading one batch ahead."""
 
 import inspect
 from collections.abc import Iterator, Mapping
@@ -14,13 +14,16 @@ _DEFAULTS = {
 _SAMPLING = ("shuffle", "drop_last", "num_samples", "weights", "sampler", "batch_sampler", "sampler_is_split")
 
 EACH_ONCE = {name: _DEFAULTS[name] for name in _SAMPLING}
-"""Over options that were meant for training, these give every sample once."""
+"""These options override those meant for training, so that the loader gives every sample once."""
 IN_ORDER = EACH_ONCE | {name: _DEFAULTS[name] for name in ("bucket_by", "bucket_edges", "max_tokens")}
-"""And these give them in the dataset's order too."""
+"""These options give every sample once, in the dataset's order."""
 
 
 def checked_options(options: Mapping[str, Any] | None, *keys: str, also: tuple[str, ...] = ()) -> dict[str, Any]:
-    """Arguments of `build_loader` as plain values, so that a typo shows now and not when training gets there."""
+    """Check the names of `build_loader` options now, so that a typo does not stop training later.
+
+    Returns them as plain values. `keys` is the config path for errors, and `also` has further names to accept.
+    """
     if not isinstance(options, Mapping | None):
         raise ConfigError(f"must be a mapping of loader options, got {options!r}", *keys)
     known = [*_DEFAULTS, *also]
@@ -31,22 +34,24 @@ def checked_options(options: Mapping[str, Any] | None, *keys: str, also: tuple[s
 
 
 def with_fixed_length(loader: Loader) -> Loader:
-    """Trainers plan validation, schedules and resuming by `len`, so no epoch may be shorter than it said."""
+    """Make every epoch as long as `len(loader)`, because trainers plan validation, schedules and resuming by it."""
     if loader.has_length:
         loader.steps_per_epoch = len(loader)
     return loader
 
 
 class Step(NamedTuple):
+    """A batch, with what the loader reported when it gave that batch."""
+
     batch: Any
     valid_count: int | None
     state: dict[str, Any] | None
-    """Of a training loader: the position after this batch."""
+    """The position after this batch. None unless the loader is for training."""
     is_last: bool = False
 
 
 def steps_of(loader: Loader) -> Iterator[Step]:
-    """One epoch. The loader runs a batch ahead, which is the only way to know the last."""
+    """Yield the steps of one epoch. It reads one batch ahead, which is the only way to know the last batch."""
 
     def position() -> dict[str, Any] | None:
         return loader.state_dict() if loader.training else None

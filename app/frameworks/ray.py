@@ -14,7 +14,7 @@ import pyarrow as pa
 import torch
 from PIL import Image
 
-from mmproc.core.chunk import Chunk, entries
+from mmproc.core.chunk import entries
 from mmproc.core.errors import ConfigError, DataError, ProcessorError, suggest
 from mmproc.core.extras import import_extra
 from mmproc.core.plugins import imported_folders
@@ -32,14 +32,15 @@ _MAX_ATTEMPTS = 4
 
 
 def _start_tally() -> Any:
-    node = ray.get_runtime_context().get_node_id()  # The one machine that the run cannot lose anyway.
+    """Start the actor that gathers counts and attempts, on the driver's node."""
+    node = ray.get_runtime_context().get_node_id()  # If the driver's node is lost, the run ends anyway.
     here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=True)
     return ray.remote(num_cpus=0, scheduling_strategy=here)(Tally).remote()
 
 
 @contextmanager
 def _attempting(tally: Any, work: str) -> Iterator[None]:
-    """Ray tries again without end, so a sample that crashes every worker would hang the run."""
+    """Count an attempt at `work`, and raise after too many. Ray retries a sample that crashes workers for ever."""
     if ray.get(tally.begin.remote(work)) >= _MAX_ATTEMPTS:
         raise ProcessorError(f"{_MAX_ATTEMPTS} workers in turn have died on {work}, by a crash or for lack of memory")
     try:
@@ -63,7 +64,7 @@ class RayStage:
     """A pipeline as a `map_batches` stage of Ray Data.
 
     Args:
-        pipeline: A dataset, which reads for itself, or a BatchTransform, which takes Ray's rows as records.
+        pipeline: A dataset, which reads its own records, or a BatchTransform, which takes Ray's rows as records.
         index_column: The column with each row's number. A sample gets the seeds that a dataset gives that index.
         epoch: For a dataset, the epoch whose random numbers the samples get.
     """
@@ -74,7 +75,7 @@ class RayStage:
                 raise ConfigError("is for a dataset. Give a BatchTransform its epoch when you make it.", "epoch")
         elif unwrap(pipeline).stream is not None:
             raise ConfigError(
-                "a stream has no indices to share out. Read its files with Ray, and pass a BatchTransform."
+                "a stream has no indices to partition. Read its files with Ray, and pass a BatchTransform."
             )
         self._pipeline, self._options = pipeline, (index_column, epoch)
 
@@ -105,6 +106,8 @@ class RayStage:
 
 
 class _BatchProcessing:
+    """The callable that `map_batches` runs in each actor of a `RayStage`."""
+
     def __init__(self, pipeline: _Pickled, tally: Any, index_column: str, epoch: int) -> None:
         self._tally, self._index_column, self._epoch = tally, index_column, epoch
         opened = pipeline.open()
@@ -122,7 +125,7 @@ class _BatchProcessing:
         total = ray.get(self._tally.add.remote(indices, ray.cloudpickle.dumps(chunk.stats), faults))
         report_faults(faults, total, limit)
         if chunk.indices:
-            yield _as_arrays(chunk)
+            yield {key: _as_array(column) for key, column in chunk.whole_columns().items()}
 
     def _indices(self, batch: pa.Table) -> list[int]:
         name, columns = self._index_column, batch.column_names
@@ -134,10 +137,6 @@ class _BatchProcessing:
         if not all(isinstance(index, int) and index >= 0 for index in indices):
             raise DataError(f"the `index_column` {name!r} must hold whole numbers from 0 up, got {indices!r:.60}")
         return indices
-
-
-def _as_arrays(chunk: Chunk) -> dict[str, Any]:
-    return {key: _as_array(column) for key, column in chunk.whole_columns().items()}
 
 
 def _as_array(column: Any) -> Any:
@@ -153,7 +152,7 @@ def _as_numpy(value: Any) -> Any:
 
 
 class RayWorkers(Workers):
-    """Does tasks in a pool of actors, and gives their results as they come. Ray redoes those of an actor that dies."""
+    """Runs tasks in a pool of actors, and yields results as they finish. Ray reruns the tasks of a dead actor."""
 
     def run(self, job: Job, tasks: Iterator[Task]) -> Iterator[TaskResult]:
         rows = [{"task": pickle.dumps(task)} for task in tasks]
@@ -169,6 +168,8 @@ class RayWorkers(Workers):
 
 
 class _TaskRunner:
+    """The callable that each actor of `RayWorkers` runs. It returns errors as values, for the driver to raise."""
+
     def __init__(self, job: _Pickled, tally: Any) -> None:
         self._pickled_job, self._tally = job, tally
 
@@ -189,6 +190,7 @@ class _TaskRunner:
 
 
 def cores() -> int:
+    """The number of CPUs in the Ray cluster."""
     return max(int(ray.cluster_resources().get("CPU", 1)), 1)
 
 
@@ -213,14 +215,17 @@ def connected(**options: Any) -> Iterator[None]:
 
 
 def _start_on_loopback(options: dict[str, Any]) -> None:
-    """Ray has no public switch for either of these two, so its private names are replaced while it starts."""
+    """Start a local Ray that listens only on loopback, and does not probe cloud metadata addresses.
+
+    Ray has no public option for either, so two of its private names are replaced while it starts.
+    """
     settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
     earlier = {name: os.environ[name] for name in settings.keys() & os.environ.keys()}
     constants, node = ray._private.ray_constants, import_module("ray._private.node").Node
     originals = constants.ENABLE_RAY_CLUSTER, node.start_api_server
     try:
         os.environ.update(settings)
-        constants.ENABLE_RAY_CLUSTER = False  # Or Ray on Linux listens on the machine's outer address.
+        constants.ENABLE_RAY_CLUSTER = False  # Otherwise Ray on Linux listens on the external address.
         # Without a dashboard this server only gathers usage data, and probes cloud metadata even if that is off.
         node.start_api_server = lambda *args, **kwargs: None
         ray.init(address="local", include_dashboard=False, **options)

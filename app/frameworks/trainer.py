@@ -20,23 +20,30 @@ import transformers  # noqa: E402
 from .accelerate import PreparedLoader  # noqa: E402
 
 _FROM_ARGUMENTS = {"batch_size": "per_device_train_batch_size", "rank": "the launcher", "world_size": "the launcher"}
-_THEIR_NAMES = {
+_MODEL_ARGUMENT_NAMES = {
     "input_mask": "attention_mask",
     "segment_ids": "token_type_ids",
     "label": "labels",
     "label_ids": "labels",
 }
-"""For the results of MMF's tokenizers, and as the Trainer's own collator renames labels."""
+"""The names that models use for the results of MMF's tokenizers and for labels."""
 
 
 class Trainer(transformers.Trainer):
-    """Takes `loader_options`, more arguments for `build_loader`. Datasets that are not ours are loaded as usual."""
+    """A `transformers.Trainer` that reads mmproc datasets with `build_loader`. Other datasets are loaded as usual.
+
+    Args:
+        args: Positional arguments for `transformers.Trainer`.
+        loader_options: Further arguments for `build_loader`, such as `bucket_by`.
+        kwargs: Keyword arguments for `transformers.Trainer`.
+    """
 
     def __init__(self, *args: Any, loader_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.loader_options = checked_options(loader_options, "loader_options")
-        for name in _FROM_ARGUMENTS.keys() & self.loader_options.keys():
-            raise ConfigError(f"is set by {_FROM_ARGUMENTS[name]}", "loader_options", name)
+        for name, origin in _FROM_ARGUMENTS.items():
+            if name in self.loader_options:
+                raise ConfigError(f"is set by {origin}", "loader_options", name)
         collator = args[2] if len(args) > 2 else kwargs.get("data_collator")
         self._has_own_collator = not isinstance(collator, Collator | None)
         self._training_loader: _ModelInputs | None = None
@@ -74,11 +81,9 @@ class Trainer(transformers.Trainer):
     def _in_order(self, dataset: Any) -> "_ModelInputs":
         fixed = {"batch_size": self.args.eval_batch_size, "training": False, "steps_per_epoch": None, "pad_last": False}
         key = id(dataset), self.args.eval_batch_size
-        loader = (
-            self._stream_loaders[key]
-            if key in self._stream_loaders
-            else self._loader(dataset, self.loader_options | IN_ORDER | fixed)
-        )
+        loader = self._stream_loaders.get(key)
+        if loader is None:
+            loader = self._loader(dataset, self.loader_options | IN_ORDER | fixed)
         if loader.world_size > 1 and not loader.has_length:
             self._stream_loaders[key] = loader
             loader.set_epoch(0)
@@ -111,7 +116,7 @@ class Trainer(transformers.Trainer):
         return super().get_resumed_dataloader(dataloader, num_batches)
 
     def _save_rng_state(self, output_dir: str) -> None:
-        """The one step of a checkpoint that every process takes."""
+        """Also save the loader's position. This is the only step of a checkpoint that every process runs."""
         super()._save_rng_state(output_dir)
         if self._training_loader is not None:
             self._training_loader.save_position(Path(output_dir))
@@ -134,7 +139,7 @@ def _is_ours(dataset: Any) -> bool:
 
 
 class _ModelInputs(PreparedLoader):
-    """Batches as the keyword arguments of the model."""
+    """Yields each batch as the keyword arguments of the model."""
 
     def __init__(self, loader: Loader, trainer: Trainer) -> None:
         super().__init__(loader, trainer.accelerator, device_placement=True)
@@ -142,12 +147,14 @@ class _ModelInputs(PreparedLoader):
         self._named, self._keeps_all = set(trainer._signature_columns), not trainer.args.remove_unused_columns
         model = trainer.accelerator.unwrap_model(trainer.model)
         own = inspect.signature(getattr(model, "get_base_model", lambda: model)().forward).parameters
-        self._renamed = {ours: theirs for ours, theirs in _THEIR_NAMES.items() if theirs in own and ours not in own}
+        self._renamed = {
+            ours: theirs for ours, theirs in _MODEL_ARGUMENT_NAMES.items() if theirs in own and ours not in own
+        }
         if getattr(getattr(model, "config", None), "type_vocab_size", 2) < 2:  # RoBERTa has no second segment.
             self._renamed.pop("segment_ids", None)
 
     def set_epoch(self, epoch: int) -> None:
-        if self.loader.has_length:  # Of a stream, a resumed Trainer counts the epochs from 0 again.
+        if self.loader.has_length:  # For a stream, a resumed Trainer counts the epochs from 0 again.
             super().set_epoch(epoch)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
