@@ -1,5 +1,6 @@
 """Every public name explains its arguments, and the examples in the docstrings give what they show."""
 
+import dataclasses
 import doctest
 import inspect
 import re
@@ -59,7 +60,8 @@ def faults_of_class(cls):
     faults = []
     ours = [base for base in cls.__mro__ if is_built_in(base)]
     if issubclass(cls, mmproc.processors.BaseProcessor):
-        faults += [f"param `{name}` is not explained" for name in cls.Params.__dataclass_fields__ if name not in doc]
+        params = [field.name for field in dataclasses.fields(cls.Params)]
+        faults += [f"param `{name}` is not explained" for name in params if name not in doc]
     elif any("__init__" in vars(base) or "__new__" in vars(base) for base in ours):
         faults += unexplained("the class", cls, doc + (cls.__init__.__doc__ or ""))
     for name in {name for base in ours for name in vars(base) if not name.startswith("_")}:

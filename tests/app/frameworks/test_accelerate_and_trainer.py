@@ -232,7 +232,7 @@ def run_a_rank(rank, folder):
     assert sorted(gathered(accelerator, build_loader(dataset_for(folder, "dev", stream=True), 2))) == list(range(9))
     for options in ({"batch_size": 2}, {"batch_sampler": BatchSampler(dev, 2, world_size=1)}):
         assert gathered(accelerator, DataLoader(dev, collate_fn=Collator(dev), **options)) == list(range(9))
-    with pytest.raises(ConfigError, match="would split each share again"):
+    with pytest.raises(ConfigError, match="would split it again"):
         list(accelerator.prepare(DataLoader(dev, batch_sampler=BatchSampler(dev, 2), collate_fn=Collator(dev))))
     with pytest.raises(ConfigError, match="repeated or lost"):
         accelerator.prepare(build_loader(dev, 2, world_size=1))
