@@ -214,8 +214,7 @@ def list_processors(user_dir: UserDir = None) -> None:
 
 @app.command()
 def describe(
-    name: Annotated[str, typer.Argument(help="A processor's name.", show_default=False)],
-    user_dir: UserDir = None,
+    name: Annotated[str, typer.Argument(help="A processor's name.", show_default=False)], user_dir: UserDir = None
 ) -> None:
     """Say what a processor does, and which params it takes."""
     from mmproc.commands.describe import print_description

@@ -110,10 +110,7 @@ def _describe(value: Any, blocks: list[bytes]) -> Any:
     if kind in _CONTAINERS.values():
         return [kind.__name__, [_describe(item, blocks) for item in value]]
     if kind in _MAPPINGS.values():
-        return [
-            kind.__name__,
-            [[_describe(key, blocks), _describe(item, blocks)] for key, item in value.items()],
-        ]
+        return [kind.__name__, [[_describe(key, blocks), _describe(item, blocks)] for key, item in value.items()]]
     if is_plain_tensor(value):
         blocks.append(bytes_of(value).tobytes())
         return ["tensor", dtype_name(value.dtype), list(value.shape)]

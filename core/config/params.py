@@ -57,11 +57,7 @@ def parse_params(declared: type[Declared], values: Mapping[str, Any], *, allow_e
 
 
 def check_keys(
-    values: Mapping[str, Any],
-    known: Collection[str],
-    *,
-    unused: Collection[str] = (),
-    allow_extra: bool = False,
+    values: Mapping[str, Any], known: Collection[str], *, unused: Collection[str] = (), allow_extra: bool = False
 ) -> None:
     for key, value in values.items():
         if key in known:

@@ -7,14 +7,4 @@ from .seeded import Permutation, RangeSample, Shuffle
 from .sequences import Sequences
 from .splitting import uncollate
 
-__all__ = [
-    "Flat",
-    "Indices",
-    "Padded",
-    "Permutation",
-    "RangeSample",
-    "Sequences",
-    "Shuffle",
-    "TensorData",
-    "uncollate",
-]
+__all__ = ["Flat", "Indices", "Padded", "Permutation", "RangeSample", "Sequences", "Shuffle", "TensorData", "uncollate"]

@@ -138,10 +138,7 @@ class Store:
         for folder in self._root.iterdir():
             if folder != self._folder and _OUR_FOLDERS.fullmatch(folder.name):
                 with suppress(OSError):  # Another process may be evicting it.
-                    others[folder] = (
-                        folder.stat().st_mtime,
-                        sum(file.stat().st_size for file in folder.iterdir()),
-                    )
+                    others[folder] = (folder.stat().st_mtime, sum(file.stat().st_size for file in folder.iterdir()))
         room = self._max_bytes - sum(size for _, size in others.values())
         for folder, (_, size) in sorted(others.items(), key=lambda other: other[1]):
             if needed <= room:
@@ -155,7 +152,5 @@ class Store:
     def _stop(self, reason: str) -> None:
         self._stopped = True
         logger.warning(
-            "The cache in %s takes no more samples, because %s. The rest are computed each epoch.",
-            self._root,
-            reason,
+            "The cache in %s takes no more samples, because %s. The rest are computed each epoch.", self._root, reason
         )

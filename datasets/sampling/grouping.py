@@ -73,8 +73,7 @@ class Grouping:
             require_count(name, getattr(self, name), 1)
         if self.bucket_by is None and (self.max_tokens or self.bucket_edges):
             raise ConfigError(
-                "needs `bucket_by`, the field whose length counts",
-                "max_tokens" if self.max_tokens else "bucket_edges",
+                "needs `bucket_by`, the field whose length counts", "max_tokens" if self.max_tokens else "bucket_edges"
             )
         if self.bucket_edges and list(self.bucket_edges) != sorted(set(self.bucket_edges)):
             raise ConfigError(f"must rise, got {list(self.bucket_edges)}", "bucket_edges")

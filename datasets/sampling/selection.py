@@ -23,8 +23,7 @@ class Selection:
                 raise ConfigError("cannot go with a Mix, which has weights of its own", "weights")
             if self.weights.shape != (self._size,) or not (self.weights.min() >= 0 and 0 < self.weights.sum() < np.inf):
                 raise ConfigError(
-                    f"must be a number of 0 or more for each of the {self._size} samples, not all 0",
-                    "weights",
+                    f"must be a number of 0 or more for each of the {self._size} samples, not all 0", "weights"
                 )
 
     def order(self, rng: np.random.Generator) -> np.ndarray:

@@ -55,10 +55,7 @@ def test_pieces_are_sampled_only_in_training_and_only_on_that_side(model):
 
 
 @pytest.mark.parametrize("nbest", [-1, 3])
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"byte_fallback": True, "size": 330}, {"split_by_whitespace": False}],
-)
+@pytest.mark.parametrize("options", [{}, {"byte_fallback": True, "size": 330}, {"split_by_whitespace": False}])
 @pytest.mark.parametrize("kind", ["unigram", "bpe"])
 def test_samples_follow_the_librarys_distribution(tmp_path, kind, options, nbest):
     file, text, times = sentencepiece_model(tmp_path, kind, **{"size": 70} | options), "the bus東京near", 3000
