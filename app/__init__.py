@@ -14,17 +14,8 @@ if TYPE_CHECKING:
     from mmproc.core.processor import build_processor
     from mmproc.core.sample import Sample, SampleList, collate
     from mmproc.core.stats import Stats
-    from mmproc.core.structured import (
-        Flat,
-        Indices,
-        Padded,
-        Permutation,
-        RangeSample,
-        Sequences,
-        Shuffle,
-        TensorData,
-        uncollate,
-    )
+    from mmproc.core.structured import Flat, Indices, Padded, Sequences, TensorData, uncollate
+    from mmproc.core.structured.seeded import Permutation, RangeSample, Shuffle
     from mmproc.datasets import attach_processors, build_dataset, build_loader
     from mmproc.processors import as_transform
     from mmproc.tools.bundle.loading import Bundle, load_bundle

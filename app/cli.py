@@ -12,7 +12,7 @@ from mmproc.core.errors import MMProcError
 from mmproc.core.writing import require_new_file
 
 if TYPE_CHECKING:
-    from mmproc.commands.selection import Selected
+    from mmproc.commands.common import Selected
 
 app = typer.Typer(
     help="From a YAML config to training batches of text and images.",
@@ -50,7 +50,7 @@ def _common(
 
 
 def _select(config: str, overrides: list[str] | None, name: str | None, split: str | None) -> "Selected":
-    from mmproc.commands.selection import Selected
+    from mmproc.commands.common import Selected
 
     return Selected.of(config, overrides, name, split)
 
@@ -115,7 +115,7 @@ def bundle(
     allow_random: Annotated[bool, typer.Option("--allow-random", help="Save random augmentation too.")] = False,
 ) -> None:
     """Save the evaluation processors with their files, to ship with a model."""
-    from mmproc.commands.bundle import write_bundle
+    from mmproc.commands.export import write_bundle
 
     write_bundle(_select(config, overrides, dataset, split), out, file or [], allow_random)
 
@@ -131,7 +131,7 @@ def profile(
     batches: Annotated[int, typer.Option(min=1, help="Stop after this many batches.")] = 50,
 ) -> None:
     """Print the plan, the kind of workers, and the time that each stage takes."""
-    from mmproc.commands.profile import profile_stages
+    from mmproc.commands.run import profile_stages
 
     profile_stages(_select(config, overrides, dataset, split), batch_size, workers, batches)
 
@@ -168,7 +168,7 @@ def preview(
     overwrite: Overwrite = False,
 ) -> None:
     """Write one page that shows samples before and after each stage, with lengths, padding and filter counts."""
-    from mmproc.commands.preview import write_preview
+    from mmproc.commands.check import write_preview
 
     require_new_file(out, overwrite)
     write_preview(_select(config, overrides, dataset, split), out, samples, draws, limit, batch_size, workers)

@@ -9,8 +9,8 @@ from harness import Row, one_pass, seconds, spec
 from made_models import captions
 
 from mmproc import build_dataset, build_loader, load_config
-from mmproc.commands.preview import write_preview
-from mmproc.commands.selection import Selected
+from mmproc.commands.check import write_preview
+from mmproc.commands.common import Selected
 
 LIMIT = 2000
 NORMALIZE = spec("Normalize", mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225])

@@ -13,7 +13,7 @@ import orjson
 from harness import ratio_row, seconds, spec
 from made_models import captions
 
-from mmproc.commands.selection import Selected
+from mmproc.commands.common import Selected
 from mmproc.commands.vocab import write_vocabulary
 
 TOKEN = re.compile(r"\w+|[^\w\s](?:\W*[^\w\s])?")

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from mmproc.core.structured.field import Field, refuse_batches
-from mmproc.core.structured.links import Links
-from mmproc.core.structured.place import Describe, Place
+from mmproc.core.structured.links import Describe, Links, Place
 from mmproc.core.structured.tensors import describe_tensor, from_array, output_buffer
 from mmproc.core.structured.tree import Node, filled, is_record, joined_path, lists_hold_nodes, parts_of, rebuilt
 from .chunk import ABSENT, Column, columns_of, entries

@@ -1,11 +1,13 @@
-"""Importing users' code: the only way in which a config runs any."""
+"""Importing by name: optional libraries, and users' plugins, which are the only way in which a config runs code."""
 
 import importlib
 import importlib.util
 import sys
 import sysconfig
+from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
+from types import ModuleType
 
 from .errors import ConfigError, MissingFileError
 
@@ -14,6 +16,18 @@ ENTRY_POINT_GROUP = "mmproc.plugins"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _entry_points_loaded = False
 _imported: dict[str, Path] = {}
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import `module`, or say which of mmproc's extras installs it."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        raise ConfigError(
+            f'{purpose} needs {error.name}. In the mmproc clone, run: pip install -e ".[{extra}]"'
+        ) from None
 
 
 def is_library_file(file: str) -> bool:

@@ -3,28 +3,18 @@
 from mmproc.core.processor import KEEP, BaseProcessor, BatchProcessor, Columns, Padding, Traits, param
 from .answers.labels import ArgMaxPredictionProcessor, MultiClassFromFile
 from .answers.m4c import M4CAnswerProcessor, M4CCaptionProcessor
-from .answers.vqa import (
-    GraphVQAAnswerProcessor,
-    MultiHotAnswerFromVocabProcessor,
-    SoftCopyAnswerProcessor,
-    VQAAnswerProcessor,
-)
+from .answers.vqa import GraphVQAAnswerProcessor, MultiHotAnswerFromVocabProcessor
+from .answers.vqa import SoftCopyAnswerProcessor, VQAAnswerProcessor
+from .batch.fields import AsTupleProcessor
 from .batch.masking import MaskTensorProcessor
 from .batch.mixing import CutMixProcessor, MixUpProcessor
-from .batch.tuples import AsTupleProcessor
 from .detection.chains import DetectionCompose, DetectionRandomSelect, DETRImageAndTargetProcessor
-from .detection.steps import (
-    DetectionNormalize,
-    DetectionRandomHorizontalFlip,
-    DetectionRandomResize,
-    DetectionRandomSizeCrop,
-    DetectionToTensor,
-)
+from .detection.steps import DetectionNormalize, DetectionRandomHorizontalFlip, DetectionRandomResize
+from .detection.steps import DetectionRandomSizeCrop, DetectionToTensor
 from .image.chain.adapters import as_transform
-from .image.channels import GrayScaleTo3Channels
 from .image.frcnn import FRCNNPreprocess
-from .image.presets import NormalizeBGR255, ResizeShortest, VILTImageProcessor
-from .image.transforms import TorchvisionTransforms
+from .image.transforms import NormalizeBGR255, ResizeShortest, TorchvisionTransforms, VILTImageProcessor
+from .image.values import GrayScaleTo3Channels
 from .parallel.affixes import PrefixProcessor, SuffixProcessor
 from .parallel.bart import BartNoiseProcessor
 from .parallel.clean import CleanProcessor
@@ -34,35 +24,19 @@ from .parallel.noise import SwitchOutProcessor, TokenDropProcessor, TokenMaskPro
 from .parallel.sentencepiece import SentencePieceProcessor
 from .regions.boxes import BBoxProcessor, TransformerBboxProcessor
 from .regions.features import CopyProcessor, MaskedRegionProcessor
-from .text.caption import CaptionProcessor
 from .text.evalai import EvalAIAnswerProcessor
 from .text.fasttext import FastTextProcessor, FastTextSentenceVectorProcessor
 from .text.phoc import PhocProcessor
 from .text.simple import SimpleProcessor, SimpleSentenceProcessor, SimpleWordProcessor
-from .text.vocab import GloVeProcessor, VocabProcessor
+from .text.vocab import CaptionProcessor, GloVeProcessor, VocabProcessor
 from .text.vocabulary import Vocab
-from .transformer.bert import (
-    BertTokenizer,
-    MaskedRobertaTokenizer,
-    MaskedTokenProcessor,
-    MultiSentenceBertTokenizer,
-    MultiSentenceRobertaTokenizer,
-    RobertaTokenizer,
-)
+from .transformer.bert import BertTokenizer, MaskedRobertaTokenizer, MaskedTokenProcessor, MaskedTokenTargets
+from .transformer.bert import MultiSentenceBertTokenizer, MultiSentenceRobertaTokenizer, RobertaTokenizer
 from .transformer.sentence_vector import TransformerSentenceVectorProcessor
-from .transformer.targets import MaskedTokenTargets
 from .transformer.vision_language import UNITERTextTokenizer, VILTTextTokenizer, VinVLTextTokenizer
-from .video.audio import TruncateOrPad
 from .video.chain import VideoTransforms
-from .video.clips import (
-    VideoCenterCrop,
-    VideoNormalize,
-    VideoPad,
-    VideoRandomCrop,
-    VideoRandomHorizontalFlip,
-    VideoResize,
-    VideoToTensor,
-)
+from .video.clips import TruncateOrPad, VideoCenterCrop, VideoNormalize, VideoPad
+from .video.clips import VideoRandomCrop, VideoRandomHorizontalFlip, VideoResize, VideoToTensor
 
 __all__ = [
     "KEEP", "ArgMaxPredictionProcessor", "AsTupleProcessor", "BBoxProcessor", "BartNoiseProcessor", "BaseProcessor",

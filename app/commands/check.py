@@ -1,15 +1,19 @@
-"""`mmproc check`: every fault in a dataset, before a long run finds one."""
+"""`mmproc check` and `mmproc preview`, which inspect a dataset and stop at no fault."""
 
 import json
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from mmproc import Stats
 from mmproc.core.stats import TokenCounts
+from mmproc.core.writing import atomic_write
 from mmproc.tools.check import build_lenient, check
-from .selection import Selected
-from .terminal import with_progress
+from mmproc.tools.preview.page import render_page
+from mmproc.tools.preview.survey import run_survey
+from mmproc.tools.preview.text import counted
+from .common import Selected, with_progress
 
 _MAX_REPEATED_ADVICE_LENGTH = 120
 
@@ -50,3 +54,17 @@ def _as_json(stats: Stats, tokens: dict[str, TokenCounts]) -> dict[str, Any]:
         "tokens": {member: vars(counts) | counts.shares() for member, counts in tokens.items()},
         "counters": stats.counters,
     }
+
+
+def write_preview(
+    data: Selected, out: Path, samples: int, draws: int, limit: int, batch_size: int, workers: int
+) -> None:
+    """Write the preview page to `out`, and print a summary. The arguments are the command's options."""
+    view = build_lenient(*data)
+    survey = run_survey(view, samples, limit, batch_size, workers, partial(with_progress, "batches"))
+    page = render_page(view, data.name, data.split, survey, draws, batch_size).encode()
+    with atomic_write(out) as stream:
+        stream.write(page)
+    stats, faults = survey.stats, len(survey.stats.faults) + len(survey.measures.batch_faults)
+    found = f"{counted(stats.read, 'record')} read, {stats.kept:,} kept, {counted(faults, 'fault')}"
+    print(f"Wrote {out} ({len(page) / 1000:,.0f} kB): {found}.")

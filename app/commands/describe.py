@@ -12,7 +12,7 @@ from mmproc.core.plugins import load_user_dir
 from mmproc.core.processor import PARAMS_HEADING, ProcessorSpec
 from mmproc.core.registry import is_built_in
 from mmproc.datasets.config.entry import Entry
-from .terminal import print_table
+from .common import print_table
 
 _HEADER = ("Param", "Type", "Default", "Meaning")
 

@@ -1,4 +1,4 @@
-"""`mmproc run --out` and `mmproc run --ray`: a pass in which each worker takes large partitions of the dataset."""
+"""The commands that write a folder or use Ray: `mmproc run --out`, `mmproc run --ray` and `mmproc bundle`."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -8,14 +8,16 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from mmproc import Stats
+from mmproc import Stats, build_dataset, save_bundle
 from mmproc.core.iteration import groups_of
+from mmproc.core.structured.field import describe_fields
 from mmproc.datasets.dataset import unwrap
 from mmproc.datasets.loading import BatchAssembler, BatchMaker, DatasetPass, TaskResult, Workers, processes
 from mmproc.datasets.sampling import Task, partition_tasks
+from mmproc.tools.bundle.folder import MANIFEST
 from mmproc.tools.export.writing import Export
-from .run import describe_fields, print_pass
-from .terminal import with_progress
+from .common import Selected, print_table, with_progress
+from .run import print_pass
 
 _BATCHES_PER_PARTITION = 8
 
@@ -71,3 +73,13 @@ def _make_batches(maker: BatchMaker, batch_size: int, task: Task) -> TaskResult:
             if fields is None and batch is not None:
                 fields = list(describe_fields(batch))
     return TaskResult(fields, total)
+
+
+def write_bundle(data: Selected, out: Path, files: list[str], allow_random: bool) -> None:
+    """Save the bundle in `out`, and print its files and the plugins that it needs."""
+    manifest = MANIFEST.read(save_bundle(build_dataset(*data), out, files=files, allow_random=allow_random))
+    print_table(("file", "bytes"), [(file, f"{about['bytes']:,}") for file, about in manifest["files"].items()])
+    print(f"\nSaved the processors of the split {data.split!r}. Load them with mmproc.load_bundle({str(out)!r}).")
+    for registered, origin in manifest["classes"].items():
+        if origin:
+            print(f"It needs the plugin that registers {registered!r} ({origin}).")

@@ -11,9 +11,8 @@ from typing import IO
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
-from mmproc.core.downloads import ALIASES, DOWNLOADS
 from mmproc.core.errors import ConfigError, DataError, suggest
-from mmproc.core.files import cache_folder
+from mmproc.core.files import ALIASES, DOWNLOADS, cache_folder
 from mmproc.core.writing import atomic_write
 
 _BLOCK_BYTES = 1 << 20

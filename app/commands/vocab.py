@@ -13,8 +13,7 @@ from mmproc.datasets.config.splits import find_entry, with_split_overrides
 from mmproc.processors.answers.labels import MultiClassFromFile
 from mmproc.tools.vocab.counting import count_entries
 from mmproc.tools.vocab.files import Choice, Vocabulary, members_with_files, vocabularies_of
-from .selection import Selected
-from .terminal import with_progress
+from .common import Selected, with_progress
 
 _WHAT_TO_ADD = """Add one under `processors`, and name the file to make. For the words of `text`:
 

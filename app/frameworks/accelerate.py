@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from mmproc.core.errors import ConfigError, DataError
-from mmproc.core.extras import import_extra
+from mmproc.core.plugins import import_extra
 from mmproc.core.stats import Stats
 from mmproc.core.storage import PathLike
 from mmproc.core.structured.splitting import size_of

@@ -9,10 +9,10 @@ import torch
 
 from mmproc.core.dependencies import digest
 from mmproc.core.errors import ConfigError, DataError
-from mmproc.core.extras import import_extra
 from mmproc.core.images.decoding import ImageFile
+from mmproc.core.plugins import import_extra
 from mmproc.datasets import BatchTransform
-from mmproc.datasets.sources.hugging_face import image_columns_of, undecoded
+from mmproc.datasets.sources.objects import image_columns_of, undecoded
 
 library = import_extra("datasets", "datasets", "Using processors on a Hugging Face dataset")
 

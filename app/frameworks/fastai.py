@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from mmproc.core.errors import ConfigError, DataError
-from mmproc.core.extras import import_extra
+from mmproc.core.plugins import import_extra
 from mmproc.core.processor import missing_key
 from mmproc.core.structured.tree import moved
 from mmproc.datasets import Loader

@@ -7,7 +7,7 @@ from omegaconf import DictConfig
 
 from mmproc.core.config import anchored_data_config, as_omegaconf
 from mmproc.core.errors import ConfigError
-from mmproc.core.extras import import_extra
+from mmproc.core.plugins import import_extra
 
 import_extra("hydra", "hydra", "mmproc.frameworks.hydra")
 

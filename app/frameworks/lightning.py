@@ -10,7 +10,7 @@ import torch.distributed
 
 from mmproc.core.config import load_config
 from mmproc.core.errors import ConfigError
-from mmproc.core.extras import import_extra
+from mmproc.core.plugins import import_extra
 from mmproc.core.sample import SampleList, label_batch
 from mmproc.core.structured.splitting import size_of
 from mmproc.datasets import BaseDataset, Loader, build_dataset, build_loader

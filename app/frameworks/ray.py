@@ -16,8 +16,7 @@ from PIL import Image
 
 from mmproc.core.chunk import entries
 from mmproc.core.errors import ConfigError, DataError, ProcessorError, suggest
-from mmproc.core.extras import import_extra
-from mmproc.core.plugins import imported_folders
+from mmproc.core.plugins import import_extra, imported_folders
 from mmproc.core.stats import Stats
 from mmproc.datasets import BatchTransform
 from mmproc.datasets.dataset import report_faults, unwrap, with_named_parts

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mmproc.core.errors import ConfigError, DataError
-from mmproc.core.extras import import_extra
+from mmproc.core.plugins import import_extra
 from mmproc.datasets import Collator, Loader, build_loader
 from mmproc.datasets.dataset import unwrap
 from .loaders import IN_ORDER, checked_options, with_fixed_length

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from mmproc.core.errors import DataError
-from mmproc.core.extras import import_extra
+from mmproc.core.plugins import import_extra
 from .field import Field
 from .splitting import known_size_of
 from .tree import is_per_sample, joined_path, parts_of

@@ -1,6 +1,6 @@
 """The base of the field types."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any, ClassVar, Self
 
@@ -8,8 +8,9 @@ import torch
 
 from mmproc.core.errors import DataError
 from .base import Structured
-from .links import Links
-from .place import Place
+from .display import branches, shape_and_type
+from .links import Links, Place
+from .tree import joined_path
 
 
 class Field(Structured):
@@ -93,3 +94,12 @@ def check_settings(field: Field) -> None:
             raise DataError(f"{type(field).__name__}: `{name}` must be {_SETTING_TYPES[name][1]}, got {value!r:.60}")
         if name == "start" and value < 0:
             raise DataError(f"{type(field).__name__}: `start` must be 0 or more, got {value}")
+
+
+def describe_fields(value: Any, name: str = "") -> Iterator[tuple[str, str, str]]:
+    """Yield the name, shape and dtype of each field of a batch. A field type and its tensors each get a row."""
+    parts = branches(value)
+    if isinstance(value, Field) or not parts:
+        yield name, *shape_and_type(value)
+    for key, part in parts:
+        yield from describe_fields(part, joined_path(name, key))

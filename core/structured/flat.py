@@ -6,8 +6,7 @@ import torch
 
 from mmproc.core.errors import DataError
 from .field import check_settings
-from .links import Links
-from .place import Place
+from .links import Links, Place
 from .rows import Merged, Rows, jagged, merge_parts, split_parts
 from .tensors import as_indices, as_tensors, concatenate_rows, describe_tensor
 from .tree import mapped

@@ -7,8 +7,7 @@ import torch
 
 from mmproc.core.errors import DataError
 from .field import Field, check_settings
-from .links import Links
-from .place import Place
+from .links import Links, Place
 from .tensors import Number, as_tensors, fit_pad_value, int64_tensor, mask_of, match_shapes, output_buffer, padded_rows
 
 

@@ -7,8 +7,7 @@ import torch
 
 from mmproc.core.errors import DataError
 from .field import Field
-from .links import Links
-from .place import Place
+from .links import Links, Place
 from .tensors import Number, holds, int64_tensor, mask_of
 from .tree import is_record, mapped, parts_of, rebuilt
 

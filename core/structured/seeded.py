@@ -11,8 +11,7 @@ from mmproc.core.errors import DataError, suggest
 from mmproc.core.iteration import grouped
 from .field import Field, check_settings
 from .flat import FlatRows
-from .links import Links
-from .place import Place
+from .links import Links, Place
 from .rows import require_axes
 from .sequences import SequenceRows
 from .tensors import as_indices, concatenate_rows, int64_tensor

@@ -10,8 +10,7 @@ import torch
 from mmproc.core.errors import DataError
 from mmproc.core.iteration import grouped
 from .field import check_settings
-from .links import Links
-from .place import Place
+from .links import Links, Place
 from .rows import Merged, Rows, first_part, jagged, merge_parts, split_parts
 from .tensors import (
     Number,

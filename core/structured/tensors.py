@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from mmproc.core import buffers
-from .place import Place
+from .links import Place
 
 Number = bool | int | float
 _NEEDED = "where a tensor, an array or a list of numbers is needed"

@@ -1,16 +1,27 @@
-"""A dataset's cache, and the pixels in it. They are stored wherever they are decoded, after any fixed resize."""
+"""A dataset's cache of pixels and of the results of stages.
 
-from collections.abc import Callable
+Pixels are stored wherever they are decoded, after any fixed resize. A stage's result is stored under a hash of its
+input and of all else that it depends on.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_128_digest
 
+from mmproc.core.chunk import Chunk
+from mmproc.core.deferred import Deferred, file_key
 from mmproc.core.dependencies import digest
-from mmproc.core.encoding import decode_pixels, encode_pixels
+from mmproc.core.encoding import NotStorable, decode, decode_pixels, encode, encode_pixels
 from mmproc.core.errors import ConfigError
 from mmproc.core.files import under
 from mmproc.core.images.decoding import ImageFile
-from mmproc.core.processor import environment_digest
+from mmproc.core.iteration import leaves
+from mmproc.core.pipeline import Result, Stage
+from mmproc.core.processor import environment_digest, results_key, trait
+from mmproc.core.stats import Stats
 from mmproc.datasets.config.entry import CacheParams, Entry
 from mmproc.datasets.sources.records import Records, Source
 from .store import Store
@@ -54,3 +65,70 @@ class Cache:
 def cache_for(entry: Entry, source: Source) -> Cache | None:
     samples = len(source) if isinstance(source, Records) else 1_000_000
     return None if entry.cache is None else Cache(entry, entry.cache, samples)
+
+
+def with_cached_stages(stages: Sequence[Stage], cache: Cache) -> list[Stage]:
+    """Stages that have a `cache_key` are cached, up to the first that could make their input differ by epoch."""
+    stages = list(stages)
+    changing: set[str] = set()
+    for position, stage in enumerate(stages):
+        is_steady = not changing or (bool(stage.inputs or stage.reads) and not stage.sources(changing))
+        if not (stage.deterministic and is_steady):
+            if stage.writes is None:
+                break
+            changing.update(stage.targets())
+        elif trait(stage.processor, "cache_key") is not None and results_key(stage.processor):
+            stages[position] = CachedStage(stage, cache)
+    return stages
+
+
+class CachedStage(Stage):
+    def __init__(self, stage: Stage, cache: Cache) -> None:
+        super().__init__(stage.name, stage.processor, stage.inputs, stage.outputs)
+        self._cache = cache
+        self._file_inputs = list(map(self.source, trait(self.processor, "file_inputs")))
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, cached"
+
+    def run(self, chunk: Chunk) -> tuple[Chunk, Chunk | None]:
+        # Asked anew for each chunk, since a user may have changed the processor since the last one.
+        recipe = results_key(self.processor)
+        store = recipe and self._cache.store(repr((recipe, self.inputs, self.outputs)))
+        if not store:
+            return super().run(chunk)
+        rows = chunk.rows({key: key for key in self.sources(chunk.columns)})
+        keys = list(map(self._row_key, rows))
+        stored = [key and store.get(key) for key in keys]
+        missing = [position for position, data in enumerate(stored) if data is None]
+        computed = dict(zip(missing, self._compute(chunk, missing, keys, rows, store), strict=False))
+        done = missing[len(computed)] if len(computed) < len(missing) else len(chunk)
+        return self.merge(chunk, [decode(data) if data else computed[i] for i, data in enumerate(stored[:done])])
+
+    def _row_key(self, row: dict[str, Any]) -> bytes | None:
+        """None if the input cannot be hashed, and the result then is not stored."""
+        files = {key: value.content_key() for key, value in row.items() if isinstance(value, Deferred)}
+        named = [file_key(path) for key in self._file_inputs for path in leaves(row.get(key)) if path]
+        with suppress(NotStorable):
+            if all(files.values()) and all(named):
+                return xxh3_128_digest(encode([row | files, list(files), named]))
+        return None
+
+    def _compute(
+        self, chunk: Chunk, positions: list[int], keys: list[bytes | None], rows: list[dict[str, Any]], store: Store
+    ) -> list[Result]:
+        if not positions:
+            return []
+        part = chunk.take(positions)
+        part.stats = Stats()
+        results = self.results(part)
+        chunk.stats += part.stats
+        if part.stats.counters or part.stats.custom or part.stats.skipped:
+            return results  # They are not stored, since reading them back would lose these counts.
+        for position, result in zip(positions, results, strict=False):
+            row = rows[position]
+            changed = result and {k: value for k, value in result.items() if k not in row or row[k] is not value}
+            with suppress(NotStorable):
+                if key := keys[position]:
+                    store.put(key, [encode(changed)])
+        return results

@@ -2,10 +2,8 @@
 
 from .base import BaseDataset
 from .build import attach_processors, build_dataset
-from .faults import nothing_left, report_faults
 from .members import Members
-from .mix import Mix
 from .protocol import WHOLE, DatasetView, LeafView, chunk_of, files_of_processors, short_digest, with_named_parts
-from .reader import REPEAT, KeepFiles, own_copy, tag_repeats
+from .reader import REPEAT, KeepFiles, nothing_left, own_copy, report_faults, tag_repeats
 from .transform import BatchTransform
-from .views import hazard_in, unwrap
+from .views import Mix, hazard_in, unwrap

@@ -19,12 +19,10 @@ from mmproc.datasets.config.entry import Entry
 from mmproc.datasets.config.splits import with_split_files, with_split_overrides
 from mmproc.datasets.sources.opening import open_source
 from mmproc.datasets.sources.records import Records, Source, Stream
-from .faults import report_faults
-from .fetch_counter import FetchCounter
 from .fields import Fields
 from .members import Members
-from .reader import Reader
-from .scope import current_scope, fetch_scope
+from .reader import Reader, report_faults
+from .seeding import FetchCounter, current_scope, fetch_scope
 
 _MIN_READS_TO_WARN = 256
 

@@ -19,8 +19,7 @@ from mmproc.core.images.decoding import ImageFile, PixelCache, upright_rgb
 from mmproc.core.processor import parse_specs
 from mmproc.core.storage import storage
 from mmproc.datasets.config.entry import Entry, FieldSpec
-from mmproc.datasets.sources.arrays import ArrayFile
-from mmproc.datasets.sources.dtypes import TENSOR_TYPES, as_dtype, as_text
+from mmproc.datasets.sources.dtypes import TENSOR_TYPES, ArrayFile, as_dtype, as_text
 from mmproc.datasets.sources.limits import check_content
 from mmproc.datasets.sources.objects import part_name
 from mmproc.datasets.sources.opening import find_folder, portable

@@ -8,8 +8,7 @@ from mmproc.core.errors import ConfigError, config_path, suggest
 from mmproc.core.pipeline import Pipeline, Stage, check_pipeline
 from mmproc.core.processor import build_processors, parse_specs, trait
 from mmproc.core.storage import PathLike
-from mmproc.datasets.caching.cache import Cache
-from mmproc.datasets.caching.stage import with_cached_stages
+from mmproc.datasets.caching.cache import Cache, with_cached_stages
 from mmproc.datasets.config.collate import check_fields, parse_rules
 from mmproc.datasets.config.splits import is_training
 

@@ -162,16 +162,8 @@ class LeafView(DatasetView):
 
 
 # A run may move to another machine, or be resumed to get past a bad file. Processors are compared one by one.
-_NOT_COMPARED = (
-    "data_dir",
-    "cache",
-    "annotations",
-    "images",
-    "on_error",
-    "max_errors",
-    "processors",
-    "batch_processors",
-)
+_NOT_COMPARED = {"data_dir", "cache", "annotations", "images", "on_error", "max_errors"}
+_NOT_COMPARED |= {"processors", "batch_processors"}
 
 
 def short_digest(value: Any) -> str:

@@ -1,5 +1,6 @@
-"""From records to a chunk, with errors that name the file and line of a bad one."""
+"""From records to a chunk, with errors that name the file and line of a bad one, and limits on skipping those."""
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from time import perf_counter
@@ -18,10 +19,11 @@ from mmproc.core.stats import Stats
 from mmproc.datasets.sources.objects import IterableStream, SequenceRecords, as_record
 from mmproc.datasets.sources.records import Record, Streamed
 from .fields import Fields
-from .scope import fetch_scope
+from .seeding import fetch_scope
 
 REPEAT = 1 << 40
 """A sample that comes up twice in an epoch is asked for as index + REPEAT, so that it gets other seeds."""
+logger = logging.getLogger("mmproc")
 
 
 class Reader:
@@ -124,3 +126,19 @@ def tag_repeats(indices: np.ndarray) -> np.ndarray:
     result = np.empty(len(indices), np.int64)
     result[ranking] = ranked + REPEAT * (np.arange(len(ranked)) - np.searchsorted(ranked, ranked))
     return result
+
+
+def report_faults(new: Sequence[str], total: int, limit: int) -> None:
+    """Log the samples that were just skipped, and stop if there have been too many."""
+    for fault in new:
+        logger.warning("Skipped %s", fault)
+    if new and total > limit:
+        raise DataError(f"{total:,} samples were skipped, more than `max_errors` ({limit:,}). The last: {new[-1]}")
+
+
+def nothing_left(stats: Stats) -> DataError:
+    if not stats.read:
+        return DataError("the dataset has no samples")
+    causes = ", ".join(f"{count:,} by {member!r}" for member, count in stats.dropped.items())
+    example = f". The first fault: {stats.faults[0]}" if stats.faults else ""
+    return DataError(f"all {stats.read:,} samples were dropped: {causes}{example}")

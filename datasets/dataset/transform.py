@@ -19,10 +19,9 @@ from mmproc.datasets.config.entry import Entry
 from mmproc.datasets.config.splits import entry_in, with_split_files, with_split_overrides
 from mmproc.datasets.sources.objects import GivenRecords
 from mmproc.datasets.sources.records import Streamed
-from .faults import report_faults
 from .fields import Fields
 from .members import Members
-from .reader import KeepFiles, Reader
+from .reader import KeepFiles, Reader, report_faults
 
 
 class BatchTransform:

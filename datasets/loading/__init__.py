@@ -2,8 +2,8 @@
 
 from .assembly import BatchAssembler, BatchMaker, Collator, Job, TaskResult
 from .build import build_loader
-from .failures import Failure, unless_failed
 from .loader import Loader
 from .passes import DatasetPass, ShowProgress, processes, workers_for
 from .state import first_difference
+from .transport import Failure, unless_failed
 from .workers import Workers

@@ -10,15 +10,8 @@ from mmproc.core.errors import ConfigError, config_path
 from mmproc.core.pipeline import Stage
 from mmproc.core.processor import BaseProcessor, build_processors, parse_specs
 from mmproc.datasets.dataset import unwrap
-from mmproc.datasets.sampling import (
-    Grouping,
-    IndexSchedule,
-    RankOptions,
-    StreamSchedule,
-    UserSampler,
-    group_size,
-    require_count,
-)
+from mmproc.datasets.sampling import Grouping, IndexSchedule, StreamSchedule, UserSampler, require_count
+from mmproc.datasets.sampling.ranks import RankOptions, group_size
 from .assembly import BatchAssembler
 from .loader import Loader
 

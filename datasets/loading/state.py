@@ -15,6 +15,7 @@ from .state_format_1 import upgrade_format_1
 
 FORMAT_VERSION = 2
 ORDER = "the order of the samples"
+_COUNTERS = ("dropped", "counters", "skipped")
 _UNDECLARED = "a file that is named by a param of "
 
 
@@ -43,6 +44,11 @@ def file_identity(view: DatasetView) -> dict[str, str]:
 
 def save(progress: Progress, rank: int, identity: Mapping[str, Any]) -> dict[str, Any]:
     stats = progress.stats
+    custom = {
+        member: {"module": type(own).__module__, "class": type(own).__qualname__, "fields": attributes_of(own)}
+        for member, own in stats.custom.items()
+    }
+    counts = {key: dict(getattr(stats, key)) for key in _COUNTERS}
     return {
         "version": FORMAT_VERSION,
         "epoch": progress.epoch,
@@ -50,21 +56,7 @@ def save(progress: Progress, rank: int, identity: Mapping[str, Any]) -> dict[str
         "spares": progress.fallback_tasks,
         "finished": progress.finished,
         "rank": rank,
-        "stats": {
-            "read": stats.read,
-            "kept": stats.kept,
-            "dropped": dict(stats.dropped),
-            "counters": dict(stats.counters),
-            "skipped": dict(stats.skipped),
-            "custom": {
-                member: {
-                    "module": type(own).__module__,
-                    "class": type(own).__qualname__,
-                    "fields": deepcopy(attributes_of(own)),
-                }
-                for member, own in stats.custom.items()
-            },
-        },
+        "stats": {"read": stats.read, "kept": stats.kept, **counts, "custom": deepcopy(custom)},
         "traits": dict(identity),
     }
 
@@ -81,7 +73,7 @@ def read(state: Any, rank: int, view: DatasetView) -> tuple[Progress, dict[str, 
         if state["rank"] == rank:
             saved = state["stats"]
             custom = {member: _statistic(own) for member, own in saved["custom"].items()}
-            counters: dict[str, Any] = {key: Counter(saved[key]) for key in ("dropped", "counters", "skipped")}
+            counters: dict[str, Any] = {key: Counter(saved[key]) for key in _COUNTERS}
             progress.stats = Stats(saved["read"], saved["kept"], custom=custom, **counters)
             progress.fallback_tasks = int(state["spares"])
         identity = dict(state["traits"])

@@ -1,4 +1,4 @@
-"""Batches from a worker process to the trainer's, with the large tensors in reused shared memory.
+"""Batches and exceptions from a worker process to the trainer's, with the large tensors in reused shared memory.
 
 A worker owns a few blocks. The first byte of each says whether the trainer still has a tensor on it. Tensors are
 written straight into a block, and only its number and the tensor's layout go through the pipe. A trainer that
@@ -8,6 +8,7 @@ keeps many batches gets copies, so that neither shared memory nor file descripto
 import io
 import os
 import pickle
+import traceback
 import weakref
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,7 +18,8 @@ import numpy as np
 import torch
 
 from mmproc.core import buffers
-from mmproc.core.errors import MMProcError
+from mmproc.core.errors import MMProcError, ProcessorError
+from .assembly import TaskResult
 
 _HEADER = 64
 _MAX_SHARED_BATCHES = 3
@@ -181,3 +183,55 @@ def _opened(
 def _release(block: np.ndarray, owner: int) -> None:
     if os.getpid() == owner:  # A forked child has the batch too, but it is not the child's to give back.
         block[0] = 0
+
+
+class WorkerTraceback(Exception):
+    """Shows where in a worker process an error was raised."""
+
+
+@dataclass
+class Failure:
+    """An exception as a value. The DataLoader would raise a new one, with a traceback for its message."""
+
+    error: Exception
+    cause: BaseException | None
+    report: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        cause = error.__cause__ and _copy(error.__cause__)
+        return cls(_copy(error), cause, "\n" + "".join(traceback.format_exception(error)))
+
+
+class _Rebuilt:
+    """Pickles an exception without calling its constructor, whose arguments need not be its `args`."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (type(self._error), self._error.args, vars(self._error))
+
+
+def _rebuild(cls: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
+    error = cls.__new__(cls)
+    error.args = args
+    vars(error).update(attributes)
+    return error
+
+
+def _copy(error: BaseException) -> Any:
+    for form in (error, _Rebuilt(error)):
+        try:
+            if str(pickle.loads(pickle.dumps(form))) == str(error):
+                return form
+        except Exception:
+            continue
+    return ProcessorError("".join(traceback.format_exception_only(error)).strip())
+
+
+def unless_failed(result: TaskResult | Failure) -> TaskResult:
+    if isinstance(result, TaskResult):
+        return result
+    (result.cause or result.error).__cause__ = WorkerTraceback(result.report)
+    raise result.error from (result.cause or result.error.__cause__)

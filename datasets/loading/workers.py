@@ -15,8 +15,7 @@ from mmproc.core import buffers
 from mmproc.core.errors import ConfigError, suggest
 from mmproc.datasets.sampling import Task
 from .assembly import Job, TaskResult
-from .failures import Failure, unless_failed
-from .transport import Receiver, Sender, WorkerMessage
+from .transport import Failure, Receiver, Sender, WorkerMessage, unless_failed
 
 
 class Workers:

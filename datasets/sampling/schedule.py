@@ -1,7 +1,8 @@
-"""The tasks of an epoch, for one rank, on indexed data."""
+"""The tasks of an epoch on indexed data: which samples it has, in which order, and on which rank."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,12 +10,11 @@ from xxhash import xxh3_64_hexdigest
 
 from mmproc.core.errors import ConfigError
 from mmproc.core.rng import SeedContext
-from mmproc.datasets.dataset import REPEAT, DatasetView, short_digest
-from .grouping import Batches, Grouping
+from mmproc.datasets.dataset import REPEAT, DatasetView, short_digest, tag_repeats
+from .grouping import Batches, Grouping, require_count
 from .lengths import measure
 from .ranks import Ranks
 from .samplers import UserSampler
-from .selection import Selection
 
 
 class Task(NamedTuple):
@@ -103,3 +103,44 @@ class IndexSchedule:
 def fallback_seeding(seeding: SeedContext, ranks: Ranks) -> SeedContext:
     # Seeds are hashes of such names, so rewording one would change users' batches.
     return seeding.branch(f"spares of rank {ranks.rank}")
+
+
+class Selection:
+    def __init__(self, view: DatasetView, shuffle: bool, num_samples: int | None, weights: Any) -> None:
+        require_count("num_samples", num_samples, 1)
+        self._size = len(view)
+        self._shuffle = shuffle
+        self.count = num_samples or self._size
+        self._view = view
+        self.weights = None if weights is None else np.asarray(weights, np.float64)
+        if self.weights is not None:
+            if self._view.weights:
+                raise ConfigError("cannot go with a Mix, which has weights of its own", "weights")
+            if self.weights.shape != (self._size,) or not (self.weights.min() >= 0 and 0 < self.weights.sum() < np.inf):
+                raise ConfigError(
+                    f"must be a number of 0 or more for each of the {self._size} samples, not all 0", "weights"
+                )
+
+    def order(self, rng: np.random.Generator) -> np.ndarray:
+        if self.weights is not None:
+            return tag_repeats(rng.choice(self._size, self.count, p=self.weights / self.weights.sum()))
+        if self._view.weights:
+            # A Mix's weights add up to 1, unless a user has set others since it was made.
+            bounds = np.cumsum([0, *self._view.weights]) / round(sum(self._view.weights), 12)
+            shares = np.diff(np.rint(bounds * self.count).astype(int))
+            starts = list(accumulate(map(len, self._view.children), initial=0))
+            parts = [starts[i] + _rounds(starts[i + 1] - starts[i], share, rng) for i, share in enumerate(shares)]
+            return rng.permutation(np.concatenate(parts))
+        if self.count == self._size and not self._shuffle:
+            return np.arange(self._size)
+        chosen = _rounds(self._size, self.count, rng)
+        return chosen if self._shuffle else np.sort(chosen)
+
+
+def _rounds(size: int, count: int, rng: np.random.Generator) -> np.ndarray:
+    """`count` of `size` samples at random, with none repeated before all have come."""
+    if count and not size:
+        raise ConfigError("cannot draw samples from an empty dataset")
+    if count <= size:
+        return rng.permutation(size)[:count]
+    return np.concatenate([rng.permutation(size) + REPEAT * turn for turn in range(-(-count // size))])[:count]

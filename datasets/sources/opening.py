@@ -16,12 +16,10 @@ from mmproc.datasets.sources.formats.image_folder import read_image_folder
 from mmproc.datasets.sources.formats.lines import TextLines
 from mmproc.datasets.sources.formats.questions import read_questions
 from mmproc.datasets.sources.formats.tar import TarShards
-from .hugging_face import hugging_face_source
-from .objects import IterableStream, SequenceRecords, is_stream
+from .objects import IterableStream, SequenceRecords, hugging_face_source, is_stream
 from .packed import PackedRecords
 from .records import JoinedRecords, Records, Source
-from .registry import TABLE_OPTIONS, TAR_SUFFIXES, format_of, scan_of
-from .streams import RecordStream
+from .registry import TABLE_OPTIONS, TAR_SUFFIXES, RecordStream, format_of, scan_of
 
 
 def portable(path: str) -> str:

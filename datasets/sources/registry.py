@@ -1,23 +1,43 @@
 """The table of annotation formats. A new format is a file in `formats/` and a row here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from mmproc.core.errors import ConfigError, suggest
+from mmproc.core.errors import ConfigError, DataError, suggest
 from mmproc.datasets.config.entry import Entry
 from mmproc.datasets.sources.formats.json_files import read_json
 from mmproc.datasets.sources.formats.lines import JsonLines, TextLines, scan_json_lines
 from mmproc.datasets.sources.formats.parquet import ParquetRecords, scan_parquet
 from mmproc.datasets.sources.formats.tables import read_table, scan_table
 from .packed import PackedRecords
-from .records import Records
-from .streams import Scan
+from .parsing import parse_records
+from .records import NUMBERS_PER_FILE, FileStream, Record, Records, Streamed
 from .unpacking import is_gzip
 
+Scan = Callable[[Path, Entry], Iterator[tuple[int, Record | bytes | DataError]]]
+"""Yields each record with its number, from 1. A record is a mapping, JSON bytes, or the error that it caused."""
 TABLE_OPTIONS = ("skip_rows", "delimiter", "column_names", "quotes")
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+
+
+class RecordStream(FileStream):
+    """Streams the files `paths`. For each, `scans` has its reader and the unit of its numbers, such as "line"."""
+
+    def __init__(self, paths: Sequence[Path], scans: Sequence[tuple[Scan, str]], entry: Entry) -> None:
+        super().__init__(paths)
+        self._scans, self._entry = scans, entry
+
+    def scan(self, shard: int) -> Iterator[Streamed]:
+        path, (scan, unit) = self.paths[shard], self._scans[shard]
+        for number, raw in scan(path, self._entry):
+            yield Streamed(shard * NUMBERS_PER_FILE + number - 1, f"{path}, {unit} {number}", raw)
+
+    def parse(self, item: Streamed) -> Record:
+        if isinstance(item.raw, DataError):
+            raise DataError(str(item.raw))
+        return parse_records([item.raw])[0] if isinstance(item.raw, bytes) else item.raw
 
 
 class Format(NamedTuple):

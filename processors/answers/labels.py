@@ -9,8 +9,7 @@ import torch
 from mmproc.core.errors import BadSample, DataError, suggest
 from mmproc.core.processor import BaseProcessor, Columns, param, registry
 from mmproc.processors.text.counting import CountingIndex, count_lookups
-from .base import AnswerParams
-from .vocabulary import AnswerVocab, read_entries
+from .base import AnswerParams, AnswerVocab, read_entries
 
 
 @registry.register_processor("multi_class_from_file")

@@ -1,4 +1,4 @@
-"""Finding the fields of a batch."""
+"""Choosing a batch's fields, by name or as a tuple."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from mmproc.core import buffers
-from mmproc.core.errors import DataError
+from mmproc.core.errors import ConfigError, DataError
 from mmproc.core.pipeline import Item
-from mmproc.core.processor import keys_read
+from mmproc.core.processor import BatchProcessor, keys_read, missing_key, param, registry
 
 
 def check_batch(batch: Any) -> None:
@@ -39,3 +39,24 @@ def valid_rows(batch: Mapping[str, Any], size: int) -> torch.Tensor:
 def result_like(tensor: torch.Tensor) -> torch.Tensor | None:
     """Return pooled memory like `tensor`, for a torch call's `out=`. None if it is off the CPU or needs gradients."""
     return buffers.empty(tensor.shape, tensor.dtype) if tensor.is_cpu and not tensor.requires_grad else None
+
+
+@registry.register_processor("as_tuple")
+class AsTupleProcessor(BatchProcessor):
+    """Returns the batch's `fields` as a tuple, for a loop such as `for x, y in loader`. It must come last."""
+
+    class Params:
+        fields: list[str] = param("The fields, in order.")
+
+        def __post_init__(self) -> None:
+            if not self.fields:
+                raise ConfigError("must name at least one field", "fields")
+
+    deterministic = thread_safe = True
+
+    def __call__(self, item: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        check_batch(item)
+        try:
+            return tuple(item[field] for field in self.params.fields)
+        except KeyError as error:
+            raise missing_key(error.args, item) from None

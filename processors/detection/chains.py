@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 from mmproc.core.errors import ConfigError, DataError, ProcessorError, config_path
 from mmproc.core.processor import Columns, is_built_in, keys_read, param, registry, trait
-from .base import DetectionStep
 from .steps import (
     DetectionNormalize,
     DetectionRandomHorizontalFlip,
     DetectionRandomResize,
     DetectionRandomSizeCrop,
+    DetectionStep,
     DetectionToTensor,
     Sizes,
     check_sizes,

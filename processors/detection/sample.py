@@ -16,11 +16,10 @@ from mmproc.core.images.decoding import ImageFile
 from mmproc.core.rng import SampleRng
 from mmproc.processors.arrays import as_boxes, as_tensor, normalized
 from mmproc.processors.image.chain.own_steps import PILLOW_BILINEAR, by_short_side
-from mmproc.processors.image.channels import grey_or_rgb
 from mmproc.processors.image.fused.geometry import AnyImage
 from mmproc.processors.image.fused.lazy_image import EagerImage, LazyPillowImage, open_file
 from mmproc.processors.image.fused.output import LookupTable, PendingTensor
-from mmproc.processors.image.values import array_to_image, checked_image, suits_kernels
+from mmproc.processors.image.values import array_to_image, checked_image, grey_or_rgb, suits_kernels
 
 _PER_BOX = {"labels": torch.int64, "area": torch.float32, "iscrowd": torch.int64, "attributes": torch.int64}
 """The fields that have a row for each box, and their dtypes when they are empty lists."""

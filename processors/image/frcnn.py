@@ -13,7 +13,7 @@ from mmproc.core.errors import ConfigError, DataError
 from mmproc.core.images.decoding import ImageFile
 from mmproc.core.processor import BaseProcessor, param, registry
 from mmproc.processors.arrays import as_tensor, check_mean_std, normalized, value_of
-from .channels import grey_or_rgb
+from .values import grey_or_rgb
 
 
 @dataclass(frozen=True)

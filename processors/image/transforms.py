@@ -1,10 +1,13 @@
-"""torchvision transforms and registered processors in one chain."""
+"""The processors that are chains: a list of transforms from the config, and MMF's short, fixed chains."""
 
 from typing import Any, Literal
 
 from mmproc.core.errors import ConfigError, config_path
 from mmproc.core.processor import param, registry
+from mmproc.processors.arrays import MeanStd
+from mmproc.processors.image.chain.adapters import as_transform
 from mmproc.processors.image.chain.base import Chain
+from .values import GrayScaleTo3Channels
 
 
 @registry.register_processor("torchvision_transforms")
@@ -35,9 +38,9 @@ class TorchvisionTransforms(Chain):
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
         # Imported here because torchvision and the kernels take a second or two to load.
+        from mmproc.processors.image.chain.adapters import Targets
         from mmproc.processors.image.chain.builder import StepBuilder
         from mmproc.processors.image.chain.plan import Plan
-        from mmproc.processors.image.chain.targets import Targets
 
         params = self.params
         keys = {role: key for role in ("boxes", "masks", "labels") if (key := getattr(params, role))}
@@ -50,3 +53,77 @@ class TorchvisionTransforms(Chain):
         with config_path("transforms"):
             self.transforms = StepBuilder(self.data_dir, self.training, bool(targets)).build_all(params.transforms)
             self.plan = Plan(self.transforms, fuse, params.reduced_decode, targets)
+
+
+class Preset(Chain):
+    """A chain whose steps follow from its params. In a transform list, they fuse with their neighbours."""
+
+    is_preset = True
+
+    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        # The imports here and below are local because torchvision and the kernels take a second or two to load.
+        from mmproc.processors.image.chain.builder import StepBuilder
+        from mmproc.processors.image.chain.plan import Plan
+
+        self.transforms = StepBuilder(self.data_dir, self.training).build_all(self._steps())
+        self.plan = Plan(self.transforms, fuse=True)
+
+    def _steps(self) -> list[Any]:
+        """Return the steps, as entries of a transform list."""
+        raise NotImplementedError
+
+
+@registry.register_processor("vilt_image_processor")
+class VILTImageProcessor(Preset):
+    """Resizes an image, bare or under `image`, and gives float32 [3, height, width] from -1 to 1."""
+
+    class Params:
+        size: tuple[int, int] | int = param("Height and width, or the short side alone.", (224, 224), minimum=1)
+
+    def _steps(self) -> list[Any]:
+        from .chain import own_steps
+
+        size = self.params.size
+        return [
+            own_steps.GreyOrRGB(),
+            {"type": "Resize", "params": {"size": size if isinstance(size, int) else list(size)}},
+            "ToTensor",
+            {"type": "Normalize", "params": {"mean": [0.5], "std": [0.5]}},
+            as_transform(GrayScaleTo3Channels()),
+        ]
+
+
+@registry.register_processor("ResizeShortest")
+class ResizeShortest(Preset):
+    """Scales an image, bare or under `image`, so that its short side is `min_size`."""
+
+    class Params:
+        min_size: int | list[int] = param("The short side, or a list to draw it from.", minimum=1)
+        max_size: int | None = param("The short side is lowered until the long one fits this.", None, minimum=1)
+
+        def __post_init__(self) -> None:
+            if self.min_size == []:
+                raise ConfigError("needs at least one size", "min_size")
+
+    def _steps(self) -> list[Any]:
+        from .chain import own_steps
+
+        sizes = self.params.min_size
+        return [own_steps.ResizeShortest((sizes,) if isinstance(sizes, int) else tuple(sizes), self.params.max_size)]
+
+
+@registry.register_processor("NormalizeBGR255")
+class NormalizeBGR255(Preset):
+    """Normalises a float [3, height, width] tensor, bare or under `image`, as Caffe-style backbones expect."""
+
+    class Params(MeanStd):
+        to_bgr255: bool = param("First reverse the channels and multiply by 255.")
+        pad_size: int = param("If above 0, pad the result on the right and bottom with 0, to this square.", 0)
+
+    def _steps(self) -> list[Any]:
+        from .chain import own_steps
+
+        params = self.params
+        padding = [own_steps.PadToSquare(params.pad_size)] if params.pad_size > 0 else []
+        return [own_steps.NormalizeBGR255(params.mean, params.std, params.to_bgr255), *padding]

@@ -11,10 +11,9 @@ from mmproc.core.errors import ConfigError
 from mmproc.core.pipeline import Stage
 from mmproc.core.processor import param, registry
 from mmproc.core.rng import SampleRng
-from .alignment import places_from
-from .assets import load_replacements
 from .noise import Noise, check_mask_token, mask_token_param
-from .sides import Edit, Side, in_form_of, tokens_of
+from .sides import Edit, Side, in_form_of, places_from, tokens_of
+from .subwords import load_replacements
 
 _SPACER, _JOINER = "▁", "￭"
 _STOPS = {form.format(stop) for stop in ".?!" for form in ("{}", _SPACER + "{}", _JOINER + "{}")}

@@ -10,10 +10,8 @@ from mmproc.core.files import asset_places, first_existing
 from mmproc.core.processor import param, registry
 from mmproc.core.stats import MarkedTokens
 from mmproc.processors.transformer.loading import find_tokenizer, read_tokenizer
-from .alignment import Places
-from .assets import Reloadable
-from .sides import Edit, Side, text_of
-from .subwords import SubwordTokenizer, check_ids, count_split, piece_places
+from .sides import Edit, Places, Side, text_of
+from .subwords import Reloadable, SubwordTokenizer, check_ids, count_split, piece_places
 
 _UNKNOWN = ("[UNK]", "<unk>")
 

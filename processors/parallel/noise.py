@@ -10,9 +10,8 @@ import regex
 from mmproc.core.errors import ConfigError
 from mmproc.core.processor import param, registry
 from mmproc.core.rng import SampleRng
-from .alignment import Moves, Places
-from .assets import load_replacements
-from .sides import SIDES, Edit, Side, SideProcessor, in_form_of, tokens_of
+from .sides import SIDES, Edit, Moves, Places, Side, SideProcessor, in_form_of, tokens_of
+from .subwords import load_replacements
 
 # Only marks on capitals match, because in scripts without case such marks can be vowels.
 _ACCENTS = regex.compile(r"(?<=\p{Lu})\p{Mn}+")

@@ -8,15 +8,14 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from mmproc.core.errors import ConfigError, config_path
-from mmproc.core.extras import import_extra
 from mmproc.core.files import find_asset
+from mmproc.core.plugins import import_extra
 from mmproc.core.processor import Columns, param, registry
 from mmproc.core.rng import SampleRng
 from mmproc.core.stats import MarkedTokens
-from .assets import Reloadable, listed_tokens
 from .piece_sampling import PieceSampler, resplit_spans
 from .sides import SIDES, Edit, Edits, sides_in, text_of
-from .subwords import Span, SubwordTokenizer, check_ids, count_split, piece_places
+from .subwords import Reloadable, Span, SubwordTokenizer, check_ids, count_split, listed_tokens, piece_places
 
 _END = "</s>"
 

@@ -16,8 +16,7 @@ import torch
 
 from mmproc.core.errors import DataError
 from mmproc.core.storage import storage
-from .fasttext_file import FastTextFile
-from .fasttext_ngrams import END, word_ngram_rows, word_rows
+from .fasttext_file import END, FastTextFile, word_ngram_rows, word_rows
 
 MAX_CACHE_BYTES = 1 << 26
 """The limit on cached word vectors, per model and process."""

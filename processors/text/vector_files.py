@@ -11,9 +11,8 @@ import numpy as np
 from xxhash import xxh3_128_hexdigest
 
 from mmproc.core.dependencies import note_file
-from mmproc.core.downloads import ALIASES
 from mmproc.core.errors import DataError
-from mmproc.core.files import asset_places, cache_folder, first_existing
+from mmproc.core.files import ALIASES, asset_places, cache_folder, first_existing
 from mmproc.core.iteration import groups_of
 from mmproc.core.storage import PathLike, storage
 from mmproc.core.writing import atomic_write

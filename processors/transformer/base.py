@@ -13,8 +13,7 @@ from mmproc.core.processor import BaseProcessor, Columns, Padding, Reads, keys_r
 from mmproc.core.rng import SampleRng
 from mmproc.core.stats import MarkedTokens
 from mmproc.processors.text.simple import texts_in
-from .engine import Encoded, Engine, TokenizerConfig, build_engine
-from .masking import NO_LABEL
+from .engine import NO_LABEL, Encoded, Engine, TokenizerConfig, build_engine
 from .pieces import packed
 
 TENSORS = ("input_ids", "input_mask", "segment_ids", "lm_label_ids")

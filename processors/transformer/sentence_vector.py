@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from mmproc.core.errors import ConfigError, MissingFileError, config_path
-from mmproc.core.extras import import_extra
+from mmproc.core.plugins import import_extra
 from mmproc.core.processor import BaseProcessor, Columns, keys_read, param, registry
 from mmproc.processors.text.simple import texts_in
 from .engine import Engine, TokenizerOptions

@@ -1,4 +1,4 @@
-"""Steps on a clip, which is bare or under `video`. The random ones use Python's `random`."""
+"""Steps on a clip, which is bare or under `video`, and on its sound. The random ones use Python's `random`."""
 
 import random
 from typing import Any
@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from mmproc.core.errors import BadSample, ConfigError, DataError
 from mmproc.core.processor import param, registry
-from mmproc.processors.arrays import MeanStd, ValueProcessor, as_tensor, normalized, size_error
+from mmproc.processors.arrays import MeanStd, ValueProcessor, as_tensor, cut_or_padded, normalized, size_error
 
 
 def as_clip(value: Any) -> torch.Tensor:
@@ -144,3 +144,19 @@ class VideoPad(ClipStep):
 
     def _on_clip(self, clip: torch.Tensor) -> torch.Tensor:
         return functional.pad(clip, self.params.padding, value=self.params.fill)
+
+
+@registry.register_processor("truncate_or_pad")
+class TruncateOrPad(ValueProcessor):
+    """Keeps `output_size` samples of the first channel of [channels, samples], which is bare or under `audio`."""
+
+    class Params:
+        output_size: int = param("The length of the result. A shorter recording is followed by zeros.", minimum=1)
+
+    key = "audio"
+
+    def transform(self, value: Any) -> torch.Tensor:
+        audio = as_tensor(value, "the audio")
+        if audio.ndim != 2 or not len(audio):
+            raise DataError(f"the audio must have shape [channels, samples], not {list(audio.shape)}")
+        return cut_or_padded(audio[0], self.params.output_size)

@@ -8,7 +8,7 @@ import torch
 from mmproc.core.processor import registry
 from mmproc.processors.image.chain.adapters import Wrapper
 from mmproc.processors.image.chain.builder import StepBuilder, StepSpec
-from mmproc.processors.image.chain.native import native_name
+from mmproc.processors.image.chain.operations import native_name
 from .clips import channels_first
 
 

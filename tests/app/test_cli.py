@@ -108,7 +108,7 @@ def test_a_failure_is_a_message_without_a_traceback(mmproc, config, args, messag
 
 
 def test_list_and_describe(mmproc, monkeypatch):
-    monkeypatch.setattr("mmproc.commands.terminal.console.width", 300)
+    monkeypatch.setattr("mmproc.commands.common.console.width", 300)
     status, output = mmproc("list")
     assert status == 0 and all(
         re.search(rf"^{re.escape(name)} ", output, re.MULTILINE) for name in registry.processors()

@@ -1,5 +1,6 @@
 """A bundle on disk, and the checks that it is whole and can run here."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.metadata import entry_points
@@ -7,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from mmproc.core.errors import ConfigError, DataError
-from mmproc.core.manifests import Manifest
 from mmproc.core.plugins import ENTRY_POINT_GROUP
 from mmproc.core.registry import is_built_in, registry
 from mmproc.core.storage import storage
+from mmproc.core.writing import Manifest
 
 MANIFEST = Manifest("bundle", "bundle.json", version=1)
 CONFIG = "config.yaml"
@@ -98,3 +99,13 @@ def check_classes(folder: Path, origins: Mapping[str, str | None]) -> None:
                 f"the bundle {folder} needs the plugin that registers {name!r} ({origin}). A bundle holds no code: "
                 "install the plugin, or import it before you load the bundle."
             )
+
+
+def with_paths(value: Any, new_names: Mapping[str, str], in_params: bool = False) -> Any:
+    """A copy of a config block in which each param that equals a key of `new_names` has the new name."""
+    if isinstance(value, dict):
+        return {key: with_paths(item, new_names, in_params or key == "params") for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_paths(item, new_names, in_params) for item in value]
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return new_names.get(value, value) if in_params and isinstance(value, str) else value

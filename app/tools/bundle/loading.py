@@ -20,9 +20,8 @@ from mmproc.datasets.dataset import Members, own_copy
 from mmproc.datasets.dataset.fields import Fields
 from mmproc.datasets.loading import BatchAssembler
 from mmproc.datasets.sources.objects import GivenRecords
-from .folder import CONFIG, FILES, MANIFEST, Description, check_classes, check_files
+from .folder import CONFIG, FILES, MANIFEST, Description, check_classes, check_files, with_paths
 from .inputs import SkipStagesWithoutInput
-from .packing import with_paths
 
 
 def load_bundle(folder: PathLike) -> "Bundle":

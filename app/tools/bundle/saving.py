@@ -1,12 +1,15 @@
-"""Saving a bundle. It is compared with its dataset before it counts as saved."""
+"""Saving a bundle with the files that it needs. It is compared with its dataset before it counts as saved."""
 
+import os
+import re
 import shutil
+import zipfile
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import yaml
 
@@ -20,13 +23,77 @@ from mmproc.core.storage import PathLike
 from mmproc.core.writing import require_new_folder
 from mmproc.datasets.dataset import BaseDataset, LeafView, files_of_processors, unwrap
 from mmproc.datasets.sampling import trial_samples
-from .folder import CONFIG, FILES, MANIFEST, Description, listing, origin_of
+from .folder import CONFIG, FILES, MANIFEST, Description, listing, origin_of, with_paths
 from .inputs import KeyRecorder
-from .packing import Packer, with_paths
 from .verification import refuse_augmentation, result_of, verify
 
+_PICKLE_START = re.compile(rb"\x80[\x02-\x05]|\x93NUMPY.*'\|O'", re.DOTALL)
 _KEPT_KEYS = ("processors", "pipeline", "batch_processors", "collate", "decode", "training", "seed")
 _TRIAL_SAMPLES = 8
+
+
+class Packer:
+    """Copies files into the bundle's `folder`.
+
+    A file keeps its relative name, so that params, defaults and aliases find it under the bundle's `data_dir`.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._sources: dict[Path, Path] = {}
+        self.renamed: dict[str, str] = {}
+        """The new values of params whose files could not keep their names."""
+
+    def add(self, dependency: FileDependency) -> Path:
+        """Copy the file or folder of `dependency`, and return its path in the bundle."""
+        given, name = dependency.given_as or dependency.name, Path(dependency.name)
+        if given not in self.renamed:
+            if name.anchor or not name.parts or ".." in name.parts or name.parts[0].startswith("~"):
+                name = Path("outside", str(len(self.renamed)), Path(os.path.abspath(dependency.path)).name)
+            if dependency.content is not None and name.suffix != ".json":
+                name = name.with_name(f"{name.name}.json")
+            if name != Path(dependency.name):
+                self.renamed[given] = name.as_posix()
+        target = self._folder / self.renamed.get(given, name)
+        for file in dependency.files():
+            if file == dependency.path:
+                self._copy(file, target, dependency.content)
+            elif dependency.path.is_dir():
+                self._copy(file, target / file.relative_to(dependency.path))
+            else:
+                self._copy(file, target.with_name(file.name))
+        return target
+
+    def _copy(self, source: Path, target: Path, content: bytes | None = None) -> None:
+        if earlier := self._sources.get(target):
+            if not earlier.samefile(source):
+                raise ConfigError(f"{earlier} and {source} go by the same name. Give one of them by its full path.")
+            return
+        if content is None and _is_pickle(source):
+            raise ConfigError(
+                f"{source} is a pickle, which can run code when it is loaded, and a bundle holds none. "
+                "Have the processor read JSON, text, .npy or safetensors."
+            )
+        self._sources[target] = source
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if content is None:
+            shutil.copyfile(source, target)
+        else:
+            target.write_bytes(content)
+
+
+def _is_pickle(file: Path) -> bool:
+    if file.suffix == ".safetensors":  # It starts with a length, which may look like anything.
+        return False
+    if zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            return any(_starts_as_pickle(archive.open(name)) for name in archive.namelist())
+    return file.suffix in (".pkl", ".pickle", ".joblib") or _starts_as_pickle(file.open("rb"))
+
+
+def _starts_as_pickle(stream: IO[bytes]) -> bool:
+    with stream:
+        return bool(_PICKLE_START.match(stream.read(128)))
 
 
 def save_bundle(

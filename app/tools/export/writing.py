@@ -16,15 +16,8 @@ from mmproc.core.writing import require_new_folder
 from mmproc.datasets.dataset import DatasetView, unwrap
 from mmproc.datasets.loading import DatasetPass, TaskResult, Workers, first_difference, processes
 from mmproc.datasets.sampling import Task, partition_tasks, require_count
+from mmproc.datasets.sources.formats.export import shard
 from mmproc.datasets.sources.formats.export.folder import MANIFEST, is_left_over, is_shard, place_of, shard_name
-from mmproc.datasets.sources.formats.export.shard import (
-    align_types,
-    counts_of,
-    footer_of,
-    recipe_of,
-    table_of,
-    write_shard,
-)
 from .planning import CODE, fitting_shard_size, identity_of, processed, sample_digests, trial_table
 
 
@@ -163,7 +156,7 @@ class Export:
     def _finish(self) -> None:
         self._pass.require_samples()
         paths = [self.folder / name for name in sorted(self._names, key=place_of)]
-        align_types(paths)
+        shard.align_types(paths)
         self.shards = {path.name: path.stat().st_size for path in paths}
         self._write_manifest(self.shards)
         for path in self.folder.iterdir():
@@ -209,16 +202,16 @@ class _ShardWriter:
         """
         path = self.folder / name
         try:
-            if not (path.is_file() and recipe_of(footer := footer_of(path), path) == self.recipe):
+            if not (path.is_file() and shard.recipe_of(footer := shard.footer_of(path), path) == self.recipe):
                 return None
         except DataError:
             return None
-        stats = counts_of(footer)
+        stats = shard.counts_of(footer)
         return stats if self.view.max_faults or not stats.faults else None
 
     def _write(self, name: str, samples: list[Any], seeding: SeedContext) -> Stats:
         stats = Stats(read=len(samples))
         chunks = [processed(self.view, batch, seeding, stats) for batch in groups_of(samples, self.batch_size)]
         stats.kept = sum(map(len, chunks))
-        write_shard(self.folder / name, table_of(chunks), stats, self.recipe)
+        shard.write_shard(self.folder / name, shard.table_of(chunks), stats, self.recipe)
         return stats

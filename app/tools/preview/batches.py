@@ -5,13 +5,10 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-import torch
-
 from mmproc.core.errors import DataError
 from mmproc.core.pipeline import NO_OBSERVER, Observer, Stage
 from mmproc.core.structured import Padded, uncollate
-from mmproc.core.structured.field import Field
-from mmproc.core.structured.tree import joined_path, parts_of
+from mmproc.core.structured.field import describe_fields
 from mmproc.datasets.dataset import LeafView
 from mmproc.datasets.loading import BatchAssembler
 from mmproc.datasets.sampling import Task
@@ -19,8 +16,7 @@ from mmproc.datasets.sources.records import number_of
 from .field_roles import FieldRoles
 from .samples import Step, StepResult, merge_results, run_steps
 from .stage_diff import MAX_FIELDS, StageDiff, ViewCache
-from .text import counted, failure_text
-from .views import shape_of
+from .text import failure_text
 
 MAX_BATCH_ROWS = 4
 
@@ -48,27 +44,13 @@ def first_batch(view: LeafView, tasks: Iterable[Task]) -> BatchStory:
                 if assembler.stages:  # Following one sample tells which fields are pictures and boxes.
                     run_steps(view, next(each for each in task.samples if number_of(each) == chunk.indices[0]), 0, diff)
                 observer = _BatchObserver(diff.roles, story) if assembler.stages else NO_OBSERVER
-                shapes = list(_shapes("", assembler(chunk, observer=observer)))
+                fields = describe_fields(assembler(chunk, observer=observer))
+                shapes = [(name, f"{kind} {shape}".strip()) for name, shape, kind in fields]
                 story.shapes, story.more_shapes = shapes[:MAX_FIELDS], len(shapes[MAX_FIELDS:])
                 break
     except Exception as error:
         story.fault = failure_text(error)
     return story
-
-
-def _shapes(path: str, value: Any) -> Iterable[tuple[str, str]]:
-    if isinstance(value, torch.Tensor):
-        yield path, shape_of(value)
-    elif isinstance(value, Field):
-        values = getattr(value, "values", None)
-        yield path, type(value).__name__ + (f" of {shape_of(values)}" if isinstance(values, torch.Tensor) else "")
-    elif isinstance(value, list):
-        yield path, f"a list of {counted(len(value), 'entry', 'entries')}"
-    elif (parts := parts_of(value)) is None:
-        yield path, type(value).__name__
-    else:
-        for key, part in parts.items():
-            yield from _shapes(joined_path(path, key), part)
 
 
 class _BatchObserver(Observer):

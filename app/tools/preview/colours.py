@@ -11,13 +11,11 @@ import numpy as np
 import torch
 
 from mmproc.core.registry import is_built_in
-from mmproc.processors.detection.base import DetectionStep
-from mmproc.processors.detection.steps import DetectionNormalize, DetectionToTensor
+from mmproc.processors.detection.steps import DetectionNormalize, DetectionStep, DetectionToTensor
 from mmproc.processors.image.chain import own_steps
 from mmproc.processors.image.chain.adapters import ProcessorTransform, unwrapped
 from mmproc.processors.image.chain.base import Chain
-from mmproc.processors.image.chain.native import native_name
-from mmproc.processors.image.chain.operations import operation_of
+from mmproc.processors.image.chain.operations import native_name, operation_of
 from mmproc.processors.image.frcnn import FRCNNPreprocess
 from mmproc.processors.video.clips import VideoNormalize, VideoToTensor
 

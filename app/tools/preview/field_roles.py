@@ -10,12 +10,11 @@ from mmproc.core.processor import trait
 from mmproc.processors.arrays import ValueProcessor
 from mmproc.processors.batch.masking import MaskTensorProcessor
 from mmproc.processors.batch.mixing import Mixer
-from mmproc.processors.detection.base import DetectionStep
 from mmproc.processors.detection.chains import DETRImageAndTargetProcessor
-from mmproc.processors.detection.steps import DetectionNormalize
+from mmproc.processors.detection.steps import DetectionNormalize, DetectionStep
 from mmproc.processors.image.chain.adapters import OnImage
 from mmproc.processors.image.chain.base import Chain
-from mmproc.processors.image.chain.native import native_name
+from mmproc.processors.image.chain.operations import native_name
 from mmproc.processors.image.frcnn import FRCNNPreprocess
 from mmproc.processors.regions.boxes import BBoxProcessor, TransformerBboxProcessor
 from .colours import UINT8_RANGE, Colours, after, changed_by, colours_of, runs_built_in_code

@@ -16,7 +16,7 @@ from mmproc.core.files import under
 from mmproc.datasets.dataset import DatasetView, LeafView
 from . import charts
 from .batches import first_batch
-from .padding import wastes_of
+from .charts import wastes_of
 from .samples import story_of
 from .survey import Survey
 from .text import counted, shortened, visible

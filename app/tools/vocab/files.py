@@ -15,14 +15,12 @@ from mmproc.core.processor import ProcessorSpec, parse_specs
 from mmproc.core.registry import registry
 from mmproc.core.storage import PathLike
 from mmproc.core.writing import atomic_write
-from mmproc.processors.answers.base import AnswerProcessor
+from mmproc.processors.answers.base import AnswerProcessor, AnswerVocab
 from mmproc.processors.answers.labels import MultiClassFromFile
 from mmproc.processors.answers.m4c import M4CAnswerProcessor
-from mmproc.processors.answers.vocabulary import AnswerVocab
 from mmproc.processors.answers.vqa import GraphVQAAnswerProcessor
-from mmproc.processors.text.caption import CaptionProcessor
 from mmproc.processors.text.counting import PREFIX
-from mmproc.processors.text.vocab import GloVeProcessor, VocabProcessor
+from mmproc.processors.text.vocab import CaptionProcessor, GloVeProcessor, VocabProcessor
 from mmproc.processors.text.vocabulary import SPECIALS
 
 _GRAPH_KEYS = ("vocab_file", "graph_vocab_file", "concat_scores")

@@ -1,6 +1,8 @@
-"""Whole JSON files: a list of records, or COCO's layout."""
+"""Whole JSON files: a list of records, or COCO's layout with a record per caption or per image."""
 
 import json
+from collections.abc import Iterator
+from math import isfinite
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +12,12 @@ from mmproc.datasets.config.entry import Entry
 from mmproc.datasets.sources.limits import MAX_JSON_BYTES, check_size
 from mmproc.datasets.sources.packed import Listing
 from mmproc.datasets.sources.parsing import parse_json
+from mmproc.datasets.sources.records import Record
 from mmproc.datasets.sources.unpacking import decode_utf8, utf8_blocks
-from .coco import is_coco, read_coco
+
+_CAPTION_FIELDS = {"image": "file_name", "text": "caption", "id": "id", "image_id": "image_id"}
+_DETECTION_FIELDS = {"image": "image", "target": "target"}
+_PER_BOX = ("boxes", "labels", "area", "iscrowd")
 
 
 def load_json(path: Path, encoding: str) -> Any:
@@ -53,3 +59,74 @@ def records_in(content: Any, path: Path) -> list[Any]:
     if not isinstance(content, list):
         raise DataError(f"{path} should hold a list of records, not {content!r:.60}")
     return content
+
+
+def is_coco(content: Any) -> bool:
+    """Whether the parsed JSON `content` has COCO's layout."""
+    return isinstance(content, dict) and "images" in content and ("annotations" in content or "categories" in content)
+
+
+def read_coco(content: dict[str, Any], path: Path) -> Listing:
+    """List the parsed `content` of the file `path`: by image if it has boxes, and otherwise by caption."""
+    annotations = content.get("annotations", [])
+    if not isinstance(annotations, list):
+        raise DataError(f"{path}: `annotations` should be a list, not {annotations!r:.60}")
+    images = _images_by_id(content["images"], path)
+    for number, annotation in enumerate(annotations, 1):
+        image_id = annotation.get("image_id") if isinstance(annotation, dict) else None
+        if not isinstance(image_id, int | float | str) or image_id not in images:
+            raise DataError(f"{path}, annotation {number}: its image_id, {image_id!r}, is not among `images`")
+    has_boxes = any("bbox" in annotation and "caption" not in annotation for annotation in annotations)
+    if has_boxes or (not annotations and "categories" in content):
+        return Listing(_detection(images, annotations, path), f"{path}, image {{}}", default_fields=_DETECTION_FIELDS)
+    captions = (images[annotation["image_id"]] | annotation for annotation in annotations)
+    return Listing(captions, f"{path}, annotation {{}}", default_fields=_CAPTION_FIELDS)
+
+
+def _images_by_id(images: Any, path: Path) -> dict[Any, dict[str, Any]]:
+    found: dict[Any, dict[str, Any]] = {}
+    try:
+        for number, image in enumerate(images, 1):
+            columns = {key: image[key] for key in ("file_name", "width", "height") if key in image}
+            if found.setdefault(_whole(image["id"]), columns) != columns:
+                raise DataError(f"{path}, image {number}: another image has the id {image['id']!r} too")
+    except (KeyError, TypeError):
+        raise DataError(f"{path}: each entry of `images` needs an `id`") from None
+    return found
+
+
+def _detection(images: dict[Any, dict[str, Any]], annotations: list[Any], path: Path) -> Iterator[Record | DataError]:
+    targets: dict[Any, dict[str, list[Any]]] = {image_id: {key: [] for key in _PER_BOX} for image_id in images}
+    faults = {}
+    for number, annotation in enumerate(annotations, 1):
+        try:
+            for key, value in zip(_PER_BOX, _object(annotation), strict=True):
+                targets[annotation["image_id"]][key].append(value)
+        except DataError as error:
+            faults[annotation["image_id"]] = DataError(f"annotation {number}: {error}")
+    for image_id, image in images.items():
+        target = targets[image_id] | {"image_id": image_id}
+        yield faults.get(image_id) or image | {"image": image.get("file_name"), "image_id": image_id, "target": target}
+
+
+def _object(annotation: dict[str, Any]) -> tuple[list[float], int, float, int]:
+    """An annotation's xyxy box, label, area and crowd flag."""
+    box, label = annotation.get("bbox"), _whole(annotation.get("category_id"))
+    area, crowd = annotation.get("area"), annotation.get("iscrowd") or 0
+    if not (isinstance(box, list) and len(box) == 4 and all(map(_is_number, box)) and min(box[2:]) >= 0):
+        raise DataError(f"its bbox, {box!r:.60}, is not the four numbers x, y, width and height")
+    if not (type(label) is int and crowd in (0, 1) and (area is None or _is_number(area))):
+        raise DataError(
+            f"it needs a whole category_id, a numeric area and an iscrowd of 0 or 1, not {(label, area, crowd)}"
+        )
+    x, y, width, height = map(float, box)
+    return [x, y, x + width, y + height], label, width * height if area is None else float(area), int(crowd)
+
+
+def _whole(value: Any) -> Any:
+    """Turn a float that is a whole number into an int. Ids that have been through a data frame are often floats."""
+    return int(value) if type(value) is float and value.is_integer() and abs(value) < 1 << 53 else value
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) is int or (type(value) is float and isfinite(value))

@@ -13,19 +13,10 @@ from xxhash import xxh3_64_hexdigest
 from mmproc.core.errors import DataError
 from mmproc.core.storage import storage
 from mmproc.datasets.config.entry import Entry
+from mmproc.datasets.sources import unpacking
 from mmproc.datasets.sources.limits import MAX_CHARACTERS, MAX_RECORD_BYTES, check_content, check_size
 from mmproc.datasets.sources.parsing import Slices, is_plain, parse_records
 from mmproc.datasets.sources.records import Record, Records, file_changed
-from mmproc.datasets.sources.unpacking import (
-    START_BYTES,
-    check_start,
-    decode_utf8,
-    is_gzip,
-    is_utf8,
-    mapped_copy,
-    utf8_blocks,
-    utf8_lines,
-)
 
 _SCAN_BYTES = 1 << 22
 _NEWLINE = ord("\n")
@@ -39,9 +30,11 @@ class Lines:
         self._arguments = path, entry, skip_blank
         self._file = storage.map(path)
         data = self._file.data
-        if is_gzip(path) or not is_utf8(entry.encoding):
-            data = mapped_copy(path, lambda copy: copy.writelines(utf8_blocks(path, entry.encoding)))
-        check_start(path, data[:START_BYTES])
+        if unpacking.is_gzip(path) or not unpacking.is_utf8(entry.encoding):
+            data = unpacking.mapped_copy(
+                path, lambda copy: copy.writelines(unpacking.utf8_blocks(path, entry.encoding))
+            )
+        unpacking.check_start(path, data[: unpacking.START_BYTES])
         if b"\r" in data[:_SCAN_BYTES].strip() and data.find(b"\n", 0, MAX_RECORD_BYTES) < 0:
             data = data[:].replace(b"\r", b"\n")  # Excel for the Mac ends lines with CR alone.
         bounds = _line_bounds(data, path)
@@ -149,7 +142,7 @@ class TextLines(Records):
 
     def _texts(self, lines: Lines, indices: Sequence[int]) -> list[str]:
         try:
-            texts = [decode_utf8(line).strip() for line in lines.read(indices)]
+            texts = [unpacking.decode_utf8(line).strip() for line in lines.read(indices)]
             if lines.slices.longest > MAX_CHARACTERS:
                 check_content(texts, lines.slices.longest)
         except DataError as error:
@@ -165,5 +158,5 @@ class TextLines(Records):
 
 def scan_json_lines(path: Path, entry: Entry) -> Iterator[tuple[int, bytes]]:
     """Yield each line that is not blank, with its number."""
-    numbered = islice(enumerate(utf8_lines(path, entry.encoding), 1), entry.skip_rows, None)
+    numbered = islice(enumerate(unpacking.utf8_lines(path, entry.encoding), 1), entry.skip_rows, None)
     return ((number, line) for number, line in numbered if not line.isspace())

@@ -19,8 +19,7 @@ from mmproc.core.storage import PathLike
 from mmproc.processors.arrays import ValueProcessor
 from .adapters import OnImage, ProcessorTransform, as_transform
 from .base import Chain
-from .native import V1, V2, native_name, transform_classes
-from .operations import OPERATIONS
+from .operations import OPERATIONS, V1, V2, native_name, transform_classes
 
 _TEXT_PARAMS = {"format", "labels_getter", "clamping_mode", "mode", "value"}
 _ENUMS: dict[str, type[enum.Enum]] = {"interpolation": v1.InterpolationMode, "policy": v1.AutoAugmentPolicy}

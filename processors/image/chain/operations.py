@@ -1,20 +1,37 @@
 """The table of image operations: all that a chain knows about each kind of step."""
 
+import enum
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
 import torch
+from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from mmproc.processors.image.channels import GrayScaleTo3Channels
-from mmproc.processors.image.fused.filters import BICUBIC, BILINEAR, NEAREST
 from mmproc.processors.image.fused.geometry import CenterCrop, Flip, FusedOp, RandomCrop, RandomResizedCrop, Resize
+from mmproc.processors.image.fused.kernels import BICUBIC, BILINEAR, NEAREST
 from mmproc.processors.image.fused.lazy_image import Resampling
+from mmproc.processors.image.values import GrayScaleTo3Channels
 from . import own_steps
 from .adapters import ProcessorTransform
-from .native import native_name
+
+
+def transform_classes(module: Any) -> dict[str, type]:
+    """Return the transform classes of `module` by name."""
+    named = inspect.getmembers(module, inspect.isclass)
+    return {name: cls for name, cls in named if not issubclass(cls, enum.Enum) and name != "Transform"}
+
+
+V1, V2 = transform_classes(v1), transform_classes(v2)
+
+
+def native_name(step: Any) -> str | None:
+    """Return the class name of `step` if it is one of torchvision's transforms, and not a subclass. Otherwise None."""
+    name = type(step).__name__
+    return name if type(step) in (V1.get(name), V2.get(name)) else None
 
 
 @dataclass(frozen=True)

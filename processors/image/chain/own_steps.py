@@ -11,10 +11,10 @@ from torchvision.transforms import InterpolationMode
 from mmproc.core.errors import DataError
 from mmproc.core.rng import SampleRng
 from mmproc.processors.arrays import normalized, size_error
-from mmproc.processors.image.channels import grey_or_rgb
-from mmproc.processors.image.fused.filters import BILINEAR
 from mmproc.processors.image.fused.geometry import AnyImage, FusedOp
+from mmproc.processors.image.fused.kernels import BILINEAR
 from mmproc.processors.image.fused.lazy_image import Resampling
+from mmproc.processors.image.values import grey_or_rgb
 
 PILLOW_BILINEAR = Resampling(
     method=BILINEAR, as_torch=False, is_v2=False, interpolation=InterpolationMode.BILINEAR, antialias=True

@@ -12,12 +12,9 @@ from mmproc.core.rng import SampleRng, seed_global_rngs
 from mmproc.processors.image.fused.geometry import FusedOp
 from mmproc.processors.image.fused.output import ImageColumn, materialized
 from mmproc.processors.image.values import checked_image
-from .adapters import SampleDropped, unwrapped
-from .fused_run import FusedRun
-from .native import native_name
-from .operations import operation_of
-from .plain import PlainStep, may_change_input
-from .targets import Targets
+from .adapters import SampleDropped, Targets, unwrapped
+from .operations import native_name, operation_of
+from .runs import FusedRun, PlainStep, may_change_input
 
 
 class Plan:

@@ -11,9 +11,9 @@ import numba
 import numpy as np
 from numba import types
 
-from .filters import BICUBIC, NEAREST
 from .simd import LANES, TILE, WEIGHT_BITS, blend_lanes, transpose_tile
 
+NEAREST, BILINEAR, BICUBIC = 0, 2, 3
 _IMAGE = types.Array(types.uint8, 2, "A", readonly=True)
 _BUFFER = types.uint8[:, ::1]
 _STARTS = types.intp[::1]

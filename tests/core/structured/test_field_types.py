@@ -1,4 +1,6 @@
+import gc
 import math
+import weakref
 from dataclasses import dataclass
 
 import numpy as np
@@ -223,3 +225,13 @@ def test_misuse_is_explained(action, message):
 def test_an_example_has_no_mask():
     with pytest.raises(AttributeError, match="one example"):
         _ = Flat([1]).mask
+
+
+def test_a_batch_with_indices_is_freed_without_the_garbage_collector():
+    sample = {"nodes": Flat(torch.ones(3), group="nodes"), "edges": Indices(torch.tensor([0, 2]), into="nodes")}
+    gc.disable()
+    try:
+        edges = weakref.ref(collate([sample, sample]).edges.values)
+        assert edges() is None
+    finally:
+        gc.enable()

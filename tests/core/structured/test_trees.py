@@ -11,8 +11,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from mmproc import DataError, Flat, Indices, Padded, Sample, SampleList, Sequences, TensorData, collate, uncollate
-from mmproc.commands.run import describe_fields
 from mmproc.core.sample import label_batch
+from mmproc.core.structured.field import describe_fields
 from support import ROOT, assert_same
 from support.trees import DetectionSample, check_pointers, scene
 

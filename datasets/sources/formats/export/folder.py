@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from mmproc.core.errors import DataError
-from mmproc.core.manifests import Manifest
 from mmproc.core.storage import storage
+from mmproc.core.writing import Manifest
 
 # Arrow, Spark and Ray ignore a file whose name starts with an underscore.
 MANIFEST = Manifest("export", "_mmproc.json", version=1)

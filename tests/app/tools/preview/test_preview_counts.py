@@ -9,9 +9,8 @@ from mmproc.core.stats import MarkedTokens, TokenCounts
 from mmproc.datasets import Collator
 from mmproc.datasets.dataset.views import unwrap
 from mmproc.processors import BaseProcessor, VocabProcessor
-from mmproc.tools.preview.charts import WIDTH, histogram
+from mmproc.tools.preview.charts import WIDTH, histogram, wastes_of
 from mmproc.tools.preview.measuring import Lengths
-from mmproc.tools.preview.padding import wastes_of
 from mmproc.tools.preview.survey import run_survey
 from support import dataset_of, numbered_records, spec, vocab_spec
 from support.previews import text_of, write_config, write_page

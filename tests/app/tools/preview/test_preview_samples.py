@@ -13,8 +13,7 @@ from mmproc.datasets.dataset.views import unwrap
 from mmproc.datasets.sampling.partitions import tasks_in_order
 from mmproc.processors import BaseProcessor
 from mmproc.tools.preview import page as page_module
-from mmproc.tools.preview.samples import story_of
-from mmproc.tools.preview.tracing import trace
+from mmproc.tools.preview.samples import story_of, trace
 from support import NORMALIZE, assert_same, chain, dataset_in, dataset_of, numbered_records, spec, vocab_spec
 from support.previews import pixels_of, text_of, variants, write_config, write_page
 from support.tiny_models import tiny_bert

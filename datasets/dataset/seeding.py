@@ -1,18 +1,20 @@
-"""The epoch of a dataset that is read by a plain DataLoader.
-
-A DataLoader never says that an epoch has begun, so every epoch would repeat the same random numbers. Instead, a
-sample's epoch is the number of times it has been fetched, counted in memory that all workers share.
-"""
+"""The seeds of a dataset that other code reads: a user's `__getitem__`, or a plain DataLoader."""
 
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.heap import Arena
 from typing import Any
 
 import numpy as np
 import torch.distributed
+
+from mmproc.core.rng import SeedContext, preserve_global_rngs, seed_global_rngs
+from mmproc.core.stats import Stats
 
 _SLOTS = 1 << 24
 """Samples past this many share counters. Their seeds still differ each epoch. Untouched pages cost nothing."""
@@ -21,12 +23,53 @@ _SIZE = _HEADER + 2 * _SLOTS
 _MAX_COUNT = 1 << 16
 
 
+@dataclass
+class FetchScope:
+    """A user's `__getitem__` runs inside one. Any of our datasets that it reads takes its seeds from here."""
+
+    seeding: SeedContext
+    stats: Stats | None
+    """Where their counts go, if the loader takes them."""
+    _index: int = 0
+    _reads: int = 0
+
+    def begin(self, index: int, stage: str = "__getitem__") -> None:
+        """Start on a sample, and seed the global generators for it."""
+        self._index, self._reads = index, 0
+        seed_global_rngs(self.seeding.for_samples(stage, [index])[0])
+
+    def seeding_for(self, samples: list[Any]) -> SeedContext:
+        """A sample that is only passed on keeps its seeds. A second view of it, or another sample, gets new ones."""
+        self._reads += 1
+        is_passed_on = self._reads == 1 and samples == [self._index]
+        return self.seeding if is_passed_on else self.seeding.branch(f"read {self._reads} for {self._index}")
+
+
+current_scope: ContextVar[FetchScope | None] = ContextVar("fetch_scope", default=None)
+
+
+@contextmanager
+def fetch_scope(seeding: SeedContext, stats: Stats | None = None) -> Iterator[FetchScope]:
+    token = current_scope.set(scope := FetchScope(seeding, stats))
+    try:
+        with preserve_global_rngs():
+            yield scope
+    finally:
+        current_scope.reset(token)
+
+
 def _current_rank() -> int:
     is_in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
     return torch.distributed.get_rank() if is_in_group else int(os.environ.get("RANK", 0))
 
 
 class FetchCounter:
+    """Counts how often each sample has been fetched, in memory that all workers share.
+
+    A DataLoader never says that an epoch has begun, so every epoch would repeat the same random numbers. Instead, this
+    count is the sample's epoch.
+    """
+
     def __init__(self, epoch: int | None = None, arena: Any = None, rank: int = 0) -> None:
         self._arena, self._rank = arena, rank
         # Anonymous memory holds no file descriptor, and forked workers share it.

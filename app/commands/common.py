@@ -1,15 +1,34 @@
-"""Progress bars and tables. Users' text is printed as it is, never read as markup."""
+"""What the commands share: choosing the dataset, and progress bars and tables that never read text as markup."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
+from omegaconf import DictConfig
 from rich import box
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
+from mmproc.core.config import load_config
+from mmproc.datasets.config.splits import evaluation_split, find_entry
+
 console = Console(markup=False, highlight=False, emoji=False)
+
+
+class Selected(NamedTuple):
+    """A loaded config, with the name and split of one of its datasets."""
+
+    config: DictConfig
+    name: str
+    split: str
+
+    @classmethod
+    def of(cls, path: str, overrides: list[str] | None, name: str | None, split: str | None) -> "Selected":
+        """Load the config that a command names. Without a `split`, take the first that is not for training."""
+        config = load_config(path, overrides)
+        name, entry = find_entry(config, name)
+        return cls(config, name, split or evaluation_split(entry))
 
 
 def with_progress(label: str, items: Iterable[Any], total: int | None = None) -> Iterator[Any]:
