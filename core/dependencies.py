@@ -81,7 +81,7 @@ class FileDependency:
     def checksums(self) -> list[str]:
         """The checksums of the files as the processor found them. One that can no longer be known matches nothing."""
         if self.as_built is None:
-            return list(map(storage.checksum, self.files()))
+            return [_checksum(file, storage.signature(file)) for file in self.files()]
         for file, (signature, known) in self.as_built.items():
             if known is None:
                 is_same = storage.is_file(file) and storage.signature(file) == signature

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import cache, lru_cache
 from importlib import resources
+from importlib.machinery import PathFinder
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path, PurePath
 from typing import Any
@@ -64,32 +65,35 @@ def _add_users_class(record: Dependencies, processor: Any, params: dict[str, Any
         params = vars(processor.params) | params
     given = dict.fromkeys(os.fspath(value) for value in leaves(params) if isinstance(value, str | PurePath))
     root = under(data_dir, "")
+    # A name may exist both in the working directory and under `data_dir`. The class may open either, so both count.
     if (declared := trait(processor, "file_dependencies")) is not None:
-        for name in map(str, [declared] if isinstance(declared, str | PurePath) else declared):
-            found = first_existing(places_of(name, data_dir), "file_dependencies", folders_too=True)
-            # A path that the class has joined to `data_dir` itself has to lie under a bundle's `data_dir` too.
-            is_joined = name not in given and found.is_relative_to(root)
-            record.files.append(
-                FileDependency(str(found.relative_to(root)) if is_joined else name, found, is_users=True)
-            )
+        for name in map(str, leaves(declared)):
+            first_existing(places := places_of(name, data_dir), "file_dependencies", folders_too=True)
+            for found in filter(storage.exists, places):
+                # A path that the class has joined to `data_dir` itself has to lie under a bundle's `data_dir` too.
+                is_joined = name not in given and found.is_relative_to(root)
+                own_name = str(found.relative_to(root)) if is_joined else name
+                record.files.append(FileDependency(own_name, found, is_users=True))
         return
     noted = {file.given_as or file.name for file in record.files}
     for name in (name for name in given if name.strip("./") and name not in noted and name not in record.classes):
-        with suppress(RuntimeError, OSError, ValueError):  # Most strings are no paths at all.
-            place = next(filter(storage.exists, places_of(name, data_dir)), None)
-            if place and not root.resolve().is_relative_to(place.resolve()):
-                record.files.append(FileDependency(name, place, is_users=True, is_declared=False))
+        with suppress(RuntimeError, OSError, ValueError):  # Most strings are not paths at all.
+            for place in filter(storage.exists, places_of(name, data_dir)):
+                if not root.resolve().is_relative_to(place.resolve()):
+                    record.files.append(FileDependency(name, place, is_users=True, is_declared=False))
 
 
 def results_key(processor: Any) -> str | None:
     """Changes with all that the processor's results depend on, besides its input. None if that cannot be known."""
     record = dependencies_of(processor)
-    if not record.is_complete:
+    # A user's class may read its file again for each sample, so the content that it was built with says nothing.
+    if not record.is_complete or any(file.is_users and file.has_changed() for file in record.files):
         return None
     parts = [processor, *record.users_parts]
     settings = [(to_plain(part.config), part.params) for part in parts if isinstance(part, BaseProcessor)]
+    training = [getattr(part, "training", None) for part in parts if not is_built_in(type(part))]
     try:
-        keys = encode([trait(part, "cache_key") for part in parts])
+        keys = encode([trait(part, "cache_key") for part in parts] + training)
     except NotStorable as error:
         raise ConfigError(f"the `cache_key` of {type(processor).__name__} holds a {error}, not plain values") from None
     files = [file.checksums() for file in record.files if file.affects_samples]
@@ -100,16 +104,26 @@ def code_digest(cls: type) -> str:
     """Covers the source files of a user's class and its parents, and the user's other files that those import."""
     names, found = [base.__module__ for base in cls.__mro__], {}
     for name in names:  # The list grows as imports are found.
-        file = getattr(sys.modules.get(name), "__file__", None)
-        package = name.partition(".")[0]
+        file, package = _source_file(name), name.partition(".")[0]
         if package == "mmproc" or not file or file in found or not file.endswith(".py") or not storage.is_file(file):
             continue
         if is_library_file(file):
             found[file] = str(getattr(sys.modules.get(package), "__version__", "")) + storage.checksum(file)
         else:
             found[file] = storage.checksum(file)
-            names += _imports(file, sys.modules[name].__package__, found[file])
+            names += _imports(file, name if file.endswith("__init__.py") else name.rpartition(".")[0], found[file])
     return digest((cls.__qualname__, sorted(found.values())))
+
+
+def _source_file(name: str) -> str | None:
+    """The file of a module, also of one that a function has yet to import. Nothing is imported for this."""
+    if name in sys.modules:
+        return getattr(sys.modules[name], "__file__", None)
+    spec, folders = None, sys.path
+    for part in name.split("."):
+        spec = PathFinder.find_spec(part, folders)
+        folders = list(spec.submodule_search_locations or ()) if spec else []
+    return spec.origin if spec else None
 
 
 @lru_cache(maxsize=256)

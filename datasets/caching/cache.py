@@ -6,6 +6,7 @@ input and of all else that it depends on.
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,14 @@ from mmproc.core.chunk import Chunk
 from mmproc.core.deferred import Deferred, file_key
 from mmproc.core.dependencies import digest
 from mmproc.core.encoding import NotStorable, decode, decode_pixels, encode, encode_pixels
-from mmproc.core.errors import ConfigError
-from mmproc.core.files import under
+from mmproc.core.errors import ConfigError, suggest
+from mmproc.core.files import places_of, under
 from mmproc.core.images.decoding import ImageFile
 from mmproc.core.iteration import leaves
 from mmproc.core.pipeline import Result, Stage
 from mmproc.core.processor import environment_digest, results_key, trait
 from mmproc.core.stats import Stats
+from mmproc.core.storage import storage
 from mmproc.datasets.config.entry import CacheParams, Entry
 from mmproc.datasets.sources.records import Records, Source
 from .store import Store
@@ -31,6 +33,7 @@ class Cache:
     """A store for each recipe, opened by the process that first needs it."""
 
     def __init__(self, entry: Entry, params: CacheParams, samples: int) -> None:
+        self.data_dir = entry.data_dir
         self._root, self._max_bytes = under(entry.data_dir, params.dir), int(params.max_gb * 1e9)
         try:
             self._root.mkdir(parents=True, exist_ok=True)
@@ -86,12 +89,17 @@ class CachedStage(Stage):
     def __init__(self, stage: Stage, cache: Cache) -> None:
         super().__init__(stage.name, stage.processor, stage.inputs, stage.outputs)
         self._cache = cache
-        self._file_inputs = list(map(self.source, trait(self.processor, "file_inputs")))
+        self._file_inputs = list(map(self.source, leaves(trait(self.processor, "file_inputs"))))
 
     def __str__(self) -> str:
         return f"{super().__str__()}, cached"
 
     def run(self, chunk: Chunk) -> tuple[Chunk, Chunk | None]:
+        for key in self._file_inputs:
+            if key not in chunk.columns:
+                raise ConfigError(
+                    f"`file_inputs` of {self.name!r}: no sample has {key!r}.{suggest(key, chunk.columns)}"
+                )
         # Asked anew for each chunk, since a user may have changed the processor since the last one.
         recipe = results_key(self.processor)
         store = recipe and self._cache.store(repr((recipe, self.inputs, self.outputs)))
@@ -108,11 +116,16 @@ class CachedStage(Stage):
     def _row_key(self, row: dict[str, Any]) -> bytes | None:
         """None if the input cannot be hashed, and the result then is not stored."""
         files = {key: value.content_key() for key, value in row.items() if isinstance(value, Deferred)}
-        named = [file_key(path) for key in self._file_inputs for path in leaves(row.get(key)) if path]
+        named = [self._file_keys(path) for key in self._file_inputs for path in leaves(row.get(key)) if path]
         with suppress(NotStorable):
-            if all(files.values()) and all(named):
+            if all(files.values()) and all(keys and all(keys) for keys in named):
                 return xxh3_128_digest(encode([row | files, list(files), named]))
         return None
+
+    def _file_keys(self, path: Any) -> list[bytes | None]:
+        """A key for each file that the stage could mean by `path`. A folder gets None, so it is read anew each time."""
+        places = places_of(path, self._cache.data_dir) if isinstance(path, str | PurePath) else ()
+        return [file_key(place) if storage.is_file(place) else None for place in places if storage.exists(place)]
 
     def _compute(
         self, chunk: Chunk, positions: list[int], keys: list[bytes | None], rows: list[dict[str, Any]], store: Store

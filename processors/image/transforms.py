@@ -38,9 +38,8 @@ class TorchvisionTransforms(Chain):
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
         # Imported here because torchvision and the kernels take a second or two to load.
-        from mmproc.processors.image.chain.adapters import Targets
         from mmproc.processors.image.chain.builder import StepBuilder
-        from mmproc.processors.image.chain.plan import Plan
+        from mmproc.processors.image.chain.plan import Plan, Targets
 
         params = self.params
         keys = {role: key for role in ("boxes", "masks", "labels") if (key := getattr(params, role))}

@@ -2,12 +2,16 @@
 
 import os
 import shutil
+import sys
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 from mmproc import ConfigError, build_loader, build_processor, export_dataset, load_bundle, registry, save_bundle
 from mmproc.core import dependencies
+from mmproc.core.processor import code_digest
 from mmproc.datasets import BatchTransform
 from mmproc.processors import BaseProcessor
 from support import dataset_in, spec, vocab_spec, write_jsonl
@@ -57,7 +61,7 @@ def file(tmp_path):
 @pytest.mark.parametrize("way", WAYS)
 def test_a_changed_file_is_noticed_everywhere_and_a_touched_one_nowhere(file, tmp_path, monkeypatch, way, is_large):
     if is_large:
-        monkeypatch.setattr(dependencies, "_MAX_BYTES_HASHED_AT_ONCE", 0)
+        monkeypatch.setattr(dependencies, "_MAX_BYTES_HASHED_EAGERLY", 0)
     entry = {"data_dir": str(tmp_path / "data"), "processors": {"p": WAYS[way]}}
 
     def build():
@@ -131,3 +135,61 @@ def test_an_export_is_not_continued_when_a_users_code_gives_other_results(file, 
     dataset.p.text = "set by the trainer"
     with pytest.raises(ConfigError, match="your code now gives another result for sample 0"):
         export_dataset(dataset, tmp_path / "out")
+
+
+class Reads(BaseProcessor):
+    deterministic, cache_key, file_inputs = True, 1, "path"
+
+    def __call__(self, item):
+        path = Path(self.data_dir, item["path"])
+        own = Path(self.data_dir, self.config.table).read_text()
+        return {"seen": [(path / "a.txt" if path.is_dir() else path).read_text(), own, self.training]}
+
+
+@pytest.fixture
+def reading(tmp_path, monkeypatch):
+    """Builds a dataset whose stage opens files under `data_dir`, which all have namesakes in the working directory."""
+    registry.register_processor("reads")(Reads)
+    monkeypatch.chdir(tmp_path)
+    for name in ("a.txt", "table.txt", "data/a.txt", "data/table.txt", "data/folder/a.txt"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text("old")
+    write_jsonl(tmp_path / "data/train.jsonl", [{"path": "a.txt"}, {"path": "folder"}])
+    processors = {"p": spec("reads", table="table.txt")}
+    return partial(dataset_in, tmp_path / "data", processors=processors, cache={"dir": "cache"})
+
+
+def test_a_cached_stage_sees_every_file_that_it_could_mean_and_whether_it_is_training(reading):
+    assert [sample.seen for sample in reading()] == [["old", "old", True]] * 2
+    assert reading(training=False)[0].seen == ["old", "old", False]
+    for name in ("data/a.txt", "data/folder/a.txt"):
+        Path(name).write_text("newer")
+    assert [sample.seen[0] for sample in reading()] == ["newer"] * 2
+    Path("data/table.txt").write_text("newer")
+    assert reading()[0].seen[1] == "newer"
+    with pytest.raises(ConfigError, match="could mean"):
+        save_bundle(reading(), "bundle")
+
+
+def test_a_file_that_changes_after_the_build_does_not_poison_the_cache(reading):
+    dataset = reading()
+    Path("data/table.txt").write_text("edited")
+    assert dataset[0].seen[1] == "edited"
+    Path("data/table.txt").write_text("old")
+    assert reading()[0].seen[1] == "old"
+
+
+def test_a_mistyped_file_input_is_refused(reading, monkeypatch):
+    monkeypatch.setattr(Reads, "file_inputs", ["paht"])
+    with pytest.raises(ConfigError, match=r"no sample has 'paht'\. Did you mean 'path'"):
+        reading()[0]
+
+
+def test_a_module_that_a_method_imports_counts_before_it_is_imported(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "late_parts").mkdir()
+    (helper := tmp_path / "late_parts/helper.py").write_text("SCALE = 1")
+    (tmp_path / "imports_late.py").write_text("class Late:\n    def __call__(self):\n        import late_parts.helper")
+    before = code_digest(import_module("imports_late").Late)
+    helper.write_text("SCALE = 20")
+    assert code_digest(import_module("imports_late").Late) != before and "late_parts" not in sys.modules

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from torchvision import transforms
-from torchvision.transforms.functional import to_tensor
+from torchvision.transforms.functional import invert, to_tensor
 
 from mmproc import build_loader, build_processor, export_dataset, registry
 from mmproc.core.chunk import Chunk
@@ -63,7 +63,7 @@ def test_a_colour_step_can_stand_in_the_middle_of_a_fused_run(photos, monkeypatc
 
         def apply(self, image, rng):
             if rng.torch_uniform() < 1:
-                image.map_pixels(np.invert)
+                image.map_pixels(np.invert, invert)
 
     monkeypatch.setitem(OPERATIONS, "RandomInvert", Operation(False, lambda step, on_tensor: Invert()))
     steps = spec("Resize", size=30), spec("RandomInvert", p=1), spec("CenterCrop", size=40), "ToTensor"
@@ -71,6 +71,9 @@ def test_a_colour_step_can_stand_in_the_middle_of_a_fused_run(photos, monkeypatc
     assert str(processor.plan) == "fused: Resize, RandomInvert, CenterCrop, ToTensor"
     inverted = transforms.RandomInvert(1)(transforms.Resize(30)(picture))
     assert_same(processor(picture), to_tensor(transforms.CenterCrop(40)(inverted)))
+    on_tensor = build_processor(chain("ToTensor", spec("RandomInvert", p=1)))
+    assert_same(on_tensor(picture), invert(to_tensor(picture)))
+    assert_same(build_processor(chain(spec("RandomInvert", p=1)))(to_tensor(picture)), invert(to_tensor(picture)))
 
 
 def test_a_row_of_a_batch_may_be_made_of_several_samples():

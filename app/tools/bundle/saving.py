@@ -179,6 +179,8 @@ def _unchanged_files(view: LeafView) -> list[FileDependency]:
             )
     files = files_of_processors(view)
     for file in files:
+        if other := next((f for f in files if f.is_users and f.name == file.name and f.path != file.path), None):
+            raise ConfigError(f"{file.name!r} could mean {file.path} or {other.path}. Give the param a full path.")
         if file.affects_samples and file.has_changed():
             advice = "" if file.is_declared else " If no processor reads it, set `file_dependencies` on your class."
             raise ConfigError(

@@ -63,7 +63,7 @@ def verify(folder: Path, description: Description, view: LeafView, samples: list
                 if difference := _difference(row, row and _result_of_bundle(bundle, view, sample)):
                     raise ConfigError(
                         f"the bundle and the dataset differ in {difference}. A bundle is built from the config, so it "
-                        "lacks any change that was made to a processor afterwards."
+                        "lacks any change that was made to a processor afterwards, and any file that is not declared."
                     )
     except FileNotFoundError as error:
         raise MissingFileError(

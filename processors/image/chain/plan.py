@@ -1,20 +1,63 @@
 """Planning a chain once: which steps fuse, and whether its value ranges make sense."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from torchvision import tv_tensors
+from torchvision.transforms.v2.functional import get_size
 
 from mmproc.core.chunk import Column
-from mmproc.core.errors import ConfigError
+from mmproc.core.deferred import resolved
+from mmproc.core.errors import ConfigError, DataError
 from mmproc.core.processor import KEEP
 from mmproc.core.rng import SampleRng, seed_global_rngs
 from mmproc.processors.image.fused.geometry import FusedOp
 from mmproc.processors.image.fused.output import ImageColumn, materialized
-from mmproc.processors.image.values import checked_image
-from .adapters import SampleDropped, Targets, unwrapped
+from mmproc.processors.image.values import array_to_image, checked_image
+from .adapters import SampleDropped, unwrapped
 from .operations import native_name, operation_of
 from .runs import FusedRun, PlainStep, may_change_input
+
+
+@dataclass
+class Targets:
+    """Converts a sample's boxes, masks and labels to and from torchvision's `tv_tensors`."""
+
+    keys: dict[str, str]
+    """The sample's key for any of `boxes`, `masks` and `labels`."""
+    box_format: str
+
+    def wrap(self, image: Any, item: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the input for v2 steps: a dict of `image` and copies of the targets in `item`."""
+        image = array_to_image(resolved(image))
+        size = tuple(get_size(image))
+        # The image goes first, because v2 treats only the first plain tensor as an image.
+        sample = {"image": image} | {role: _copy(item[key]) for role, key in self.keys.items()}
+        if (boxes := sample.get("boxes")) is not None:
+            if boxes.numel() and (boxes.ndim != 2 or boxes.shape[1] != 4):
+                raise DataError(f"{self.keys['boxes']!r} must have shape [n, 4], not {list(boxes.shape)}")
+            boxes = boxes.reshape(-1, 4).float()
+            sample["boxes"] = tv_tensors.BoundingBoxes(boxes, format=self.box_format, canvas_size=size)
+        if (masks := sample.get("masks")) is not None:
+            if masks.shape[-2:] != size:
+                raise DataError(f"{self.keys['masks']!r} has shape {list(masks.shape)}, but the image has {list(size)}")
+            sample["masks"] = tv_tensors.Mask(masks)
+        if "labels" in sample and not sample["labels"].numel():
+            sample["labels"] = sample["labels"].long()
+        return sample
+
+    def unwrap(self, sample: dict[str, Any]) -> dict[str, Any]:
+        """Return the v2 steps' result `sample` under the original keys, with the targets as plain tensors."""
+        return {"image": sample["image"]} | {
+            key: sample[role].as_subclass(torch.Tensor) for role, key in self.keys.items()
+        }
+
+
+def _copy(value: Any) -> torch.Tensor:
+    return value.clone() if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))
 
 
 class Plan:

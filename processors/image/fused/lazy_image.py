@@ -63,12 +63,13 @@ class LazyImage:
 
     def flip_vertically(self) -> None:
         """Flip top and bottom."""
-        self.map_pixels(np.flipud)
+        self._start_from(np.flipud(self.materialize()))
 
-    def map_pixels(self, function: Callable[[np.ndarray], np.ndarray]) -> None:
+    def map_pixels(self, function: Callable[[np.ndarray], np.ndarray], eager: Callable[[Any], Any]) -> None:
         """Replace the uint8 [height, width, 1 or 3] pixels by `function` of them, which must not change its input.
 
-        A horizontal flip may still be deferred, so the function must treat left and right alike.
+        A horizontal flip may still be deferred, so the function must treat left and right alike. `eager` is
+        torchvision's function for the same step, which an EagerImage uses instead.
         """
         self._start_from(function(self.materialize()))
 
@@ -199,6 +200,9 @@ class EagerImage:
 
     def flip_vertically(self) -> None:
         self.value = v2_functional.vertical_flip(self.value)
+
+    def map_pixels(self, function: Callable[[np.ndarray], np.ndarray], eager: Callable[[Any], Any]) -> None:
+        self.value = eager(self.value)
 
     def resize(self, size: tuple[int, int], how: Resampling) -> None:
         resize = (v2_functional if how.is_v2 else v1_functional).resize

@@ -166,7 +166,7 @@ def test_datasets_of_other_classes(mmproc, tmp_path):
 
     page = write_page(mmproc, write_config(tmp_path, name="graphs", processors={"words": vocab_spec()}))
     assert "[7.5, 7.5]" in text_of(page, "samples") and "calls its processors itself" in text_of(page)
-    assert "nodes Flat of float32 [6, 2]" in text_of(page, "batch")
+    assert "nodes Flat nodes.values float32 [6, 2]" in text_of(page, "batch")
     page = write_page(mmproc, write_config(tmp_path, name="endless"), "--limit", 70)
     assert "the first 70 records of the stream" in text_of(page) and "0 float32 [64, 2]" in text_of(page, "batch")
     assert "has no records" in text_of(write_page(mmproc, write_config(tmp_path, name="nothing")))
