@@ -43,8 +43,8 @@ def count_entries(
     view = unwrap(build_dataset({"dataset_config": {name: escaped(entry)}}, name, split))
     job = _Counter(view, {member.name for member in counted})
     total = batch_count(view, job.task_size)
-    # Text processing holds the GIL, so it needs processes. They gain nothing if this process reads all the records.
-    use_processes = total > 8 if total is not None else any(leaf.thread_hazard() for leaf in view.leaves)
+    # Text processing holds the GIL, so it needs processes. They gain nothing if a user's `__iter__` does the work.
+    use_processes = total > 8 if total is not None else view.leaves[0].source is not None
     counts, data_pass = Counts(Counter), DatasetPass(view)
     gc.freeze()  # The pass makes millions of short-lived lists, and each full collection would walk all of torch.
     try:
