@@ -1,6 +1,6 @@
 """Samples on their way through a pipeline, held as columns."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -55,6 +55,8 @@ class Chunk:
     describe: Callable[[int], str] = _by_number
     """Names a sample, with its file and line, in an error."""
     skips_faults: bool = False
+    expected: Collection[str] = ()
+    """Keys that a sound record has. A sample that fails or ends without one of them is a bad sample."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -111,6 +113,23 @@ class Chunk:
             except Exception as error:
                 self.skip_or_raise(error, self.describe(index))
         return self.take(intact) if keys else self
+
+    def lack_in(self, position: int) -> BadSample | None:
+        """The fault of the sample at `position`, if it lacks an expected key."""
+        for key in self.expected:
+            if key not in self.columns or (key in self.partial_keys and self.columns[key][position] is ABSENT):
+                return BadSample(f"it has no {key!r}, which most samples have", "missing member")
+        return None
+
+    def whole_samples(self) -> "Chunk":
+        """This chunk without the samples that lack an expected key."""
+        if self.columns.keys() - self.partial_keys >= set(self.expected):
+            return self
+        faults = list(map(self.lack_in, range(len(self))))
+        for index, fault in zip(self.indices, faults, strict=True):
+            if fault:
+                self.skip_or_raise(fault, self.describe(index))
+        return self.take(position for position, fault in enumerate(faults) if not fault)
 
     def skip_or_raise(self, error: Exception, where: str) -> None:
         """If this returns, the fault has been counted, and the caller leaves the sample out."""

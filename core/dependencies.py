@@ -109,6 +109,10 @@ class Dependencies:
     """False if it holds Python objects that no config describes, or a user's class with no `cache_key`."""
     users_parts: list[Any] = field(default_factory=list)
     """The users' processors inside it."""
+    as_built: dict[str, Any] = field(default_factory=dict)
+    """The processor's attributes when it was built."""
+    as_left: dict[str, Any] = field(default_factory=dict)
+    """The same after its latest work for the cache. Any difference from these two is a user's edit."""
 
     @property
     def runs_user_code(self) -> bool:

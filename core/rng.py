@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
 
+from mmproc.core.held_rngs import HeldRng
+
 _LOW_BITS = (1 << 32) - 1
 
 
@@ -46,7 +48,7 @@ class SampleRng(random.Random):
 
     The methods of `random.Random` hash the previous number, since seeding Python's own generator costs more than the
     work on a short text. Steps that must match torchvision or MMF under one seed use the `torch_` methods and `python`,
-    which give what the global generators would after `seed_global_rngs(seed)`. With no seed, they use the global ones.
+    which give what the global generators would after `seed_rngs(seed)`. With no seed, they use the global ones.
     """
 
     _python: Any = None
@@ -116,23 +118,32 @@ batch_seed: ContextVar[int | None] = ContextVar("batch_seed", default=None)
 """The seed of the batch processor that is running in a loader."""
 
 
-def seed_global_rngs(seed: int) -> None:
-    """Seed `torch` (on the CPU), `random` and `numpy.random`. Use it inside `preserve_global_rngs`."""
+_held: ContextVar[Sequence[HeldRng]] = ContextVar("held_rngs", default=())
+
+
+def seed_rngs(seed: int) -> None:
+    """Seed `torch` (on the CPU), `random`, `numpy.random` and the held generators. Use it inside `preserve_rngs`."""
     # torch and NumPy run the same algorithm on 32 bits of seed, so equal seeds would give them equal numbers.
     torch.default_generator.manual_seed(seed)
     np.random.seed((seed >> 32) & _LOW_BITS)
     random.seed(seed)
+    for rng in _held.get():
+        rng.seed(seed)
 
 
 @contextmanager
-def preserve_global_rngs(seed: int | None = None) -> Iterator[None]:
-    """Leave the three global generators as they were found. With `seed`, they start from that inside the block."""
+def preserve_rngs(seed: int | None = None, held: Sequence[HeldRng] = ()) -> Iterator[None]:
+    """Leave the three global generators, and the `held` ones, as they were. With `seed`, they start from that."""
     states = torch.default_generator.get_state(), np.random.get_state(), random.getstate()
+    held_states, token = [rng.get_state() for rng in held], _held.set(held)
     try:
         if seed is not None:
-            seed_global_rngs(seed)
+            seed_rngs(seed)
         yield
     finally:
+        _held.reset(token)
+        for rng, state in zip(held, held_states, strict=True):
+            rng.set_state(state)
         torch.default_generator.set_state(states[0])
         np.random.set_state(states[1])
         random.setstate(states[2])

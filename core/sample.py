@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+import numpy as np
 import torch
+from PIL import Image
 from torch.utils._pytree import MappingKey
 from xxhash import xxh3_64_intdigest
 
@@ -158,7 +160,7 @@ class SampleList(_Fields):
         return next((value.device for value in walk(self) if isinstance(value, torch.Tensor)), None)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = True) -> Self:
-        """Return a new batch with all tensors on `device`. `non_blocking` applies unless that is the CPU."""
+        """Return a new batch with all tensors on `device`. `non_blocking` applies only to CUDA."""
         return moved(self, device, non_blocking)
 
     def pin_memory(self) -> Self:
@@ -223,3 +225,14 @@ def _hashed_ids(ids: list[Any], samples: list[Any]) -> list[int]:
         raise DataError(f"there are {len(ids)} ids for {len(samples)} samples")
     names = [name.tolist() if isinstance(name, torch.Tensor) else name for name in ids]
     return [xxh3_64_intdigest(str(n).encode()) for n, s in zip(names, samples, strict=True) if s is not None]
+
+
+def own_copy(value: Any) -> Any:
+    """Unlike `deepcopy`, it copies only a tensor's own elements, and not all that it is a view of."""
+    if isinstance(value, torch.Tensor | np.ndarray) or type(value) is Image.Image:
+        return value.clone() if isinstance(value, torch.Tensor) else value.copy()
+    if type(value) in (list, tuple, set):
+        return type(value)(map(own_copy, value))
+    if type(value) in (dict, Sample):
+        return type(value)({key: own_copy(item) for key, item in value.items()})
+    return value

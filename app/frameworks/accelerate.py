@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from mmproc.core.errors import ConfigError, DataError
 from mmproc.core.plugins import import_extra
@@ -45,7 +46,18 @@ class Accelerator(accelerate.Accelerator):
             self.prepare_data_loader(each, placements.get(i)) if isinstance(each, Loader) else each
             for i, each in enumerate(args)
         ]
+        self._tell_deepspeed([each for each in ready if isinstance(each, PreparedLoader | DataLoader)])
         return super().prepare(*ready, device_placement=device_placement)
+
+    def _tell_deepspeed(self, loaders: list[Any]) -> None:
+        """Fill in an `auto` batch size by Accelerate's own rule, since it reads that from torch's loaders only."""
+        plugin, key = self.deepspeed_plugin, "train_micro_batch_size_per_gpu"
+        if plugin is None or not plugin.is_auto(key) or not any(isinstance(each, PreparedLoader) for each in loaders):
+            return
+        sizes = [each.batch_size for each in loaders]
+        if None in sizes:
+            raise ConfigError("cannot be `auto`, since a loader has no `batch_size`. Set a number.", key)
+        plugin.deepspeed_config[key] = min(sizes) if plugin.is_train_batch_min else max(sizes)
 
     def prepare_data_loader(
         self, data_loader: Any, device_placement: bool | None = None, *args: Any, **kwargs: Any

@@ -3,7 +3,7 @@
 import os
 import pickle
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from importlib import import_module
@@ -16,11 +16,12 @@ from PIL import Image
 
 from mmproc.core.chunk import entries
 from mmproc.core.errors import ConfigError, DataError, ProcessorError, suggest
+from mmproc.core.failures import Failure, unless_failed
 from mmproc.core.plugins import import_extra, imported_folders
 from mmproc.core.stats import Stats
 from mmproc.datasets import BatchTransform
 from mmproc.datasets.dataset import report_faults, unwrap, with_named_parts
-from mmproc.datasets.loading import Failure, Job, TaskResult, Workers, unless_failed
+from mmproc.datasets.loading import Job, TaskResult, Workers
 from mmproc.datasets.sampling import Task
 from .ray_tally import Tally
 
@@ -153,7 +154,7 @@ def _as_numpy(value: Any) -> Any:
 class RayWorkers(Workers):
     """Runs tasks in a pool of actors, and yields results as they finish. Ray reruns the tasks of a dead actor."""
 
-    def run(self, job: Job, tasks: Iterator[Task]) -> Iterator[TaskResult]:
+    def run(self, job: Job, tasks: Iterator[Task]) -> Generator[TaskResult, None, None]:
         rows = [{"task": pickle.dumps(task)} for task in tasks]
         count = max(self._count, 1)
         results = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(

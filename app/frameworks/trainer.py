@@ -8,6 +8,7 @@ from typing import Any
 
 from mmproc.core.errors import ConfigError, DataError
 from mmproc.core.plugins import import_extra
+from mmproc.core.structured import Padded
 from mmproc.datasets import Collator, Loader, build_loader
 from mmproc.datasets.dataset import unwrap
 from .loaders import IN_ORDER, checked_options, with_fixed_length
@@ -27,6 +28,15 @@ _MODEL_ARGUMENT_NAMES = {
     "label_ids": "labels",
 }
 """The names that models use for the results of MMF's tokenizers and for labels."""
+_MASKS = {
+    "input_ids": ("attention_mask", (1,)),
+    "inputs_embeds": ("attention_mask", (1,)),
+    "input_values": ("attention_mask", (1,)),
+    "decoder_input_ids": ("decoder_attention_mask", (1,)),
+    "pixel_values": ("pixel_mask", (-2, -1)),
+}
+"""For a padded input: the argument that takes its mask, and the axes of that mask."""
+_IGNORED_LABEL = -100
 
 
 class Trainer(transformers.Trainer):
@@ -47,8 +57,6 @@ class Trainer(transformers.Trainer):
         collator = args[2] if len(args) > 2 else kwargs.get("data_collator")
         self._has_own_collator = not isinstance(collator, Collator | None)
         self._training_loader: _ModelInputs | None = None
-        self._stream_loaders: dict[tuple[int, int], Loader] = {}
-        """Kept between evaluations, since each has a process group that is never freed."""
 
     def get_train_dataloader(self) -> Any:
         if not _is_ours(self.train_dataset):
@@ -80,14 +88,7 @@ class Trainer(transformers.Trainer):
 
     def _in_order(self, dataset: Any) -> "_ModelInputs":
         fixed = {"batch_size": self.args.eval_batch_size, "training": False, "steps_per_epoch": None, "pad_last": False}
-        key = id(dataset), self.args.eval_batch_size
-        loader = self._stream_loaders.get(key)
-        if loader is None:
-            loader = self._loader(dataset, self.loader_options | IN_ORDER | fixed)
-        if loader.world_size > 1 and not loader.has_length:
-            self._stream_loaders[key] = loader
-            loader.set_epoch(0)
-        return _ModelInputs(loader, self)
+        return _ModelInputs(self._loader(dataset, self.loader_options | IN_ORDER | fixed), self)
 
     def _loader(self, dataset: Any, options: dict[str, Any]) -> Loader:
         if self._has_own_collator:
@@ -146,12 +147,19 @@ class _ModelInputs(PreparedLoader):
         trainer._set_signature_columns_if_needed()
         self._named, self._keeps_all = set(trainer._signature_columns), not trainer.args.remove_unused_columns
         model = trainer.accelerator.unwrap_model(trainer.model)
-        own = inspect.signature(getattr(model, "get_base_model", lambda: model)().forward).parameters
+        base = getattr(model, "get_base_model", lambda: model)()
+        own = inspect.signature(base.forward).parameters
         self._renamed = {
             ours: theirs for ours, theirs in _MODEL_ARGUMENT_NAMES.items() if theirs in own and ours not in own
         }
         if getattr(getattr(model, "config", None), "type_vocab_size", 2) < 2:  # RoBERTa has no second segment.
             self._renamed.pop("segment_ids", None)
+        self._is_pretrained = isinstance(base, transformers.PreTrainedModel)
+        self._labels = {"labels", *trainer.label_names}
+        config: Any = getattr(model, "config", None)
+        self._pad_id = getattr(
+            config.get_text_config() if hasattr(config, "get_text_config") else config, "pad_token_id", None
+        )
 
     def set_epoch(self, epoch: int) -> None:
         if self.loader.has_length:  # For a stream, a resumed Trainer counts the epochs from 0 again.
@@ -163,10 +171,35 @@ class _ModelInputs(PreparedLoader):
                 raise DataError(f"the Trainer needs batches with named fields, got a {type(batch).__name__}")
             names = {ours: theirs for ours, theirs in self._renamed.items() if theirs not in batch}
             fields: dict[Any, Any] = {names.get(key, key): value for key, value in batch.items()}
-            inputs = {k: v for k, v in fields.items() if k in self._named or (self._keeps_all and k != "valid")}
+            inputs = {
+                k: v
+                for k, v in self._as_tensors(fields).items()
+                if k in self._named or (self._keeps_all and k != "valid")
+            }
             if not inputs:
                 raise DataError(
                     f"the model takes none of the fields {list(batch)}. Name them {sorted(self._named)} with `fields` "
                     "or `outputs` in the config."
                 )
             yield inputs
+
+    def _as_tensors(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Each Padded as a tensor with the padding that the model expects, and the masks that the batch lacks."""
+        tensors = dict(fields)
+        for key, padded in fields.items():
+            if not (isinstance(padded, Padded) and self._wants_tensors(key)):
+                continue
+            values = padded.values
+            if key in self._labels and not values.is_floating_point():
+                values = values.long().masked_fill(~padded.mask, _IGNORED_LABEL)
+            elif key.endswith("input_ids") and not padded.pad_value and self._pad_id is not None:
+                values = values.masked_fill(~padded.mask, self._pad_id)  # Some models find the end of a text by it.
+            tensors[key] = values
+            mask, axes = _MASKS.get(key, ("", ()))
+            if mask in self._named:
+                tensors.setdefault(mask, padded.mask_along(*axes).long())
+        return tensors
+
+    def _wants_tensors(self, key: str) -> bool:
+        """A model of the user's own may be written for a Padded, except under the names that transformers uses."""
+        return self._is_pretrained or key in (*_MASKS, *self._labels, "attention_mask", "token_type_ids")

@@ -4,44 +4,28 @@ import errno
 import io
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 from xxhash import xxh3_128_digest
 
-from mmproc.core.config import param
 from mmproc.core.deferred import Deferred, file_key
 from mmproc.core.errors import BadSample, DataError
 from mmproc.core.storage import storage
 from .jpeg import Jpeg, means_lost_pixels
-
-MAX_PIXELS = 178_956_970
-"""Pillow's own limit: half a gigabyte of RGB."""
-
-_EXIF_TRANSPOSES = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-
-
-@dataclass(frozen=True)
-class DecodeParams:
-    """The options for decoding an image."""
-
-    orientation: bool = param("Turn photos upright. False suits boxes that refer to the stored pixels.", True)
-    background: tuple[int, int, int] = param(
-        "The colour that shows through transparent pixels.", (255, 255, 255), minimum=0, maximum=255
-    )
-
-
-DEFAULT_DECODING = DecodeParams()
+from .pillow import (
+    DEFAULT_DECODING,
+    EXIF_TRANSPOSES,
+    MAX_PIXELS,
+    DecodeParams,
+    label_map,
+    orientation_of,
+    read_image,
+    upright_rgb,
+)
 
 
 class PixelCache(Protocol):
@@ -58,9 +42,13 @@ class ImageFile(Deferred):
         source: A path, or the bytes of a file.
         params: The options for decoding.
         cache: Where decoded pixels are stored, if anywhere.
+
+    Attributes:
+        stated_size: The width and height that its annotations are for, if they say.
+        may_be_mask: Nothing says that it is a picture, so `resolve` keeps a palette's indices and 16-bit values.
     """
 
-    __slots__ = ("_pixels", "cache", "params", "source")
+    __slots__ = ("_pixels", "cache", "may_be_mask", "params", "source", "stated_size")
 
     def __init__(
         self, source: str | bytes, params: DecodeParams = DEFAULT_DECODING, cache: PixelCache | None = None
@@ -68,6 +56,8 @@ class ImageFile(Deferred):
         self.source = source
         self.params = params
         self.cache = cache
+        self.stated_size: tuple[int, int] | None = None
+        self.may_be_mask = False
         self._pixels: np.ndarray | None = None
 
     def __str__(self) -> str:
@@ -78,19 +68,35 @@ class ImageFile(Deferred):
         return 0 if self._pixels is None else self._pixels.nbytes
 
     def resolve(self) -> Image.Image:
+        if self.may_be_mask and (stored := self._unless_colours()):
+            return stored
         # Keep the pixels, so that the image is not decoded again if a later stage reads it too.
         self._pixels = self.pixels()
         return Image.fromarray(self._pixels)
+
+    def _unless_colours(self) -> Image.Image | None:
+        """The image in its own mode, if converting it to RGB would lose its numbers."""
+        data = self.read()
+        with suppress(Exception):  # Decoding it will name the cause.
+            if Image.open(io.BytesIO(data)).mode[0] in "PIF":
+                return read_image(data, lambda image: image.copy())
+        return None
 
     def pixels(self) -> np.ndarray:
         """Return the pixels as uint8 [height, width, 3]. The array may be shared, so do not change it."""
         return self._pixels if self._pixels is not None else self.cached("", self.decode)
 
     def content_key(self) -> bytes | None:
-        return xxh3_128_digest(self.source) if isinstance(self.source, bytes) else file_key(self.source)
+        key = xxh3_128_digest(self.source) if isinstance(self.source, bytes) else file_key(self.source)
+        return xxh3_128_digest(key + repr(self.stated_size).encode()) if key and self.stated_size else key
 
     def for_lengths(self) -> "ImageFile":
-        return _LazilyDecodedFile(self.source, self.params, self.cache)
+        return self._copy_as(_LazilyDecodedFile, self.cache)
+
+    def _copy_as(self, cls: type["ImageFile"], cache: PixelCache | None) -> "ImageFile":
+        file = cls(self.source, self.params, cache)
+        file.stated_size, file.may_be_mask = self.stated_size, self.may_be_mask
+        return file
 
     def cached(self, recipe: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
         """Return the cached pixels for `recipe`. Call `compute` on a miss, or if there is no cache."""
@@ -103,7 +109,7 @@ class ImageFile(Deferred):
 
     def uncached(self) -> "ImageFile":
         """Return the same file without its cache and its decoded pixels."""
-        return ImageFile(self.source, self.params)
+        return self._copy_as(ImageFile, None)
 
     def decode(self) -> np.ndarray:
         """Read and decode the file, without using the cache."""
@@ -113,6 +119,12 @@ class ImageFile(Deferred):
 
     def read(self) -> bytes:
         """Return the file's bytes. A file that cannot be read raises BadSample."""
+        data = self._read()
+        if self.stated_size:
+            self._follow_stated_size(data)
+        return data
+
+    def _read(self) -> bytes:
         if isinstance(self.source, bytes):
             return self.source
         try:
@@ -125,7 +137,7 @@ class ImageFile(Deferred):
 
     def as_jpeg(self, data: bytes) -> Jpeg | None:
         """Parse the header of `data`. Return None unless it is a JPEG that simplejpeg can decode."""
-        return Jpeg.parse(data, self.params.orientation, MAX_PIXELS)
+        return Jpeg.parse(data, _orientation_in if self.params.orientation else None, MAX_PIXELS)
 
     def decode_jpeg(self, jpeg: Jpeg, shrink: int = 1, rows: int | None = None) -> np.ndarray:
         """Decode `jpeg` at 1/`shrink` scale (1, 2, 4 or 8). If `rows` is given, only that many rows need be valid."""
@@ -137,31 +149,48 @@ class ImageFile(Deferred):
             # simplejpeg also stops at harmless oddities, which Pillow reads.
             stored = self.decode_any(jpeg.data, replace(self.params, orientation=False))
             pixels = np.asarray(Image.fromarray(stored).reduce(shrink))
-        if jpeg.orientation in _EXIF_TRANSPOSES:
-            return np.asarray(Image.fromarray(pixels).transpose(_EXIF_TRANSPOSES[jpeg.orientation]))
+        if jpeg.orientation in EXIF_TRANSPOSES:
+            return np.asarray(Image.fromarray(pixels).transpose(EXIF_TRANSPOSES[jpeg.orientation]))
         return pixels
 
     def decode_any(self, data: bytes, params: DecodeParams) -> np.ndarray:
         """Decode `data` with Pillow, using the options `params`. A damaged file raises BadSample."""
+        return self._with_pillow(data, lambda image: np.asarray(upright_rgb(image, params)))
+
+    def as_mask(self) -> np.ndarray:
+        """Decode the file as a label map."""
+        return self._with_pillow(self.read(), lambda image: label_map(image, self.params))
+
+    def _with_pillow(self, data: bytes, convert: Callable[[Image.Image], Any]) -> Any:
+        try:
+            return read_image(data, convert)
+        except DataError as error:
+            raise self._damaged(str(error)) from None
+
+    def _follow_stated_size(self, data: bytes) -> None:
+        """Boxes refer to the upright or to the stored pixels, whichever have the size that is stated with them."""
         try:
             with Image.open(io.BytesIO(data)) as image:
-                if image.format == "EPS":  # Pillow would hand it to Ghostscript to run.
-                    raise UnidentifiedImageError
-                if image.height * image.width > MAX_PIXELS:
-                    raise Image.DecompressionBombError
-                return np.asarray(upright_rgb(image, params))
-        except UnidentifiedImageError:
-            cause = f"it is in no known image format; it starts with {data[:16]!r}" if data else "the file is empty"
-        except Image.DecompressionBombError:
-            cause = f"it has more than the limit of {MAX_PIXELS:,} pixels"
-        except MemoryError:
-            raise
-        except Exception as error:  # Pillow's plugins raise many types for damaged files.
-            cause = str(error)
-        raise self._damaged(cause)
+                stored, is_turned = image.size, image.format != "TIFF" and orientation_of(image) > 4
+        except Exception:  # Decoding it will name the cause.
+            return
+        fitting = [
+            turn for turn in (False, True) if self.stated_size == (stored[::-1] if turn and is_turned else stored)
+        ]
+        if not fitting:
+            stated, real = ("{}×{}".format(*size) for size in (self.stated_size or (), stored))
+            message = f"its annotations are for a picture of {stated}, but {self} is {real}, so its boxes would not fit"
+            raise BadSample(f"{message}. Use the pictures that were annotated, or scale the annotations.", "wrong size")
+        if self.params.orientation not in fitting:
+            self.params = replace(self.params, orientation=fitting[0])
 
     def _damaged(self, cause: str) -> BadSample:
         return BadSample(f"cannot decode the image {self}: {cause}", "damaged image")
+
+
+def _orientation_in(data: bytes) -> int:
+    with Image.open(io.BytesIO(data)) as image:
+        return orientation_of(image)
 
 
 class _LazilyDecodedFile(ImageFile):
@@ -193,41 +222,3 @@ class _UndecodedImage(Image.Image):
 
     def load(self) -> Any:
         return self.im.pixel_access(self.readonly)
-
-
-def upright_rgb(image: Image.Image, params: DecodeParams = DEFAULT_DECODING) -> Image.Image:
-    """Return the first frame of `image` as 8-bit RGB, with the orientation and background that `params` ask for."""
-    image = _with_8_bit_transparency(image)
-    if params.orientation:
-        image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I") or image.mode == "F":
-        image = _to_8_bits(image)
-    if not image.has_transparency_data:
-        return image.convert("RGB")
-    picture = image.convert("RGBA")
-    flattened = Image.new("RGB", image.size, params.background)
-    flattened.paste(picture, mask=picture)
-    return flattened
-
-
-def _with_8_bit_transparency(image: Image.Image) -> Image.Image:
-    """Scale a PNG's transparent colour to 8 bits. Pillow scales only the pixels, so they would no longer match it."""
-    tiles, key = getattr(image, "tile", None), image.info.get("transparency")
-    stored = tiles[0].args if tiles and image.format == "PNG" else None
-    if key is not None and stored in ("L;2", "L;4"):
-        image.info["transparency"] = key * 255 // (3 if stored == "L;2" else 15)
-    elif key is not None and stored == "RGB;16B":
-        image.info["transparency"] = tuple(level >> 8 for level in key)
-    return image
-
-
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Scale a 16-bit or float image to 8 bits. Pillow's `convert` would clip the values instead."""
-    values = np.asarray(image)
-    top = 1 if image.mode == "F" else 65535
-    if not 0 <= values.min() <= values.max() <= top:
-        raise DataError(f"its {values.dtype} values run from {values.min()} to {values.max()}, not within 0 to {top}")
-    grey = Image.fromarray((np.rint(values * 255) if image.mode == "F" else values >> 8).astype(np.uint8))
-    if "transparency" in image.info:
-        grey.putalpha(Image.fromarray(values != image.info["transparency"]))
-    return grey

@@ -1,19 +1,21 @@
 """Fast JPEG decoding with simplejpeg. It gives Pillow's pixels, and can stop after the rows that are needed."""
 
-import io
+import re
 import struct
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
-from PIL import Image
 
-_ORIENTATION_TAG = 0x0112
 _APP1, _START_OF_SCAN, _RESTART_INTERVAL = 0xE1, 0xDA, 0xDD
 _SEQUENTIAL_FRAMES, _PROGRESSIVE_FRAME = (0xC0, 0xC1), 0xC2
 _FRAME = struct.Struct(">BHHB")
 _EXTRA_BYTES_MESSAGE = "extraneous bytes before marker 0xd9"
 _START, _END = b"\xff\xd8", b"\xff\xd9"
+_MARKER = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")
+_METADATA = {*range(0xE1, 0xEE), 0xEF, 0xFE}  # JFIF's and Adobe's segments stay, since they name the colour model.
+_FILLER = bytes(number * 37 % 251 for number in range(1, 1024))
 # Colour is stored at a lower resolution and interpolated, so a row depends on the next few.
 _ROWS_OF_CONTEXT = 4
 # A narrower image has the same reduced size at several scales, so the decoder might pick the wrong one.
@@ -31,10 +33,10 @@ class Jpeg(NamedTuple):
     """The offset of the height in `data`. None if decoding cannot stop early."""
 
     @classmethod
-    def parse(cls, data: bytes, honour_orientation: bool, max_pixels: int) -> "Jpeg | None":
+    def parse(cls, data: bytes, orientation_in: Callable[[bytes], int] | None, max_pixels: int) -> "Jpeg | None":
         """Read the header of `data`. Return None unless it is an 8-bit grey or colour JPEG of at most `max_pixels`.
 
-        The EXIF orientation is read only with `honour_orientation`.
+        `orientation_in` reads the EXIF orientation, if that is wanted. It is slow, and so is called only if needed.
         """
         header = _scan_segments(data) if data.startswith(_START) else None
         if header is None:
@@ -44,7 +46,7 @@ class Jpeg(NamedTuple):
         if bits != 8 or channels not in (1, 3) or not 0 < height * width <= max_pixels:
             return None
         try:
-            orientation = _orientation(data) if honour_orientation and may_have_orientation else 1
+            orientation = orientation_in(data) if orientation_in and may_have_orientation else 1
         except (ValueError, OSError, SyntaxError):
             return None
         return cls(data, height, width, orientation, frame_at + 1 if can_stop else None)
@@ -87,7 +89,7 @@ class Jpeg(NamedTuple):
 
 def means_lost_pixels(error: ValueError) -> bool:
     """Whether the decoder's `error` means that pixels are missing. Pillow would silently fill in grey or noise."""
-    return any(sign in str(error).lower() for sign in ("premature end", "bad huffman code", "instead of rst"))
+    return any(sign in str(error).lower() for sign in ("premature end of data", "bad huffman code", "instead of rst"))
 
 
 def _scan_segments(data: bytes) -> tuple[int, bool, bool] | None:
@@ -112,8 +114,33 @@ def _scan_segments(data: bytes) -> tuple[int, bool, bool] | None:
     return None
 
 
-def _orientation(data: bytes) -> int:
-    """Read the EXIF orientation. Opening a file in Pillow costs as much as resizing it, so call this only if needed."""
-    with Image.open(io.BytesIO(data)) as image:
-        orientation = image.getexif().get(_ORIENTATION_TAG, 1)
-    return int(orientation) if orientation in range(2, 9) else 1
+def _header_segments(data: bytes) -> Iterator[tuple[int, bytes]]:
+    """The marker and the bytes of each segment. The last runs from the first scan to the end of the file."""
+    at = len(_START)
+    while data.startswith(_START) and (found := _MARKER.search(data, at)):
+        start, marker = found.start(), data[found.start() + 1]
+        at = len(data) if marker == _START_OF_SCAN else start + 2 + int.from_bytes(data[start + 2 : start + 4])
+        yield marker, data[start:at]
+
+
+def without_jpeg_metadata(data: bytes) -> bytes:
+    """The file without the segments that a decoder does not need. Any other format is returned as it is."""
+    kept = [part for marker, part in _header_segments(data) if marker not in _METADATA]
+    return _START + b"".join(kept) if kept else data
+
+
+def with_and_without_filler(data: bytes) -> tuple[bytes, bytes] | None:
+    """A JPEG that ends after its last scan, and the same with noise before that end. None for other files.
+
+    Pillow silently fills in grey if the data runs out. A decoder reads the noise only then, so the two differ.
+    """
+    segments = dict(_header_segments(data))
+    scans, end = segments.get(_START_OF_SCAN), segments.get(_START_OF_SCAN, b"").find(_END)
+    is_sequential = not segments.keys().isdisjoint(_SEQUENTIAL_FRAMES)
+    if end < 0:  # An unfinished download may end in zeros, which would decode to grey.
+        data = data.rstrip(b"\0")
+    # A progressive file without its end may lack whole scans, and arithmetic coding may rightly read past its data.
+    if scans is None or not (is_sequential or (_PROGRESSIVE_FRAME in segments and end >= 0)):
+        return None
+    body = (data if end < 0 else data[: len(data) - len(scans) + end]).removesuffix(b"\xff")
+    return body + _END, body + _FILLER + _END

@@ -3,5 +3,5 @@
 from .batch_stage import run_on_batch
 from .checks import check_pipeline, family_checks
 from .item import Item
-from .pipeline import NO_OBSERVER, DeferredStage, Observer, Pipeline, look_at_inputs, opens_files
+from .pipeline import NO_OBSERVER, DeferredStage, NoStages, Observer, Pipeline, look_at_inputs, opens_files
 from .stage import Result, Stage

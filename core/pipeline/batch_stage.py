@@ -8,7 +8,7 @@ from typing import Any
 from mmproc.core.chunk import Chunk
 from mmproc.core.errors import ProcessorError, raise_with_context
 from mmproc.core.processor import missing_key
-from mmproc.core.rng import batch_seed, preserve_global_rngs
+from mmproc.core.rng import batch_seed, preserve_rngs
 from mmproc.core.sample import SampleList
 from mmproc.core.stats import running_stage
 from .stage import Stage
@@ -20,7 +20,7 @@ def run_on_batch(stage: Stage, batch: Any, chunk: Chunk) -> Any:
     seed = chunk.seeding.for_group(stage.name, chunk.indices)
     stage_token, seed_token = running_stage.set((chunk.stats, stage.name)), batch_seed.set(seed)
     try:
-        with preserve_global_rngs(seed) if stage.uses_global_rngs else nullcontext():
+        with preserve_rngs(seed, stage.held_rngs) if stage.needs_seeding else nullcontext():
             return _merged(stage, batch)
     except Exception as error:
         where = f"batch stage {stage.name!r}, the batch that starts with {chunk.describe(chunk.indices[0])}"

@@ -10,7 +10,7 @@ from mmproc.core.chunk import Chunk
 from mmproc.core.deferred import Deferred, has_deferred, resolved
 from mmproc.core.errors import DataError
 from mmproc.core.processor import trait
-from mmproc.core.rng import preserve_global_rngs, seed_global_rngs
+from mmproc.core.rng import preserve_rngs, seed_rngs
 from .item import Item
 from .stage import Result, Stage
 
@@ -30,13 +30,23 @@ class Observer:
 
     def finish(self, chunk: Chunk) -> Chunk:
         """The pipeline's result. By default, the files that no stage has read are loaded now."""
-        return chunk.resolved()
+        return chunk.whole_samples().resolved()
 
     def after_batch_stage(self, stage: Stage | None, batch: Any) -> None:
         """Called with a batch once it is collated, with no stage, and then after each batch processor."""
 
 
 NO_OBSERVER = Observer()
+
+
+class NoStages(Observer):
+    """Gives the records as they are, with no stage run and no file opened."""
+
+    def before(self, stage: Stage, chunk: Chunk) -> None:
+        return None
+
+    def finish(self, chunk: Chunk) -> Chunk:
+        return chunk
 
 
 class Pipeline:
@@ -82,10 +92,10 @@ class Pipeline:
 def look_at_inputs(stage: Stage, chunk: Chunk, look: Callable[[Any], Any]) -> None:
     """Call `look` on each sample as the stage will see it, and with the stage's seeds."""
     seeds = chunk.seeding.for_samples(stage.name, chunk.indices)
-    with nullcontext() if stage.thread_safe else preserve_global_rngs():
+    with nullcontext() if stage.thread_safe else preserve_rngs(held=stage.held_rngs):
         for row, seed in zip(chunk.rows(stage.inputs), seeds, strict=True):
             if not stage.thread_safe:
-                seed_global_rngs(seed)
+                seed_rngs(seed)
             with suppress(DataError, KeyError, TypeError):  # The stage itself reports a bad input.
                 look(Item(row))
 

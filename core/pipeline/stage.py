@@ -1,7 +1,8 @@
 """One processor at work on a chunk: mapping keys, seeding, merging results, dropping samples and naming faults."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,9 +11,11 @@ import torch
 from mmproc.core.chunk import Chunk, Column, columns_of, entries
 from mmproc.core.deferred import has_deferred, resolved
 from mmproc.core.errors import BadSample, ProcessorError, raise_with_context
+from mmproc.core.held_rngs import HeldRng, HeldRngs
 from mmproc.core.processor import KEEP, Columns, Padding, checked_columns, dependencies_of, keys_read, trait
 from mmproc.core.registry import is_built_in
-from mmproc.core.rng import preserve_global_rngs, seed_global_rngs
+from mmproc.core.rng import preserve_rngs, seed_rngs
+from mmproc.core.sample import own_copy
 from mmproc.core.stats import Stats, running_stage
 from .item import Item
 
@@ -41,15 +44,32 @@ class Stage:
         self.processor = processor
         self.inputs = inputs or None
         self.outputs = outputs or {}
+        self.is_built_in = is_built_in(type(processor))
+        self._held_rngs = HeldRngs()
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Read the processor's traits again, since a user may have changed it between epochs."""
+        processor = self.processor
+        self._held_rngs.forget()
         self.batched = trait(processor, "process_batch") is not None
         self.deterministic = bool(trait(processor, "deterministic"))
-        self.thread_safe = bool(trait(processor, "thread_safe"))
+        self._may_hold_rngs = self._is_untried = not self.deterministic and self.runs_user_code
+        self.thread_safe = bool(trait(processor, "thread_safe")) and not self.held_rngs
         self.takes_files = self.batched and bool(trait(processor, "takes_files"))
         self.reads = trait(processor, "reads")
         self.writes = trait(processor, "writes")
-        self.uses_global_rngs = not (self.deterministic or self.thread_safe)
-        self.is_built_in = is_built_in(type(processor))
         self._wants_bare_value = trait(processor, "wants_bare_value")
+
+    @property
+    def held_rngs(self) -> Sequence[HeldRng]:
+        """The generators that the processor holds, which are seeded together with the global ones."""
+        return self._held_rngs.of(self.processor) if self._may_hold_rngs else ()
+
+    @property
+    def needs_seeding(self) -> bool:
+        """Whether it may draw from generators that are shared between samples."""
+        return not self.deterministic and not (self.thread_safe and not self.held_rngs)
 
     def __str__(self) -> str:
         return f"{self.name}: {type(self.processor).__name__}, {'by batch' if self.batched else 'by sample'}"
@@ -87,6 +107,21 @@ class Stage:
 
     def run(self, chunk: Chunk) -> tuple[Chunk, Chunk | None]:
         """The samples that are done and kept, and those that are still to do, if memory ran short."""
+        if not self._is_untried:
+            return self._run(chunk)
+        # A processor may make its generator in its first call, too late to be seeded. That chunk is then run again.
+        self._is_untried, known, stats = False, len(self.held_rngs), chunk.stats
+        copies = {key: own_copy(chunk.columns[key]) for key in self.sources(chunk.columns)}
+        spare = replace(chunk, columns=chunk.columns | copies, partial_keys=set(chunk.partial_keys))
+        chunk.stats = counts = Stats()
+        done, rest = self._run(chunk)
+        self._held_rngs.forget()
+        if len(self.held_rngs) > known:
+            return self._run(spare)
+        stats += counts
+        return replace(done, stats=stats), rest and replace(rest, stats=stats)
+
+    def _run(self, chunk: Chunk) -> tuple[Chunk, Chunk | None]:
         if self.batched and (columns := self._try_whole(chunk)) is not None:
             keep = columns.pop(KEEP, None)
             chunk.columns.update(columns)
@@ -131,7 +166,7 @@ class Stage:
             return columns
         except Exception as error:
             failure = error
-        if chunk.skips_faults and isinstance(failure, BadSample):
+        if chunk.skips_faults and (isinstance(failure, BadSample) or chunk.lack_in(0)):
             return None
         # If one sample is at fault, running them singly raises an error that names it.
         self._one_by_one(chunk)
@@ -148,8 +183,8 @@ class Stage:
         seeds = None if self.deterministic else chunk.seeding.for_samples(self.name, chunk.indices)
         token = running_stage.set((stats, self.name))
         try:
-            seed = chunk.seeding.for_group(self.name, chunk.indices) if self.uses_global_rngs else None
-            with nullcontext() if seed is None else preserve_global_rngs(seed):
+            seed = chunk.seeding.for_group(self.name, chunk.indices) if self.needs_seeding else None
+            with nullcontext() if seed is None else preserve_rngs(seed, self.held_rngs):
                 result = self.processor.process_batch(self.make_columns(given, len(chunk), seeds))
         finally:
             running_stage.reset(token)
@@ -170,22 +205,24 @@ class Stage:
 
     def _one_by_one(self, chunk: Chunk) -> list[Result]:
         results: list[Result] = []
-        seeds = chunk.seeding.for_samples(self.name, chunk.indices) if self.uses_global_rngs else None
+        seeds = chunk.seeding.for_samples(self.name, chunk.indices) if self.needs_seeding else None
         rows = [] if self.batched else chunk.rows(self.inputs)
         files = [column for column in chunk.columns.values() if has_deferred(column)]
         held = 0
         token = running_stage.set((chunk.stats, self.name))
         try:
-            with preserve_global_rngs() if seeds else nullcontext():
+            with preserve_rngs(held=self.held_rngs) if seeds else nullcontext():
                 for position, index in enumerate(chunk.indices):
                     if seeds:
-                        seed_global_rngs(seeds[position])
+                        seed_rngs(seeds[position])
                     try:
                         results.append(
                             self._call_singly(chunk, position) if self.batched else self._call(rows[position])
                         )
                     except Exception as error:
-                        chunk.skip_or_raise(error, f"stage {self.name!r}, {chunk.describe(index)}")
+                        chunk.skip_or_raise(
+                            chunk.lack_in(position) or error, f"stage {self.name!r}, {chunk.describe(index)}"
+                        )
                         results.append(_SKIPPED)
                     if files and (held := held + _held_bytes(files, position)) > MAX_DECODED_BYTES:
                         break

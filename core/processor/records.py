@@ -1,18 +1,15 @@
 """Completing a processor's record of dependencies, and telling by it whether stored results still hold."""
 
-import ast
-import importlib.util
 import os
-import re
-import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import is_dataclass
-from functools import cache, lru_cache
-from importlib import resources
-from importlib.machinery import PathFinder
-from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path, PurePath
+from functools import cached_property
+from pathlib import PurePath
 from typing import Any
+
+import numpy as np
+import torch
 
 from mmproc.core.config import to_plain
 from mmproc.core.dependencies import Dependencies, FileDependency, digest, open_record
@@ -20,15 +17,15 @@ from mmproc.core.encoding import NotStorable, encode
 from mmproc.core.errors import ConfigError
 from mmproc.core.files import first_existing, places_of, under
 from mmproc.core.iteration import leaves
-from mmproc.core.plugins import is_library_file
+from mmproc.core.reachable import attributes
 from mmproc.core.registry import is_built_in
 from mmproc.core.storage import PathLike, storage
 from .base import BaseProcessor, declares_params
+from .code import code_digest
 from .traits import trait
 
 _ATTRIBUTE = "_mmproc_dependencies"
-_LIBRARIES = ("mmproc", "numpy", "pillow", "simplejpeg", "tokenizers", "torch", "torchvision", "transformers")
-_COMMENTS = re.compile(rb"(?m)^\s*#.*|  # .*")
+_MAX_PLAIN_VALUES, _MAX_PLAIN_BYTES = 256, 1 << 16
 
 
 def complete_record(
@@ -40,6 +37,7 @@ def complete_record(
     record.is_complete &= all(isinstance(value, str | int | float | PurePath | None) for value in leaves(params))
     if is_users := not is_built_in(type(processor)):
         _add_users_class(record, processor, params, data_dir)
+    record.as_built = record.as_left = _attribute_values(processor)
     with suppress(AttributeError):  # A class with __slots__ has no place for it.
         object.__setattr__(processor, _ATTRIBUTE, record)
     if (outer := open_record()) is not None:
@@ -90,6 +88,9 @@ def results_key(processor: Any) -> str | None:
     if not record.is_complete or any(file.is_users and file.has_changed() for file in record.files):
         return None
     parts = [processor, *record.users_parts]
+    edits = [_edits(part) for part in parts]
+    if not all(isinstance(value, _Plain) for each in edits for value in each.values()):
+        return None
     settings = [(to_plain(part.config), part.params) for part in parts if isinstance(part, BaseProcessor)]
     training = [getattr(part, "training", None) for part in parts if not is_built_in(type(part))]
     try:
@@ -97,56 +98,50 @@ def results_key(processor: Any) -> str | None:
     except NotStorable as error:
         raise ConfigError(f"the `cache_key` of {type(processor).__name__} holds a {error}, not plain values") from None
     files = [file.checksums() for file in record.files if file.affects_samples]
-    return digest((record.spec, settings, keys, files, record.code))
+    return digest((record.spec, settings, keys, files, record.code, edits))
 
 
-def code_digest(cls: type) -> str:
-    """Covers the source files of a user's class and its parents, and the user's other files that those import."""
-    names, found = [base.__module__ for base in cls.__mro__], {}
-    for name in names:  # The list grows as imports are found.
-        file, package = _source_file(name), name.partition(".")[0]
-        if package == "mmproc" or not file or file in found or not file.endswith(".py") or not storage.is_file(file):
-            continue
-        if is_library_file(file):
-            found[file] = str(getattr(sys.modules.get(package), "__version__", "")) + storage.checksum(file)
-        else:
-            found[file] = storage.checksum(file)
-            names += _imports(file, name if file.endswith("__init__.py") else name.rpartition(".")[0], found[file])
-    return digest((cls.__qualname__, sorted(found.values())))
+class _Plain(bytes):
+    """A small value, encoded, so that an edit in place shows too."""
 
 
-def _source_file(name: str) -> str | None:
-    """The file of a module, also of one that a function has yet to import. Nothing is imported for this."""
-    if name in sys.modules:
-        return getattr(sys.modules[name], "__file__", None)
-    spec, folders = None, sys.path
-    for part in name.split("."):
-        spec = PathFinder.find_spec(part, folders)
-        folders = list(spec.submodule_search_locations or ()) if spec else []
-    return spec.origin if spec else None
+def _attribute_values(processor: Any) -> dict[str, Any]:
+    """Each attribute as a `_Plain`, or else in a list of one. The params are left out, being compared by value."""
+    return {
+        name: _as_plain(value) or [value]
+        for name, value in attributes(processor).items()
+        if name not in (_ATTRIBUTE, "config", "params")
+        and not isinstance(getattr(type(processor), name, None), cached_property)
+    }
 
 
-@lru_cache(maxsize=256)
-def _imports(file: str, package: str | None, _checksum: str) -> list[str]:
-    """The names of the modules that a source file may import."""
-    names = []
-    with suppress(SyntaxError, ImportError):  # It is being edited, which its checksum shows.
-        for node in ast.walk(ast.parse(storage.read(file))):
-            if isinstance(node, ast.Import):
-                names += [alias.name for alias in node.names]
-            elif isinstance(node, ast.ImportFrom):
-                module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                names += [module, *(f"{module}.{alias.name}" for alias in node.names)]
-    return names
+def _as_plain(value: Any) -> _Plain | None:
+    with suppress(NotStorable, RecursionError):
+        for count, leaf in enumerate(leaves(value)):
+            is_array = isinstance(leaf, torch.Tensor | np.ndarray) and leaf.nbytes <= _MAX_PLAIN_BYTES
+            if count > _MAX_PLAIN_VALUES or not (is_array or isinstance(leaf, str | int | float | None)):
+                return None
+        return _Plain(encode(value))
+    return None
 
 
-@cache
-def environment_digest() -> str:
-    """Covers the libraries' versions and our own code, since a clone changes without a new version number."""
-    versions = [sys.version]
-    for library in _LIBRARIES:
-        with suppress(PackageNotFoundError):
-            versions.append(f"{library} {version(library)}")
-    folders = [Path(str(resources.files(f"mmproc.{layer}"))) for layer in ("core", "processors")]
-    sources = [file.read_bytes() for folder in folders for file in sorted(folder.rglob("*.py"))]
-    return digest(([_COMMENTS.sub(b"", source).split() for source in sources], versions))
+def _edits(processor: Any) -> dict[str, Any]:
+    """The attributes that were set from outside since the processor was built."""
+    record = dependencies_of(processor)
+
+    def is_in(known: dict[str, Any], name: str, value: Any) -> bool:
+        before = known.get(name)
+        return before == value if isinstance(value, _Plain) else isinstance(before, list) and before[0] is value[0]
+
+    now = _attribute_values(processor)
+    return {n: v for n, v in now.items() if not (is_in(record.as_built, n, v) or is_in(record.as_left, n, v))}
+
+
+@contextmanager
+def own_changes(processor: Any) -> Iterator[None]:
+    """What the processor does to itself in this block, such as loading its model, does not count as an edit."""
+    parts = [processor, *dependencies_of(processor).users_parts]
+    edits = list(map(_edits, parts))
+    yield
+    for part, edited in zip(parts, edits, strict=True):
+        dependencies_of(part).as_left = {n: v for n, v in _attribute_values(part).items() if n not in edited}

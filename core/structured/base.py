@@ -15,7 +15,7 @@ class Structured(Node):
     """The base of the field types and TensorData. Each method returns a new object, and covers tensors at any depth."""
 
     def to(self, device: torch.device | str | int, non_blocking: bool = True) -> Self:
-        """Return a copy with all tensors on `device`. `non_blocking` applies unless that is the CPU."""
+        """Return a copy with all tensors on `device`. `non_blocking` applies only to CUDA."""
         return moved(self, device, non_blocking)
 
     def cpu(self) -> Self:

@@ -196,10 +196,11 @@ def mapped(value: Any, call: Callable[[Any], Any], method: str = "") -> Any:
 
 
 def moved(tree: Any, device: torch.device | str | int, non_blocking: bool) -> Any:
-    """Return `tree` with its tensors on `device`. `non_blocking` applies unless that is the CPU."""
+    """Return `tree` with its tensors on `device`. `non_blocking` applies only to CUDA."""
     device = torch.device(device)
-    # A copy to the CPU that does not block could be read before it has arrived.
-    flag = {"non_blocking": non_blocking and device.type != "cpu"}
+    # CUDA has read unpinned memory when the call returns, and torch keeps pinned memory until the copy is done. Another
+    # device may read a batch after the loader has used its memory again, and the CPU may read a copy too early.
+    flag = {"non_blocking": non_blocking and device.type == "cuda"}
     return mapped(tree, lambda value: value.to(device, **flag if isinstance(value, torch.Tensor) else {}), "to")
 
 

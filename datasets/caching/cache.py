@@ -21,7 +21,7 @@ from mmproc.core.files import places_of, under
 from mmproc.core.images.decoding import ImageFile
 from mmproc.core.iteration import leaves
 from mmproc.core.pipeline import Result, Stage
-from mmproc.core.processor import environment_digest, results_key, trait
+from mmproc.core.processor import environment_digest, own_changes, results_key, trait
 from mmproc.core.stats import Stats
 from mmproc.core.storage import storage
 from mmproc.datasets.config.entry import CacheParams, Entry
@@ -134,7 +134,8 @@ class CachedStage(Stage):
             return []
         part = chunk.take(positions)
         part.stats = Stats()
-        results = self.results(part)
+        with own_changes(self.processor):
+            results = self.results(part)
         chunk.stats += part.stats
         if part.stats.counters or part.stats.custom or part.stats.skipped:
             return results  # They are not stored, since reading them back would lose these counts.

@@ -5,13 +5,13 @@ from typing import Any, Literal
 
 from mmproc.core.config import param
 from mmproc.core.errors import ConfigError
-from mmproc.core.images.decoding import DEFAULT_DECODING, DecodeParams
+from mmproc.core.images.pillow import DEFAULT_DECODING, DecodeParams
 
 
 @dataclass
 class FieldSpec:
     column: str | int | None = param("The column. By default, the one named like the field.", None)
-    dtype: str | None = param("`image`, `npy`, `str`, `json`, or a tensor type such as `int64` or `float32`.", None)
+    dtype: str | None = param("`image`, `mask`, `npy`, `str`, `json`, or a tensor type such as `int64`.", None)
     pattern: str | None = param("A text with `{}` for the value, such as `{:012d}.jpg`.", None)
 
 
@@ -40,11 +40,12 @@ class Entry:
     type: str | None = param("The name of a registered dataset class.", None)
     data_dir: str | None = param("The folder that the other paths are relative to.", None)
     annotations: str | list[str] | dict[str, Any] | None = param("Files, glob patterns, or role: file.", None)
+    format: str | None = param("Their format, such as `tsv` or `jsonl`, if their names do not say.", None)
     encoding: str = param("The encoding of the annotation files.", "utf-8")
     skip_rows: int = param("Lines to leave out at the top of each file, such as a title.", 0, minimum=0)
     delimiter: str | None = param("What separates a table's cells. Default: told from its first line.", None)
     column_names: list[str] | None = param("The columns of a table that has no header.", None)
-    quotes: bool = param("False if a table's double quotes are plain text.", True)
+    quotes: bool | None = param("Whether double quotes enclose a table's cells. Default: if the file shows so.", None)
     images: str | None = param("The folder of the images. Without `annotations`, its files are the records.", None)
     fields: dict[str, str | int | FieldSpec | None] | None = param("Sample key: column. Default: all columns.", None)
     processors: dict[str, Any] | None = param("Member name: `{type, params}`.", None)

@@ -1,12 +1,23 @@
 """Finding a dataset's entry in a config, and applying the overrides and files of one split."""
 
+import re
 from collections.abc import Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, get_type_hints
+
+from omegaconf import OmegaConf
 
 from mmproc.core.config import as_omegaconf, convert, load_plugins, merge, to_plain
 from mmproc.core.errors import ConfigError, config_path, nearest, suggest
+from mmproc.core.iteration import leaves
+from .entry import Entry
 
 _PER_SPLIT = ("annotations", "images")
+_ENTRY_ONLY = (
+    *("splits", "annotations", "fields", "processors", "pipeline", "batch_processors", "collate", "decode", "cache"),
+    *("stream", "on_error", "max_errors", "skip_rows", "delimiter", "column_names", "quotes"),
+)
+"""Keys such as `seed`, `training` and `data_dir` are not among these, since trainers have them at the top level."""
 _ROLES = {"src", "tgt", "align", "questions", "answers", "ocr"}
 
 
@@ -40,12 +51,50 @@ def find_entry(config: Any, name: str | None) -> tuple[str, Any]:
     datasets = config.get("dataset_config")
     if not isinstance(datasets, Mapping) or not datasets:
         raise ConfigError(f"the config has no `dataset_config` with a dataset in it. Its keys are: {list(config)}")
+    _refuse_misplaced_keys(OmegaConf.to_container(config))
     if name is None and len(datasets) > 1:
         raise ConfigError(f"name one of the datasets: {', '.join(map(str, datasets))}", "dataset_config")
     name = str(next(iter(datasets))) if name is None else name
     if name not in datasets:
         raise ConfigError(f"there is no dataset {name!r}.{suggest(name, datasets)}", "dataset_config")
     return name, to_plain(datasets[name])
+
+
+def _refuse_misplaced_keys(config: Any) -> None:
+    """Refuse an entry's key that stands above the entry, unless the config uses it there, by `${...}` or an alias."""
+    entries = config["dataset_config"]
+    if not isinstance(entries, dict):
+        return
+    texts = [value for value in leaves(config) if isinstance(value, str) and "${" in value]
+    hints = get_type_hints(Entry) | {"splits": dict[str, dict[str, Any] | None]}
+    for block, path in ((config, ()), (entries, ("dataset_config",))):
+        for key in (key for key in _ENTRY_ONLY if block.get(key)):
+            value = block[key]
+            is_dataset = (
+                bool(path) and isinstance(value, dict) and (len(entries) == 1 or not hints.keys().isdisjoint(value))
+            )
+            is_used = any(re.search(rf"[{{.:]\s*{key}\b", text) for text in texts) or any(
+                _holds(entry, value) for name, entry in entries.items() if name != key
+            )
+            if not (is_dataset or is_used) and _is_of_type(value, hints[key]):
+                name = next((name for name in entries if name != key), "NAME")
+                raise ConfigError(f"has no effect here. Move it into dataset_config.{name}, or rename it.", *path, key)
+
+
+def _holds(block: Any, value: Any) -> bool:
+    """Whether `value` is in `block` at any depth, whole or merged into a mapping."""
+    if not isinstance(block, dict):
+        return bool(block == value)
+    is_merged = isinstance(value, dict) and value.keys() <= block.keys() and any(block[k] == value[k] for k in value)
+    return is_merged or any(_holds(part, value) for part in block.values())
+
+
+def _is_of_type(value: Any, hint: Any) -> bool:
+    """A program may have a key of the same name with another meaning, such as a list of `splits`."""
+    with suppress(ConfigError):
+        convert(value, hint)
+        return True
+    return False
 
 
 def with_split_overrides(block: Any, split: str) -> dict[str, Any]:

@@ -17,12 +17,13 @@ from mmproc.core.stats import Stats
 from mmproc.datasets.caching.cache import Cache, cache_for
 from mmproc.datasets.config.entry import Entry
 from mmproc.datasets.config.splits import with_split_files, with_split_overrides
+from mmproc.datasets.dataset.seeding import SeededReads
 from mmproc.datasets.sources.opening import open_source
 from mmproc.datasets.sources.records import Records, Source, Stream
 from .fields import Fields
 from .members import Members
 from .reader import Reader, report_faults
-from .seeding import FetchCounter, current_scope, fetch_scope
+from .seeding import DistinctIndices, FetchCounter, current_scope, fetch_scope
 
 _MIN_READS_TO_WARN = 256
 
@@ -54,6 +55,7 @@ class BaseDataset(Dataset[Any]):
         self.dataset_name, self.dataset_type = name, split
         self._fetch_counter, self._reads_without_epoch = FetchCounter(), 0
         self._faults: set[str] = set()
+        self._seeded_reads = SeededReads()
         if source is not None:
             self.records = source
         # A class that reads for itself may give `annotations` and other keys a meaning of its own.
@@ -145,8 +147,10 @@ class BaseDataset(Dataset[Any]):
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """torch's hook, by which a plain DataLoader asks for the samples at `indices`."""
         if not self.has_own_getitem:
-            return self._fetch([self._position(index) for index in indices], in_data_loader=True)
-        return [self._own_sample(type(self).__getitem__, index, in_data_loader=True) for index in indices]
+            kind = DistinctIndices if isinstance(indices, DistinctIndices) else list
+            return self._fetch(kind(map(self._position, indices)), in_data_loader=True)
+        epochs = self._epochs(indices, in_data_loader=True)
+        return [self._own_sample(type(self).__getitem__, *each) for each in zip(indices, epochs, strict=True)]
 
     def __iter__(self) -> Iterator[Any]:
         """The samples that are kept."""
@@ -209,10 +213,9 @@ class BaseDataset(Dataset[Any]):
             report_faults(chunk.stats.faults, len(self._faults), self.entry.max_errors)
         return dict(zip(chunk.indices, map(Sample, chunk.rows()), strict=True))
 
-    def _own_sample(self, getitem: Callable[..., Any], index: int, in_data_loader: bool) -> Any:
-        with fetch_scope(*self._context([index], self._epochs([index], in_data_loader)[0])) as scope:
-            scope.begin(index + len(self) if index < 0 else index)
-            return getitem(self, index)
+    def _own_sample(self, getitem: Callable[..., Any], index: int, epoch: int | None) -> Any:
+        position = index + len(self) if index < 0 else index
+        return self._seeded_reads(self, lambda _: getitem(self, index), [position], *self._context([index], epoch))[0]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.dataset_name!r}, split={self.dataset_type!r})"
@@ -227,6 +230,7 @@ def _seeded(getitem: Callable[..., Any]) -> Callable[..., Any]:
             return [seeded(self, each) for each in several]
         if current_scope.get() or not hasattr(index, "__index__") or "_fetch_counter" not in vars(self):
             return getitem(self, index)
-        return self._own_sample(getitem, operator.index(index), self._is_in_data_loader(1))
+        index = operator.index(index)
+        return self._own_sample(getitem, index, self._epochs([index], self._is_in_data_loader(1))[0])
 
     return seeded

@@ -1,6 +1,7 @@
 """From records to the columns of a chunk: choosing, renaming and typing them."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -8,23 +9,20 @@ from pathlib import Path
 from string import Formatter
 from typing import Any
 
-import numpy as np
-import torch
-from PIL import Image
-
 from mmproc.core.chunk import ABSENT, Column, columns_of
 from mmproc.core.errors import BadSample, ConfigError, DataError, MissingFileError, config_path, located, suggest
 from mmproc.core.files import under
-from mmproc.core.images.decoding import ImageFile, PixelCache, upright_rgb
+from mmproc.core.images.decoding import ImageFile, PixelCache
 from mmproc.core.processor import parse_specs
 from mmproc.core.storage import storage
 from mmproc.datasets.config.entry import Entry, FieldSpec
-from mmproc.datasets.sources.dtypes import TENSOR_TYPES, ArrayFile, as_dtype, as_text
+from mmproc.datasets.sources.dtypes import TENSOR_TYPES, as_dtype, as_text, stated_size
 from mmproc.datasets.sources.limits import check_content
 from mmproc.datasets.sources.objects import part_name
 from mmproc.datasets.sources.opening import find_folder, portable
 from mmproc.datasets.sources.parsing import parse_json
 from mmproc.datasets.sources.records import Record, Source, folded
+from .field_files import FieldFiles, joined
 
 _ALIASES = {"int": "int64", "long": "int64", "float": "float32", "double": "float64", "string": "str"}
 Head = list[tuple[str, Record]]
@@ -36,7 +34,6 @@ class Fields:
     def __init__(self, entry: Entry, source: Source, cache: PixelCache | None = None, has_folder: bool = True) -> None:
         """If `has_folder` is false, the paths in records are relative to the working directory."""
         head = source.head()
-        self._decoding, self._cache = entry.decode, cache
         self._columns: dict[str, str] | None = None
         taken_as_images = [(spec.inputs or {}).get("image") for spec in parse_specs(entry.processors).values()]
         self.dtypes = dict.fromkeys([*source.image_fields, *filter(None, taken_as_images)], "image")
@@ -51,17 +48,33 @@ class Fields:
                 if spec is not None:
                     with config_path("fields", key):
                         spec = spec if isinstance(spec, FieldSpec) else FieldSpec(column=spec)
-                        self._columns[key] = _find_column(key, spec, available, head, source.column_advice)
+                        self._columns[key] = _find_column(key, spec, available, head, source)
                         self._read_spec(key, spec)
         self.names: list[str] | None = list(self._columns or available) or None
         """The keys of a sample before any processor has run. None if the source cannot tell."""
         self.dtypes = {key: dtype for key, dtype in self.dtypes.items() if key in (self.names or ["image"])}
-        for key in self._columns or source.image_columns:
-            if self._column(key) in source.image_columns:
-                self.dtypes.setdefault(key, "image")
+        undeclared = [key for key in self._columns or source.image_columns if key not in self.dtypes]
+        undeclared = [key for key in undeclared if self._column(key) in source.image_columns]
+        self.dtypes |= dict.fromkeys(undeclared, "image")
+        self._may_be_masks = [key for key in undeclared if self._column(key) in source.maybe_masks]
+        self._size_columns = source.size_columns
+        self._sized = [
+            key for key, dtype in self.dtypes.items() if dtype == "image" and self._column(key) in source.size_columns
+        ]
+        counts = Counter(column for _, record in head for column in record)
+        self.expected = (
+            {column for column, count in counts.items() if 2 * count >= len(head)}
+            if source.may_lack_columns and not declared
+            else set()
+        )
+        """The keys that most samples have, if a sample that lacks one is a bad sample."""
         self.image_keys = [key for key, dtype in self.dtypes.items() if dtype == "image"]
-        self._data_root = os.path.join(under(entry.data_dir, ""), "") if has_folder else ""
-        self._image_root = os.path.join(self._find_image_root(entry, head), "") if has_folder else ""
+        data_root = os.path.join(under(entry.data_dir, ""), "") if has_folder else ""
+        image_root = os.path.join(self._find_image_root(entry, head), "") if has_folder else ""
+        self._files = FieldFiles(data_root, image_root, entry.decode, cache)
+        self._mask_roots = {
+            key: self._find_mask_root(key, head) for key, dtype in self.dtypes.items() if dtype == "mask"
+        }
         for key, dtype in self.dtypes.items():
             if dtype == "npy":
                 self._check_arrays(key, head)
@@ -69,7 +82,7 @@ class Fields:
     def _read_spec(self, key: str, spec: FieldSpec) -> None:
         if spec.dtype is not None:
             dtype = _ALIASES.get(spec.dtype, spec.dtype).removeprefix("torch.")
-            if dtype not in (known := ("image", "npy", "str", "json", *TENSOR_TYPES)):
+            if dtype not in (known := ("image", "mask", "npy", "str", "json", *TENSOR_TYPES)):
                 raise ConfigError(f"unknown type {spec.dtype!r}.{suggest(spec.dtype, known)}", "dtype")
             self.dtypes[key] = dtype
         if spec.pattern is not None:
@@ -105,9 +118,18 @@ class Fields:
             "images",
         )
 
+    def _find_mask_root(self, key: str, head: Head) -> str:
+        names = self._first_files([key], head)
+        for root in (self._files.data_root, self._files.image_root):
+            if not names or any(storage.exists(joined(root, name)) for _, name in names):
+                return root
+        where, name = names[0]
+        advice = "Their paths are relative to `data_dir`, and `pattern` can add a folder."
+        raise MissingFileError(f"none of the first masks was found, such as {name} ({where}). {advice}", "fields", key)
+
     def _check_arrays(self, key: str, head: Head) -> None:
         """Look at the first files now, so that a wrong folder or a pickle is refused when the dataset is built."""
-        files = [(where, self._array(name)) for where, name in self._first_files([key], head)]
+        files = [(where, self._files.array(name)) for where, name in self._first_files([key], head)]
         found = next((file for _, file in files if storage.exists(file.path)), None)
         if found is not None:
             try:
@@ -129,7 +151,12 @@ class Fields:
             except KeyError as error:
                 raise DataError(f"the record has no {error}.{suggest(error.args[0], records[0])}") from None
             partial_keys = set()
-        return self.typed(columns, partial_keys), partial_keys
+        columns = self.typed(columns, partial_keys)
+        for key in self._sized:
+            for file, record in zip(columns[key], records, strict=True):
+                if isinstance(file, ImageFile):
+                    file.stated_size = stated_size(*map(record.get, self._size_columns[self._column(key)]))
+        return columns, partial_keys
 
     def from_table(self, table: Mapping[str, list[Any]]) -> dict[str, Column]:
         """As `columns`, for records that are columns already."""
@@ -145,61 +172,35 @@ class Fields:
         }
 
     def image_files(self, record: Record) -> list[str]:
-        return [str(self._image(name)) for key in self.image_keys if (name := self._file_name(key, record))]
+        return [str(self._files.image(name)) for key in self.image_keys if (name := self._file_name(key, record))]
 
     def _typed(self, key: str, values: list[Any], dtype: str, partial_keys: bool) -> Column:
         converters: dict[str, Callable[[Any], Any]]
-        converters = {"image": self._image, "npy": self._array, "str": as_text, "json": _from_json}
+        converters = {"image": self._files.image, "npy": self._files.array, "str": as_text, "json": _from_json}
+        if dtype == "mask":
+            converters["mask"] = partial(self._files.mask, self._mask_roots[key])
+        if key in self._may_be_masks:
+            converters["image"] = self._files.image_or_mask
         convert = converters.get(dtype) or partial(as_dtype, dtype=dtype)
         try:
             if dtype in TENSOR_TYPES and not partial_keys and set(map(type, values)) <= {int, float, str, bool}:
                 return as_dtype(values, dtype)
             return [value if value is ABSENT else convert(value) for value in values]
-        except (ValueError, TypeError, OverflowError) as error:
+        except (ValueError, TypeError, OverflowError, EOFError) as error:
             raise DataError(f"field {key!r} cannot be read as {dtype}: {values[0]!r:.60} ({error})") from None
 
-    def _image(self, value: Any) -> Any:
-        if isinstance(value, ImageFile):
-            value = value.source
-        if isinstance(value, dict) and "bytes" in value:  # Hugging Face's form
-            value = value["bytes"] or value.get("path")
-        if isinstance(value, os.PathLike):
-            value = os.fspath(value)
-        if hasattr(value, "read"):  # an open file, such as an upload
-            value = value.read()
-        if isinstance(value, str) and value:
-            return ImageFile(_under(self._image_root, value), self._decoding, self._cache)
-        if isinstance(value, bytes | bytearray | memoryview):
-            return ImageFile(bytes(value), self._decoding, self._cache)
-        if isinstance(value, Image.Image):
-            return upright_rgb(value, self._decoding)
-        if not isinstance(value, list | torch.Tensor | np.ndarray):
-            raise ValueError("it names no file")
-        return value
 
-    def _array(self, value: Any) -> Any:
-        if isinstance(value, np.ndarray | torch.Tensor | ArrayFile):
-            return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
-        if not (isinstance(value, str | os.PathLike) and value):
-            raise ValueError("it names no file")
-        return ArrayFile(_under(self._data_root, os.fspath(value)))
-
-
-def _under(root: str, name: str) -> str:
-    name = portable(name)
-    return name if os.path.isabs(name) else root + name
-
-
-def _find_column(key: str, spec: FieldSpec, available: list[str], head: Head, advice: str) -> str:
+def _find_column(key: str, spec: FieldSpec, available: list[str], head: Head, source: Source) -> str:
     column = key if spec.column is None else spec.column
     if isinstance(column, int):
         column = str(column) if str(column) in available else part_name(column)
     if not head or column in available:
         return column
-    alike = [name for name in available if folded(name) == folded(column)]
+    alike = [name for name in available if folded(name) == folded(source.column_for(column))]
     if len(alike) != 1:
         raise ConfigError(
-            f"the records have no column {column!r} (see {head[0][0]}).{suggest(column, available)}{advice}"
+            f"the records have no column {column!r} (see {head[0][0]}).{suggest(column, available)}"
+            + source.column_advice
         )
     return alike[0]
 
@@ -223,8 +224,8 @@ def _filled(pattern: str, value: Any) -> str:
 
 
 def _from_json(value: Any) -> Any:
-    if not isinstance(value, str):
+    if not isinstance(value, str | bytes):
         return value
-    parsed = parse_json(value)
+    parsed = parse_json(as_text(value))
     check_content([parsed], len(value))
     return parsed

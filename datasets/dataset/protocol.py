@@ -2,33 +2,39 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence, Sized
+from contextlib import suppress
 from functools import cached_property
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
+import torch
 from xxhash import xxh3_64_hexdigest
 
+from mmproc.core.background import call_isolated
 from mmproc.core.chunk import Chunk, columns_of
 from mmproc.core.config import to_plain
 from mmproc.core.dependencies import FileDependency
 from mmproc.core.files import under
 from mmproc.core.iteration import leaves
-from mmproc.core.pipeline import NO_OBSERVER, Observer, Stage
+from mmproc.core.pipeline import NO_OBSERVER, NoStages, Observer, Stage
 from mmproc.core.processor import Padding, dependencies_of
 from mmproc.core.rng import SeedContext
 from mmproc.core.stats import Stats
 from mmproc.core.storage import PathLike
 from mmproc.datasets.config.entry import Entry
-from mmproc.datasets.sources.objects import as_record
+from mmproc.datasets.sources.objects import SequenceRecords, as_record, plain_digest
 from mmproc.datasets.sources.records import Source, Stream
 from .base import BaseDataset
 from .fields import Fields
 from .members import members_of
-from .reader import REPEAT
+from .seeding import REPEAT
 
 WHOLE = ""
 """The key of the one column of samples that are not dicts."""
+CONTENT = "the content of the samples of "
+"""Starts the key of a closer comparison than release 0.1.0 made."""
+_PROBES = 8
 
 
 class DatasetView(ABC):
@@ -74,6 +80,11 @@ class DatasetView(ABC):
         return [leaf for _, leaf in self.named_leaves()]
 
     @property
+    def label(self) -> str:
+        """Names the data alike on all ranks."""
+        return "+".join(f"{leaf.name}/{leaf.split}" for leaf in self.leaves)
+
+    @property
     def max_faults(self) -> int:
         """How many bad samples an epoch may skip."""
         entries = [leaf.entry for leaf in self.leaves if leaf.entry]
@@ -101,6 +112,7 @@ class LeafView(DatasetView):
 
     entry: Entry | None = None
     seed = 0
+    _probed: str | None = None
     source: Source | None = None
     fields: Fields | None = None
     """This and `source` are None if the dataset's own code makes the samples."""
@@ -123,6 +135,11 @@ class LeafView(DatasetView):
     def processors(self) -> dict[str, Any]:
         return self.members.processors(self.dataset) if self.members else {}
 
+    @property
+    @abstractmethod
+    def needs_seeding(self) -> bool:
+        """Whether a fetch seeds the global generators."""
+
     @abstractmethod
     def thread_hazard(self) -> str | None:
         """Why it cannot be read from several threads, if it cannot."""
@@ -140,25 +157,55 @@ class LeafView(DatasetView):
         return measure(self)
 
     @cached_property
-    def _records_digest(self) -> str:
+    def records_digest(self) -> str:
         return short_digest(self.source.fingerprint() if self.source is not None else None)
+
+    def _content_digest(self) -> str | None:
+        if self.stream is not None:
+            return self.stream.content_digest()
+        source = SequenceRecords(self.dataset) if self.source is None else self.source
+        if (content := source.content_digest()) is not None or not source.runs_user_code:
+            return content
+        self._probed = self._probed or call_isolated(self._probe_digest)
+        return self._probed
+
+    def _probe_digest(self) -> str:
+        """Stands for a dataset whose own code makes the samples. What differs between two reads is left out."""
+        indices = sorted({len(self) * step // _PROBES for step in range(_PROBES)}) if len(self) else []
+        first, second = ([self._probe(index) for index in indices] for _ in range(2))
+        return plain_digest([{k: v for k, v in a.items() if b.get(k) == v} for a, b in zip(first, second, strict=True)])
+
+    def _probe(self, index: int) -> dict[str, Any]:
+        """The texts and whole numbers of a sample, which do not depend on the machine as pixels and floats do."""
+        with suppress(Exception):  # The loader reports a fault when the sample's turn comes.
+            rows = with_named_parts(self.fetch([index], SeedContext(), Stats(), NoStages())).rows()
+            return {str(key): plain_digest([value]) for row in rows for key, value in row.items() if _is_exact(value)}
+        return {}
 
     def identity(self, name: str) -> dict[str, Any]:
         sized = self.dataset if self.source is None else self.source
         found: dict[str, Any] = {f"the number of samples in {name}": len(sized) if isinstance(sized, Sized) else None}
         if self.source is not None:
-            found[f"the content of the records of {name}"] = self._records_digest
+            found[f"the content of the records of {name}"] = self.records_digest
+        if (content := self._content_digest()) is not None:
+            found[CONTENT + name] = content
         if self.entry:
             found[f"the split of {name}"] = self.split
             for key, value in vars(self.entry).items():
                 # Defaults are left out, so that a state outlives a release that adds a key.
-                if key not in _NOT_COMPARED and value != getattr(Entry, key, None):
+                if key not in _NOT_COMPARED and value != getattr(Entry, key, None) and (key, value) != ("quotes", True):
                     found[f"`{key}` in the config of {name}"] = _config_digest(to_plain(self.dataset.config[key]))
         if self.members:
             specs = self.members.specs | self.members.batch_specs
             found[f"the processors of {name}"] = list(specs)
             found |= {f"the config of {key!r} in {name}": _config_digest(vars(spec)) for key, spec in specs.items()}
         return found
+
+
+def _is_exact(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.dtype == torch.int64 and value.ndim < 2
+    return all(isinstance(leaf, str | int) for leaf in leaves(value))
 
 
 # A run may move to another machine, or be resumed to get past a bad file. Processors are compared one by one.

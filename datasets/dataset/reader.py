@@ -6,23 +6,19 @@ from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-import torch
-
 from mmproc.core.chunk import Chunk
 from mmproc.core.errors import DataError, raise_with_context
-from mmproc.core.images.decoding import DEFAULT_DECODING, ImageFile
+from mmproc.core.images.decoding import ImageFile
+from mmproc.core.images.pillow import DEFAULT_DECODING
 from mmproc.core.pipeline import Observer, Stage
 from mmproc.core.rng import SeedContext
-from mmproc.core.sample import Sample
+from mmproc.core.sample import own_copy
 from mmproc.core.stats import Stats
 from mmproc.datasets.sources.objects import IterableStream, SequenceRecords, as_record
-from mmproc.datasets.sources.records import Record, Streamed
+from mmproc.datasets.sources.records import Record, Records, Streamed
 from .fields import Fields
-from .seeding import fetch_scope
+from .seeding import REPEAT, SeededReads
 
-REPEAT = 1 << 40
-"""A sample that comes up twice in an epoch is asked for as index + REPEAT, so that it gets other seeds."""
 logger = logging.getLogger("mmproc")
 
 
@@ -30,6 +26,7 @@ class Reader:
     def __init__(self, source: Any, fields: Fields, skips_faults: bool, stages: Sequence[Stage] | None = None) -> None:
         """`stages` will get the records. None stands for a user's own code."""
         self._source, self._fields, self._skips_faults = source, fields, skips_faults
+        self.seeded_reads = SeededReads("source")
         # A file is parsed anew each time, but what a user's code does to an object in memory would last.
         self._copies = isinstance(source, SequenceRecords | IterableStream) and (
             stages is None or not all(stage.is_built_in for stage in stages)
@@ -37,7 +34,7 @@ class Reader:
 
     def read(self, samples: list[Any], seeding: SeedContext, stats: Stats) -> Chunk:
         """`samples` are indices, or the items of a stream."""
-        chunk = Chunk(samples, {}, set(), seeding, stats, self.describe, self._skips_faults)
+        chunk = Chunk(samples, {}, set(), seeding, stats, self.describe, self._skips_faults, self._fields.expected)
         if not isinstance(samples[0], Streamed):
             return self._fill(chunk, lambda indices: self._indexed(indices, seeding))
         items = {item.number: item for item in samples}
@@ -54,15 +51,10 @@ class Reader:
         return f"sample {index} ({'; '.join(places)})" if places else f"sample {index}"
 
     def _indexed(self, indices: Sequence[int], seeding: SeedContext) -> list[Record]:
-        records: list[Record] = []
-        if not self._source.runs_user_code:
-            records = self._source.read([index % REPEAT for index in indices] if max(indices) >= REPEAT else indices)
-            return records
-        with fetch_scope(seeding) as scope:
-            for index in indices:
-                scope.begin(index, "source")
-                records += self._source.read([index % REPEAT])
-        return records
+        source: Records = self._source
+        if source.runs_user_code:
+            return self.seeded_reads(source.origin, lambda index: source[index % REPEAT], indices, seeding, None)
+        return source.read([index % REPEAT for index in indices] if max(indices) >= REPEAT else indices)
 
     def _fill(self, chunk: Chunk, read: Callable[[Sequence[int]], list[Record]]) -> Chunk:
         began = perf_counter()
@@ -92,17 +84,6 @@ class Reader:
         return True
 
 
-def own_copy(value: Any) -> Any:
-    """Unlike `deepcopy`, it copies only a tensor's own elements, and not all that it is a view of."""
-    if isinstance(value, torch.Tensor | np.ndarray):
-        return value.clone() if isinstance(value, torch.Tensor) else value.copy()
-    if type(value) in (list, tuple, set):
-        return type(value)(map(own_copy, value))
-    if type(value) in (dict, Sample):
-        return type(value)({key: own_copy(item) for key, item in value.items()})
-    return value
-
-
 class KeepFiles(Observer):
     """For samples that will be stored. An image that no stage has replaced stays its file, at a tenth of the size."""
 
@@ -110,22 +91,13 @@ class KeepFiles(Observer):
         files = {
             key: dict(zip(chunk.indices, column, strict=True))
             for key, column in chunk.columns.items()
-            if isinstance(column, list)
-            and set(map(type, column)) == {ImageFile}
-            and column[0].params == DEFAULT_DECODING
+            if isinstance(column, list) and set(map(type, column)) == {ImageFile}
         }
-        chunk = chunk.resolved()  # This reports a damaged file now, as a loader would.
-        chunk.columns |= {key: [by_index[i].uncached() for i in chunk.indices] for key, by_index in files.items()}
+        chunk = super().finish(chunk)  # This reports a damaged file now, as a loader would.
+        for key, by_index in files.items():
+            if all(file.params == DEFAULT_DECODING for file in by_index.values()):
+                chunk.columns[key] = [by_index[index].uncached() for index in chunk.indices]
         return chunk
-
-
-def tag_repeats(indices: np.ndarray) -> np.ndarray:
-    """The indices with REPEAT added once for each earlier time that the same one came."""
-    ranking = np.argsort(indices, kind="stable")
-    ranked = indices[ranking]
-    result = np.empty(len(indices), np.int64)
-    result[ranking] = ranked + REPEAT * (np.arange(len(ranked)) - np.searchsorted(ranked, ranked))
-    return result
 
 
 def report_faults(new: Sequence[str], total: int, limit: int) -> None:

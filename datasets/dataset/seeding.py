@@ -2,20 +2,26 @@
 
 import mmap
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import pairwise
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.heap import Arena
 from typing import Any
 
 import numpy as np
 import torch.distributed
+from torch.utils.data import get_worker_info
+from xxhash import xxh3_64_intdigest
 
-from mmproc.core.rng import SeedContext, preserve_global_rngs, seed_global_rngs
+from mmproc.core.held_rngs import HeldRng, HeldRngs
+from mmproc.core.rng import SeedContext, preserve_rngs, seed_rngs
 from mmproc.core.stats import Stats
 
+REPEAT = 1 << 40
+"""A sample that comes up twice in an epoch is asked for as index + REPEAT, so that it gets other seeds."""
 _SLOTS = 1 << 24
 """Samples past this many share counters. Their seeds still differ each epoch. Untouched pages cost nothing."""
 _HEADER = 8
@@ -34,9 +40,9 @@ class FetchScope:
     _reads: int = 0
 
     def begin(self, index: int, stage: str = "__getitem__") -> None:
-        """Start on a sample, and seed the global generators for it."""
+        """Start on a sample, and seed the generators for it."""
         self._index, self._reads = index, 0
-        seed_global_rngs(self.seeding.for_samples(stage, [index])[0])
+        seed_rngs(self.seeding.for_samples(stage, [index])[0])
 
     def seeding_for(self, samples: list[Any]) -> SeedContext:
         """A sample that is only passed on keeps its seeds. A second view of it, or another sample, gets new ones."""
@@ -49,18 +55,53 @@ current_scope: ContextVar[FetchScope | None] = ContextVar("fetch_scope", default
 
 
 @contextmanager
-def fetch_scope(seeding: SeedContext, stats: Stats | None = None) -> Iterator[FetchScope]:
+def fetch_scope(seeding: SeedContext, stats: Stats | None = None, held: Sequence[HeldRng] = ()) -> Iterator[FetchScope]:
     token = current_scope.set(scope := FetchScope(seeding, stats))
     try:
-        with preserve_global_rngs():
+        with preserve_rngs(held=held):
             yield scope
     finally:
         current_scope.reset(token)
 
 
+class SeededReads:
+    """Reads samples from a user's dataset, with the global generators and those that it holds seeded for each."""
+
+    def __init__(self, stage: str = "__getitem__") -> None:
+        self._stage, self._held, self._is_untried = stage, HeldRngs(), True
+
+    def refresh(self) -> None:
+        self._held.forget()
+
+    def __call__(
+        self,
+        dataset: Any,
+        read: Callable[[int], Any],
+        indices: Sequence[int],
+        seeding: SeedContext,
+        stats: Stats | None,
+    ) -> list[Any]:
+        samples, held = [], self._held.of(dataset)
+        with fetch_scope(seeding, stats, held) as scope:
+            for index in indices:
+                scope.begin(index, self._stage)
+                samples.append(read(index))
+                if self._is_untried:
+                    # The dataset may have made its generator in that first call, too late to be seeded.
+                    self._is_untried = False
+                    self._held.forget()
+                    if len(self._held.of(dataset)) > len(held):
+                        return self(dataset, read, indices, seeding, stats)
+        return samples
+
+
 def _current_rank() -> int:
     is_in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
     return torch.distributed.get_rank() if is_in_group else int(os.environ.get("RANK", 0))
+
+
+class DistinctIndices(list[int]):
+    """A batch from an epoch in which no index comes twice."""
 
 
 class FetchCounter:
@@ -105,9 +146,27 @@ class FetchCounter:
         """Each sample's epoch for this fetch. Ranks do not see each other's fetches, so each has epochs of its own."""
         if self.epoch is not None:
             return [self.epoch] * len(indices)
-        first, epochs = _MAX_COUNT * (self._rank or _current_rank()), []
-        for index in indices:
-            fetches = int(self._counts[index % _SLOTS])
-            self._counts[index % _SLOTS] = (fetches + 1) % _MAX_COUNT
-            epochs.append(first + fetches)
-        return epochs
+        first, worker = _MAX_COUNT * (self._rank or _current_rank()), get_worker_info()
+        # Two workers would race for a sample's count if a sampler repeats its index. So a shuffled batch is counted as
+        # a whole. A single sample is counted by each worker, unless it goes there in the dataset's own order.
+        is_elsewhere = len(indices) == 1 and worker is not None and indices[0] % worker.num_workers != worker.id
+        is_in_order = not is_elsewhere and all(later == index + 1 for index, later in pairwise(indices))
+        if is_in_order or isinstance(indices, DistinctIndices):
+            return [first + self._next(index) for index in indices]
+        key = str(list(map(int, indices))) + (f" in worker {worker.id}" if worker and is_elsewhere else "")
+        epoch = xxh3_64_intdigest(key.encode(), first + self._next(xxh3_64_intdigest(key.encode())))
+        return [epoch + tagged // REPEAT for tagged in tag_repeats(np.array(indices)).tolist()]
+
+    def _next(self, slot: int) -> int:
+        fetches = int(self._counts[slot % _SLOTS])
+        self._counts[slot % _SLOTS] = (fetches + 1) % _MAX_COUNT
+        return fetches
+
+
+def tag_repeats(indices: np.ndarray) -> np.ndarray:
+    """The indices with REPEAT added once for each earlier time that the same one came."""
+    ranking = np.argsort(indices, kind="stable")
+    ranked = indices[ranking]
+    result = np.empty(len(indices), np.int64)
+    result[ranking] = ranked + REPEAT * (np.arange(len(ranked)) - np.searchsorted(ranked, ranked))
+    return result

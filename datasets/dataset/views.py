@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import accumulate
 from time import perf_counter
 from typing import Any
@@ -14,13 +15,13 @@ from mmproc.core.errors import BadSample, ConfigError, raise_with_context
 from mmproc.core.pipeline import NO_OBSERVER, Observer, Stage
 from mmproc.core.rng import SeedContext
 from mmproc.core.stats import Stats
+from mmproc.datasets.dataset.seeding import SeededReads
 from mmproc.datasets.sources.objects import IterableStream, is_plain_container, is_stream
 from mmproc.datasets.sources.records import Source, Stream
 from .base import BaseDataset
 from .fields import Fields
 from .protocol import DatasetView, LeafView, chunk_of, short_digest
-from .reader import REPEAT, tag_repeats
-from .seeding import FetchScope, fetch_scope
+from .seeding import REPEAT, tag_repeats
 
 _REPEATS_IN_A_SUBSET = 251
 
@@ -82,6 +83,16 @@ class PipelineView(LeafView):
     def stages(self) -> list[Stage]:
         return self.dataset.pipeline.stages
 
+    def refresh(self) -> Any:
+        self.dataset.reader.seeded_reads.refresh()
+        for stage in self.stages:
+            stage.refresh()
+        return super().refresh()
+
+    @property
+    def needs_seeding(self) -> bool:
+        return (self.stream is None and self.source.runs_user_code) or any(s.needs_seeding for s in self.stages)
+
     def fetch(self, samples: list[Any], seeding: SeedContext, stats: Stats, observer: Observer = NO_OBSERVER) -> Chunk:
         return self.dataset.pipeline.run(self.dataset.reader.read(samples, seeding, stats), observer)
 
@@ -109,6 +120,15 @@ class UserView(LeafView):
             raise ConfigError(f"must have __getitem__ and __len__, or __iter__; got {dataset!r:.80}", "dataset")
         super().__init__(dataset)
         self.stream = IterableStream(dataset) if is_stream(dataset) and not self.entry else None
+        self._seeded_reads = SeededReads()
+
+    def refresh(self) -> Any:
+        self._seeded_reads.refresh()
+        return super().refresh()
+
+    @property
+    def needs_seeding(self) -> bool:
+        return self.thread_hazard() is not None
 
     def thread_hazard(self) -> str | None:
         if self.stream is not None or is_plain_container(self.dataset):
@@ -122,16 +142,15 @@ class UserView(LeafView):
         elif is_plain_container(self.dataset):
             method, made = "__getitem__", [self.dataset[index % REPEAT] for index in samples]
         else:
-            with fetch_scope(seeding, stats) as scope:
-                method, made = "__getitem__", [self._getitem(index, scope, stats) for index in samples]
+            read = partial(self._getitem, stats=stats)
+            method, made = "__getitem__", self._seeded_reads(self.dataset, read, samples, seeding, stats)
         # One of our datasets inside the user's has counted its own drops and time.
         if (uncounted := sum(sample is None for sample in made) - (stats.dropped.total() - dropped)) > 0:
             stats.dropped[method] += uncounted
         stats.seconds[method] += perf_counter() - began - (sum(stats.seconds.values()) - seconds)
         return chunk_of(samples if self.stream is None else [item.number for item in samples], made, seeding, stats)
 
-    def _getitem(self, index: int, scope: FetchScope, stats: Stats) -> Any:
-        scope.begin(index)
+    def _getitem(self, index: int, stats: Stats) -> Any:
         try:
             return self.dataset[index % REPEAT]
         except Exception as error:

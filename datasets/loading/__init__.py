@@ -5,5 +5,4 @@ from .build import build_loader
 from .loader import Loader
 from .passes import DatasetPass, ShowProgress, processes, workers_for
 from .state import first_difference
-from .transport import Failure, unless_failed
 from .workers import Workers

@@ -20,8 +20,8 @@ from mmproc.core.stats import Stats
 from mmproc.core.structured.splitting import emptied
 from mmproc.core.structured.tree import is_record, record_parts
 from mmproc.datasets.config.collate import merged_rules
-from mmproc.datasets.dataset import WHOLE, DatasetView, chunk_of, hazard_in, unwrap
-from mmproc.datasets.sampling import Task, unpadded
+from mmproc.datasets.dataset import WHOLE, DatasetView, chunk_of, hazard_in, unwrap, with_named_parts
+from mmproc.datasets.sampling import Task, lengths_in, unpadded
 from mmproc.datasets.sources.objects import as_record
 
 
@@ -126,16 +126,43 @@ class BatchMaker:
     assembler: BatchAssembler
 
     def __call__(self, task: Task) -> TaskResult:
-        chunk = self.view.load(task.samples, task.seeding)
+        chunk = self._load(task)
         if not chunk.indices:
             return TaskResult(None, chunk.stats)
         rows = self.assembler.rows(chunk)
         return TaskResult(self.assembler(rows, task.is_filler), chunk.stats, len(rows))
 
+    def _load(self, task: Task) -> Chunk:
+        """A draw that is too rare for the plan's trial may break the limits. The samples then get other draws."""
+        chunk, limits = self.view.load(task.samples, task.seeding), task.limits
+        if limits is None:
+            return chunk
+        for seeding in (
+            task.seeding.branch("lengths"),
+            task.seeding.branch("lengths again"),
+            self.view.seeding(),
+            None,
+        ):
+            lengths = lengths_in(with_named_parts(chunk), str(limits.bucket_by), self.view.paddings)
+            if not lengths or limits.allows(lengths):
+                return chunk
+            if seeding is not None:
+                chunk = self.view.load(task.samples, seeding)
+        raise DataError(
+            f"in the batch that starts with {chunk.describe(chunk.indices[0])}, {limits.bucket_by!r} has the lengths "
+            f"{lengths!s:.80}, which differ from those measured and break `max_tokens` or `bucket_edges`. "
+            "A batch path must draw by `columns.seeds`. If you have changed a stage, build the loader again."
+        )
+
     def thread_hazard(self) -> str | None:
         """Why it cannot run in threads, if it cannot."""
         hazards = (leaf.thread_hazard() for leaf in self.view.leaves)
         return next(filter(None, hazards), None) or hazard_in(self.assembler.stages)
+
+    @property
+    def needs_seeding(self) -> bool:
+        """Whether it seeds the global generators."""
+        return any(part.needs_seeding for part in (*self.view.leaves, *self.assembler.stages))  # type: ignore[attr-defined]
 
 
 class Collator:

@@ -1,26 +1,33 @@
 """The loader: epochs, counts, keeping ranks in step, and resuming."""
 
 import operator
+import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import islice
 from typing import Any
 
-import torch
-import torch.distributed
 from torch.utils.data import SequentialSampler
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from mmproc.core.errors import ConfigError
 from mmproc.core.rng import SeedContext
 from mmproc.core.stats import Stats
-from mmproc.datasets.dataset import DatasetView, nothing_left, report_faults
-from mmproc.datasets.sampling import IndexSchedule, RankOptions, StreamSchedule, Task
+from mmproc.datasets.dataset import DatasetView, nothing_left, short_digest
+from mmproc.datasets.sampling import (
+    IndexSchedule,
+    PlanCheck,
+    RankOptions,
+    StreamPosition,
+    StreamSchedule,
+    Task,
+    group_size,
+)
 from . import state
-from .assembly import BatchAssembler, BatchMaker, Job, TaskResult
+from .assembly import BatchAssembler, BatchMaker
+from .epoch import Epoch
 from .workers import Workers, choose_workers
 
 _WARN_IF_KEPT_UNDER = 0.1
@@ -81,6 +88,8 @@ class Loader:
         self._progress = state.Progress()
         self._begun = self._resumed = self._announced = False
         self._loops = self._given = 0
+        self._position: StreamPosition | None = None
+        self._disagreement: ConfigError | None = None
         self._identity: tuple[int, dict[str, Any]] | None = None
 
     def with_options(self, **options: Any) -> "Loader":
@@ -88,12 +97,14 @@ class Loader:
         return self._rebuild(**options)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_agreement_group"} | {"_running": None}
+        return vars(self) | {"_running": None}
 
     def close(self) -> None:
         """Stop the workers now, not when the loader is collected. Another loop starts them again."""
         self._loops += 1
         self._stop_workers()
+        if self._position and not (self._view.stream and self._view.stream.runs_user_code):
+            self._position.close()
 
     @property
     def rank(self) -> int:
@@ -138,6 +149,7 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop give `epoch`. After `load_state_dict`, the saved epoch keeps its position."""
+        self._disagreement = None
         if self._begun or self._progress.finished or epoch != self._progress.epoch:
             self._progress, self._begun = state.Progress(operator.index(epoch)), False
 
@@ -153,22 +165,56 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         self._resolve_ranks()
+        if self._disagreement:
+            raise self._disagreement
         if self._begun or self._progress.finished:
             # One rank may have looked at a batch alone, and must not get an epoch ahead of the others by that.
             was_a_look = self._ranks.world_size > 1 and self._given <= 1 and not self._progress.finished
             self._progress = state.Progress(self._progress.epoch + (not was_a_look))
         self._begun, self._given = True, 0
         loop = self._loops = self._loops + 1
-        progress = self._progress
-        for batch in self._batches(progress):
-            self._given += 1
-            yield pin_memory(batch) if self.pin_memory else batch
-            if loop != self._loops:
-                raise RuntimeError(
-                    "this loop over the loader has been replaced by a later one, or the loader was closed"
-                )
+        progress, process = self._progress, os.getpid()
+        job, workers = self._start_workers()
+        check = self._plan_check(progress)
+        seeding = SeedContext(self.seed, progress.epoch)
+        epoch = Epoch(job, workers, self._schedule, seeding, self._ranks, progress, self.steps_per_epoch, self.training)
+        with closing(epoch.batches(self._tasks(progress))) as batches:
+            for batch, valid_count in batches:
+                self.valid_count = valid_count
+                self._given += 1
+                self._compare_ranks(check, is_finished=False)
+                yield pin_memory(batch) if self.pin_memory else batch
+                if loop != self._loops:
+                    raise RuntimeError(
+                        "this loop over the loader has been replaced by a later one, or the loader was closed"
+                    )
+                if self.workers.count and process != os.getpid():
+                    raise RuntimeError("this loop's workers belong to the process that was forked. Start another loop.")
         progress.finished = True
+        self._compare_ranks(check, is_finished=True)
         self._check_counts(progress.stats)
+
+    def _plan_check(self, progress: state.Progress) -> PlanCheck | None:
+        """None if this rank shares no plan with the others of a process group."""
+        if not self._ranks.world_size == group_size() > 1:
+            return None
+        if (order := self._schedule.order_digest(SeedContext(self.seed, progress.epoch), self._ranks)) is None:
+            return None
+        grouping = [self._settings[key] for key in ("batch_size", "max_tokens", "drop_last")]
+        records = [leaf.records_digest for leaf in self._view.leaves]
+        digest = short_digest((order, grouping, records, progress.step))
+        return PlanCheck(
+            self._view.label,
+            {"digest": digest, "seed": self.seed, "epoch": progress.epoch, "first step": progress.step},
+        )
+
+    def _compare_ranks(self, check: PlanCheck | None, is_finished: bool) -> None:
+        try:
+            if check is not None:
+                check.after(self._given, is_finished)
+        except ConfigError as error:
+            self._disagreement = ConfigError(str(error))  # It holds until the user sets the epoch or loads a state.
+            raise
 
     def _resolve_ranks(self) -> None:
         """Frameworks start the process group after the loader was built. The epoch then starts again, split."""
@@ -180,82 +226,34 @@ class Loader:
         may_fill = self._ranks.world_size > 1 or self._settings["steps_per_epoch"] is not None
         return BatchMaker(self._view, self._make_assembler(masked=may_fill and not self.training))
 
-    def _start_workers(self, job: BatchMaker) -> Workers:
+    def _start_workers(self) -> tuple[BatchMaker, Workers]:
         """Reuses the last epoch's Workers, unless the indices, the ranks or the kind that is needed have changed."""
+        layout, job = self._schedule.refresh(), self._job()
         self.workers = choose_workers(job.thread_hazard(), *self._worker_options)
-        conditions = self._schedule.refresh(), self._ranks, self.workers.kind
+        conditions = layout, self._ranks, self.workers.kind, job.needs_seeding
         if self._running is None or self._running[0] != conditions:
             self._stop_workers()
-            self._running = conditions, self.workers.start()
-        return self._running[1]
+            self._running = conditions, self.workers.start(job.needs_seeding)
+        return job, self._running[1]
 
     def _stop_workers(self) -> None:
         if self._running is not None:
             self._running[1].close()
         self._running = None
 
-    def _batches(self, progress: state.Progress) -> Iterator[Any]:
-        seeding, job = SeedContext(self.seed, progress.epoch), self._job()
-        workers = self._start_workers(job)
-        tasks = self._schedule.tasks(seeding, self._ranks)
-        results = workers.run(job, islice(tasks, progress.step, self.steps_per_epoch))
-        fallback_tasks = islice(self._fallback_tasks(seeding), progress.fallback_tasks, None)
-        needs_every_step = self._ranks.world_size > 1 or self.steps_per_epoch is not None
-        while True:
-            result = next(results, None)
-            if not self._takes_step(progress.step, has_own=result is not None):
-                break
-            batch, stats, valid_rows = result or TaskResult(None, Stats())
-            is_masked = self._settings["pad_last"] if batch is not None else not self.training
-            self.valid_count = valid_rows if is_masked else None
-            if batch is None and needs_every_step:
-                batch = self._fallback_batch(partial(workers.do, job), fallback_tasks, progress)
-            progress.step += 1
-            progress.stats += stats
-            if stats.faults:
-                report_faults(stats.faults, progress.stats.skipped.total(), self._view.max_faults)
-            if batch is not None:
-                yield batch
-        if self.steps_per_epoch and not self.training and next(tasks, None) is not None:
-            warnings.warn(
-                f"steps_per_epoch={self.steps_per_epoch} ended this evaluation before the data did", stacklevel=3
-            )
-
-    def _takes_step(self, step: int, has_own: bool) -> bool:
-        if self.steps_per_epoch is not None:
-            return step < self.steps_per_epoch
-        if self._ranks.world_size == 1 or isinstance(self._schedule, IndexSchedule):
-            return has_own
-        anyone_has = torch.tensor(int(has_own), device="cpu")
-        torch.distributed.all_reduce(anyone_has, torch.distributed.ReduceOp.MAX, self._agreement_group)
-        return bool(anyone_has)
-
-    @cached_property
-    def _agreement_group(self) -> Any:
-        """A group of our own on the CPU, so that this neither waits for the GPU nor mixes with the trainer's calls."""
-        return torch.distributed.new_group(backend="gloo")
-
-    def _fallback_tasks(self, seeding: SeedContext) -> Iterator[Task | None]:
-        """Endless tasks for steps that have no samples. None follows each full round of the dataset."""
-        while True:
-            yield from self._schedule.fallback_tasks(seeding, self._ranks)
-            yield None
-            seeding = seeding.branch("again")
-
-    def _fallback_batch(self, job: Job, tasks: Iterator[Task | None], progress: state.Progress) -> Any:
-        """For a step with no samples: others in training, and a filler in evaluation. Neither is counted."""
-        tried, rounds = Stats(), 0
-        while rounds < 2:  # The first round may have been nearly used up.
-            task = next(tasks)
-            progress.fallback_tasks += 1
-            if task is None:
-                rounds += 1
-                tried = tried if rounds == 2 else Stats()
-            elif (result := job(task._replace(is_filler=not self.training))).value is not None:
-                return result.value
-            else:
-                tried += result.stats
-        raise nothing_left(tried)
+    def _tasks(self, progress: state.Progress) -> Iterator[Task]:
+        """In training with `steps_per_epoch`, an epoch of a stream goes on where the last one stopped."""
+        schedule, steps, position = self._schedule, self.steps_per_epoch, self._position
+        if not (isinstance(schedule, StreamSchedule) and steps and self.training):
+            return schedule.tasks(SeedContext(self.seed, progress.epoch), self._ranks)
+        if position is None or (position.ranks, position.steps) != (self._ranks, steps):
+            is_iterator = isinstance(self._view.stream and self._view.stream.origin, Iterator)
+            position = self._position = StreamPosition(schedule, self.seed, self._ranks, steps, is_iterator)
+        if progress.stream_start:
+            position.starts[progress.epoch] = progress.stream_start
+        tasks = position.tasks(progress.epoch)
+        progress.stream_start = position.starts[progress.epoch]
+        return tasks
 
     def _check_counts(self, stats: Stats) -> None:
         if stats.read and not stats.kept and self.world_size == 1:
@@ -274,9 +272,11 @@ class Loader:
         self._schedule.refresh()
         self._identity = None
         progress, identity = state.read(saved, self._ranks.rank, self._view)
+        self._schedule.estimated_epoch = progress.epoch if progress.is_of_format_1 else None
         if difference := state.first_difference(identity, self._identity_in(progress.epoch)):
             raise ConfigError(f"the loader cannot resume from this state: {difference}")
         self._progress, self._begun, self._resumed = progress, False, True
+        self._position = self._disagreement = None
         self._loops += 1
 
     def _identity_in(self, epoch: int) -> dict[str, Any]:

@@ -40,7 +40,8 @@ class DatasetPass:
 
 def workers_for(view: DatasetView, count: int) -> Workers:
     """Workers of the kind that a loader would use."""
-    return choose_workers(BatchMaker(view, BatchAssembler.of(view)).thread_hazard(), count).start()
+    job = BatchMaker(view, BatchAssembler.of(view))
+    return choose_workers(job.thread_hazard(), count).start(job.needs_seeding)
 
 
 def processes(count: int) -> Workers:

@@ -10,7 +10,7 @@ from mmproc.core.encoding import attributes_of, instance_of
 from mmproc.core.errors import ConfigError, DataError
 from mmproc.core.processor import dependencies_of
 from mmproc.core.stats import Stats
-from mmproc.datasets.dataset import DatasetView, short_digest
+from mmproc.datasets.dataset import CONTENT, DatasetView, short_digest
 from .state_format_1 import upgrade_format_1
 
 FORMAT_VERSION = 2
@@ -28,6 +28,10 @@ class Progress:
     """Fallback tasks used up in this epoch."""
     finished: bool = False
     stats: Stats = field(default_factory=Stats)
+    stream_start: tuple[int, int] | None = None
+    """Where in the stream this epoch began, if epochs go on from one another."""
+    is_of_format_1: bool = False
+    """This epoch was begun by a release that wrote format 1, and keeps the plan that it had there."""
 
 
 def file_identity(view: DatasetView) -> dict[str, str]:
@@ -55,6 +59,8 @@ def save(progress: Progress, rank: int, identity: Mapping[str, Any]) -> dict[str
         "step": progress.step,
         "spares": progress.fallback_tasks,
         "finished": progress.finished,
+        "stream_start": progress.stream_start and list(progress.stream_start),
+        "is_of_format_1": progress.is_of_format_1,
         "rank": rank,
         "stats": {"read": stats.read, "kept": stats.kept, **counts, "custom": deepcopy(custom)},
         "traits": dict(identity),
@@ -70,6 +76,11 @@ def read(state: Any, rank: int, view: DatasetView) -> tuple[Progress, dict[str, 
         raise ConfigError(f"the loader's state has format version {version}, from a later mmproc. Upgrade mmproc.")
     try:
         progress = Progress(int(state["epoch"]), int(state["step"]), finished=bool(state["finished"]))
+        progress.is_of_format_1 = version == 1 or state["is_of_format_1"]
+        if progress.is_of_format_1:  # Each epoch read a stream from its start.
+            progress.stream_start = progress.epoch, 0
+        elif state["rank"] == rank and state["stream_start"]:
+            progress.stream_start = tuple(state["stream_start"])
         if state["rank"] == rank:
             saved = state["stats"]
             custom = {member: _statistic(own) for member, own in saved["custom"].items()}
@@ -93,8 +104,8 @@ def first_difference(saved: Mapping[str, Any], current: Mapping[str, Any]) -> st
     """The first difference between the identities of two runs, in words."""
     for name in (*current, *saved):
         before, now = saved.get(name), current.get(name)
-        # These two are left out by a run that is told more, which is no change of the data.
-        if before != now and not (None in (before, now) and name.startswith((ORDER, _UNDECLARED))):
+        # These are left out by an earlier release, or by a run that is told more, which is no change of the data.
+        if before != now and not (None in (before, now) and name.startswith((ORDER, _UNDECLARED, CONTENT))):
             is_digest = any(isinstance(value, str) and len(value) == 16 for value in (before, now))
             advice = ". If the processor does not read it, set `file_dependencies` on its class"
             change = f"{name} has changed" if is_digest else f"{name} was {before!r} and is now {now!r}"

@@ -1,4 +1,4 @@
-"""Batches and exceptions from a worker process to the trainer's, with the large tensors in reused shared memory.
+"""Batches from a worker process to the trainer's, with the large tensors in reused shared memory.
 
 A worker owns a few blocks. The first byte of each says whether the trainer still has a tensor on it. Tensors are
 written straight into a block, and only its number and the tensor's layout go through the pipe. A trainer that
@@ -8,7 +8,6 @@ keeps many batches gets copies, so that neither shared memory nor file descripto
 import io
 import os
 import pickle
-import traceback
 import weakref
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,11 +17,15 @@ import numpy as np
 import torch
 
 from mmproc.core import buffers
-from mmproc.core.errors import MMProcError, ProcessorError
-from .assembly import TaskResult
+from mmproc.core.errors import MMProcError
 
 _HEADER = 64
 _MAX_SHARED_BATCHES = 3
+_FREE, _LENT, _LOST = range(3)
+"""A block's first byte. One is lost if the trainer forked while it was lent, since the child may still read it."""
+_forks: list[None] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=partial(_forks.append, None))
 
 
 @dataclass
@@ -53,7 +56,7 @@ class _Block:
 
     @property
     def is_free(self) -> bool:
-        return not self.bytes[0] and self.loan() is None
+        return self.bytes[0] == _FREE and self.loan() is None
 
 
 class Sender:
@@ -68,9 +71,9 @@ class Sender:
         free = [block for block in self._blocks if block.is_free]
         block = next((block for block in free if buffers.suits(len(block.bytes) - _HEADER, size)), None)
         if block is None:
-            for misfit in free[:-2]:
-                self._blocks.remove(misfit)
-                self._retired.append(misfit.number)
+            for useless in free[:-2] + [block for block in self._blocks if block.bytes[0] == _LOST]:
+                self._blocks.remove(useless)
+                self._retired.append(useless.number)
             block = _Block(self._made, size)
             self._blocks.append(block)
             self._made += 1
@@ -110,7 +113,7 @@ class _Packer(pickle.Pickler):
             block = self._sender.block_of(value)
         if block is None:
             return NotImplemented
-        block.bytes[0] = 1
+        block.bytes[0] = _LENT
         self._used[block.number] = block
         layout = value.dtype, tuple(value.shape), value.stride(), value.storage_offset()
         return _large_tensor, (block.number, value.untyped_storage().nbytes(), *layout)
@@ -142,10 +145,6 @@ class Receiver:
         self._lent.append(unpacker.loans)
         return unpacker.load()
 
-    def forget_blocks(self) -> None:
-        """For when the workers have stopped. Batches that are still in use keep theirs."""
-        self._blocks.clear()
-
 
 class _Unpacker(pickle.Unpickler):
     def __init__(self, message: WorkerMessage, blocks: dict[tuple[int, int], np.ndarray], lend: bool) -> None:
@@ -173,65 +172,13 @@ def _opened(
         data = block[_HEADER : _HEADER + size]
         if loans is None:
             data = data.copy()
-            block[0] = 0
+            block[0] = _FREE
         else:
-            loans.append(weakref.finalize(data, _release, block, os.getpid()))
+            loans.append(weakref.finalize(data, _release, block, os.getpid(), len(_forks)))
         opened[number] = torch.from_numpy(data)
     return opened[number].view(dtype).as_strided(*layout)
 
 
-def _release(block: np.ndarray, owner: int) -> None:
+def _release(block: np.ndarray, owner: int, forks: int) -> None:
     if os.getpid() == owner:  # A forked child has the batch too, but it is not the child's to give back.
-        block[0] = 0
-
-
-class WorkerTraceback(Exception):
-    """Shows where in a worker process an error was raised."""
-
-
-@dataclass
-class Failure:
-    """An exception as a value. The DataLoader would raise a new one, with a traceback for its message."""
-
-    error: Exception
-    cause: BaseException | None
-    report: str
-
-    @classmethod
-    def of(cls, error: Exception) -> "Failure":
-        cause = error.__cause__ and _copy(error.__cause__)
-        return cls(_copy(error), cause, "\n" + "".join(traceback.format_exception(error)))
-
-
-class _Rebuilt:
-    """Pickles an exception without calling its constructor, whose arguments need not be its `args`."""
-
-    def __init__(self, error: BaseException) -> None:
-        self._error = error
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (type(self._error), self._error.args, vars(self._error))
-
-
-def _rebuild(cls: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
-    error = cls.__new__(cls)
-    error.args = args
-    vars(error).update(attributes)
-    return error
-
-
-def _copy(error: BaseException) -> Any:
-    for form in (error, _Rebuilt(error)):
-        try:
-            if str(pickle.loads(pickle.dumps(form))) == str(error):
-                return form
-        except Exception:
-            continue
-    return ProcessorError("".join(traceback.format_exception_only(error)).strip())
-
-
-def unless_failed(result: TaskResult | Failure) -> TaskResult:
-    if isinstance(result, TaskResult):
-        return result
-    (result.cause or result.error).__cause__ = WorkerTraceback(result.report)
-    raise result.error from (result.cause or result.error.__cause__)
+        block[0] = _FREE if len(_forks) == forks else _LOST

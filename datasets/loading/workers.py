@@ -1,21 +1,27 @@
 """Running tasks in order: in this thread, in threads, or in processes. The results are the same."""
 
+import os
+import time
 from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from itertools import islice
+from functools import cached_property, partial
+from itertools import chain, islice
+from multiprocessing.util import Finalize
+from queue import SimpleQueue
+from threading import Thread, current_thread
 from typing import Any
 
 import torch
 from threadpoolctl import ThreadpoolController
-from torch.utils.data import DataLoader
 
 from mmproc.core import buffers
+from mmproc.core.background import in_background
 from mmproc.core.errors import ConfigError, suggest
 from mmproc.datasets.sampling import Task
 from .assembly import Job, TaskResult
-from .transport import Failure, Receiver, Sender, WorkerMessage, unless_failed
+from .process_pool import SECONDS_TO_STOP, ProcessPool
 
 
 class Workers:
@@ -32,7 +38,7 @@ class Workers:
         finally:
             buffers.allocator.reset(token)
 
-    def run(self, job: Job, tasks: Iterator[Task]) -> Iterator[TaskResult]:
+    def run(self, job: Job, tasks: Iterator[Task]) -> Generator[TaskResult, None, None]:
         # Not map(), which would take a StopIteration from a task for its own end.
         return (self.do(job, task) for task in tasks)
 
@@ -40,120 +46,126 @@ class Workers:
         pass
 
 
-class Threads(Workers):
-    _executor: ThreadPoolExecutor | None = None
+class Caller(Workers):
+    """For a job that seeds the global generators. A background thread must not, so a process does its tasks."""
 
-    def run(self, job: Job, tasks: Iterator[Task]) -> Iterator[TaskResult]:
-        if self._executor is None:
-            openmp = ThreadpoolController().select(user_api="openmp")
-            self._executor = ThreadPoolExecutor(self._count, "mmproc", _keep_to_one_core, (openmp,))
-        executor = self._executor
-        pending: deque[Future[TaskResult]] = deque()
-        try:
-            pending.extend(executor.submit(self.do, job, task) for task in islice(tasks, self._count * self._prefetch))
-            while pending:
-                pending.extend(executor.submit(self.do, job, task) for task in islice(tasks, 1))
-                yield pending.popleft().result()
-        finally:
-            for future in pending:
-                future.cancel()
+    def __init__(self) -> None:
+        super().__init__()
+        self._process = Processes(1, 2, "fork", persistent=False)
+
+    def run(self, job: Job, tasks: Iterator[Task]) -> Generator[TaskResult, None, None]:
+        for task in tasks:
+            if in_background():
+                yield from self._process.run(job, chain([task], tasks))
+                return
+            yield self.do(job, task)
 
     def close(self) -> None:
-        if self._executor is not None:
-            self._executor.shutdown(cancel_futures=True)
-            self._executor = None
+        self._process.close()
 
 
-def _keep_to_one_core(openmp: ThreadpoolController) -> None:
-    """Limit this thread as torch limits a worker process. OpenMP's limit is per thread, unlike torch's."""
+class Threads(Workers):
+    """Starts threads for each run. A ThreadPoolExecutor would keep the program from ending if one of them hung."""
+
+    _stop: Callable[[], Any] = staticmethod(lambda: None)
+
+    @cached_property
+    def _openmp(self) -> ThreadpoolController:
+        return ThreadpoolController().select(user_api="openmp")
+
+    def run(self, job: Job, tasks: Iterator[Task]) -> Generator[TaskResult, None, None]:
+        self.close()
+        queue, pending = SimpleQueue[Any](), deque[Future[TaskResult]]()
+        arguments = partial(self.do, job), queue, self._openmp
+        threads = [Thread(target=_work, args=arguments, name="mmproc", daemon=True) for _ in range(self._count)]
+        for thread in threads:
+            thread.start()
+        stop = self._stop = Finalize(None, _stop_threads, (threads, queue, pending), exitpriority=0)
+
+        def submit(count: int) -> None:
+            for task in islice(tasks, count):
+                pending.append(future := Future[TaskResult]())
+                _unfinished.add(future)
+                future.add_done_callback(_unfinished.discard)
+                queue.put((future, task))
+
+        try:
+            submit(self._count * self._prefetch)
+            while pending:
+                submit(1)
+                pending[0].exception()  # It stays in `pending` until it is done.
+                yield pending.popleft().result()
+        finally:
+            stop()
+
+    def close(self) -> None:
+        self._stop()
+
+
+def _work(do: Job, queue: SimpleQueue[Any], openmp: ThreadpoolController) -> None:
+    # Keep to one core, as a worker process does. OpenMP's limit is per thread, unlike torch's.
     torch.get_num_threads()  # torch sets its own limit the first time that a thread asks.
     openmp.limit(limits=1)
+    for future, task in iter(queue.get, None):
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(do(task))
+            except BaseException as error:
+                future.set_exception(error)
+        del future  # It holds the batch, whose memory is wanted for another.
+
+
+def _stop_threads(threads: list[Thread], queue: SimpleQueue[Any], pending: deque[Future[TaskResult]]) -> None:
+    """A thread cannot be killed, so one that hangs in a task is left behind."""
+    for future in pending:
+        future.cancel()
+        _unfinished.discard(future)
+    for _ in threads:
+        queue.put(None)
+    deadline = time.monotonic() + SECONDS_TO_STOP
+    for thread in threads:
+        if thread is not current_thread():
+            thread.join(max(deadline - time.monotonic(), 0))
+
+
+_unfinished: set[Future[TaskResult]] = set()
+
+
+def _finish_tasks() -> None:
+    """A lock that a thread holds during a fork stays locked in the child, so threads finish their tasks first."""
+    if current_thread().name != "mmproc":
+        wait(_unfinished.copy(), 2 * SECONDS_TO_STOP)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_finish_tasks, after_in_child=_unfinished.clear)
 
 
 class Processes(Workers):
     """Starts processes for each run, so that they see the dataset as it is then. `persistent` ones start once."""
 
     def __init__(self, count: int, prefetch: int, context: Any, persistent: bool) -> None:
-        super().__init__()
-        self._options = {"num_workers": count, "prefetch_factor": prefetch, "multiprocessing_context": context}
-        self._persistent = persistent
-        self._running: _ProcessPool | None = None
+        super().__init__(count, prefetch)
+        self._context, self._persistent = context, persistent
+        self._running: ProcessPool | None = None
 
-    def run(self, job: Job, tasks: Iterator[Task]) -> Iterator[TaskResult]:
-        if not self._persistent:
+    def run(self, job: Job, tasks: Iterator[Task]) -> Generator[TaskResult, None, None]:
+        if not (self._persistent and self._running and self._running.is_usable):
             self.close()
-        pool = self._running = self._running or _ProcessPool(job, self._options)
+        pool = self._running = self._running or ProcessPool(job, self._count, self._context)
         try:
-            yield from pool.run(tasks)
+            yield from pool.run(tasks, self._prefetch)
         except (Exception, KeyboardInterrupt):
             self.close()
             raise
         finally:
-            if not self._persistent:
-                pool.close()
+            if not self._persistent and self._running is pool:
+                self.close()
 
     def close(self) -> None:
         if self._running is not None:
             self._running.close()
         self._running = None
-
-
-class _ProcessPool:
-    """torch's DataLoader starts, watches and stops the processes."""
-
-    def __init__(self, job: Job, options: dict[str, Any]) -> None:
-        self._queue, self._receiver = _TaskQueue(), Receiver()
-        self._messages: Any = iter(())
-        self._loader: DataLoader[WorkerMessage] = DataLoader(
-            _InWorker(job),  # type: ignore[arg-type]
-            batch_size=None,
-            sampler=self._queue,
-            collate_fn=_unchanged,
-            persistent_workers=True,
-            generator=torch.Generator(),  # Or it would take a seed from the trainer's generator.
-            **options,
-        )
-
-    def run(self, tasks: Iterator[Task]) -> Iterator[TaskResult]:
-        self._queue.tasks = iter(())
-        for message in self._messages:  # These are of an epoch that was left early. Unpacking frees their blocks.
-            self._receiver.unpack(message)
-        self._queue.tasks = tasks
-        self._messages = iter(self._loader)
-        for message in self._messages:
-            yield unless_failed(self._receiver.unpack(message))
-
-    def close(self) -> None:
-        if hasattr(self._messages, "_shutdown_workers"):
-            self._messages._shutdown_workers()  # Left to its destructor, a traceback could keep them alive.
-        self._messages = iter(())
-        self._receiver.forget_blocks()
-
-
-class _TaskQueue:
-    def __init__(self) -> None:
-        self.tasks: Iterator[Task] = iter(())
-
-    def __iter__(self) -> Iterator[Task]:
-        while (task := next(self.tasks, None)) is not None:
-            yield task
-
-
-def _unchanged(message: Any) -> Any:
-    return message
-
-
-class _InWorker:
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._sender = Sender()
-
-    def __getitem__(self, task: Task) -> WorkerMessage:
-        buffers.allocator.set(self._sender.allocate)
-        try:
-            return self._sender.pack(self._job(task))
-        except Exception as error:
-            return self._sender.pack(Failure.of(error))
 
 
 @dataclass
@@ -167,10 +179,13 @@ class WorkerChoice:
     context: Any = None
     persistent: bool = False
 
-    def start(self) -> Workers:
+    def start(self, needs_seeding: bool = False) -> Workers:
+        """`needs_seeding` says that the job seeds the global generators."""
         if self.kind == "processes":
             return Processes(self.count, self.prefetch, self.context, self.persistent)
-        return Threads(self.count, self.prefetch) if self.kind == "threads" else Workers()
+        if self.kind == "threads":
+            return Threads(self.count, self.prefetch)
+        return Caller() if needs_seeding else Workers()
 
     def __str__(self) -> str:
         return (

@@ -1,10 +1,12 @@
 """Planning an epoch: which samples go into which batch, on which rank."""
 
+from .agreement import PlanCheck
 from .batch_sampler import BatchSampler
 from .grouping import Grouping, require_count
-from .lengths import DROPPED, unpadded
+from .lengths import DROPPED, lengths_in, unpadded
 from .partitions import batch_count, partition_tasks, tasks_in_order, trial_samples
-from .ranks import RankOptions, group_size
+from .ranks import RankOptions, Ranks, group_size, on_any_rank
 from .samplers import UserSampler
 from .schedule import IndexSchedule, Task
+from .stream_position import StreamPosition
 from .streaming import StreamSchedule

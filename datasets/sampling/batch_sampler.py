@@ -6,7 +6,7 @@ from typing import Any
 
 from mmproc.core.errors import ConfigError
 from mmproc.core.rng import SeedContext
-from mmproc.datasets.dataset import REPEAT, unwrap
+from mmproc.datasets.dataset import REPEAT, DistinctIndices, unwrap
 from .grouping import Batches, Grouping
 from .ranks import RankOptions, Ranks
 from .samplers import RankedSampler
@@ -77,8 +77,9 @@ class BatchSampler(RankedSampler):
             )
         batches = self._plan()
         self.set_epoch(self._seeding.epoch + 1)
+        kind = DistinctIndices if batches.order.max(initial=0) < REPEAT else list
         for batch in batches:
-            yield [index % REPEAT for index in batch]
+            yield kind(index % REPEAT for index in batch)
 
     def _is_split_by_accelerate(self) -> bool:
         """Accelerate tells a sampler nothing, but it publishes the loader that it is reading."""

@@ -1,5 +1,6 @@
 """Putting samples into batches, and batches onto ranks. Every rank works out the same plan alone."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -77,6 +78,23 @@ class Grouping:
             )
         if self.bucket_edges and list(self.bucket_edges) != sorted(set(self.bucket_edges)):
             raise ConfigError(f"must rise, got {list(self.bucket_edges)}", "bucket_edges")
+
+    @property
+    def has_limits(self) -> bool:
+        """Whether it promises something of each batch's lengths."""
+        return bool(self.max_tokens or self.bucket_edges)
+
+    def can_stand_for(self, estimates: np.ndarray, real: np.ndarray) -> bool:
+        """Whether batches that are planned by `estimates` keep the limits for the `real` lengths."""
+        edges = self.bucket_edges or ()
+        is_in_bucket = (estimates >= 0) & (np.searchsorted(edges, estimates) == np.searchsorted(edges, real))
+        return bool(is_in_bucket.all() and not (self.max_tokens and (real > estimates).any()))
+
+    def allows(self, lengths: list[int]) -> bool:
+        """Whether a batch with these lengths keeps the limits."""
+        edges, longest = self.bucket_edges or (), max(lengths)
+        is_one_bucket = bisect_left(edges, min(lengths)) == bisect_left(edges, longest)
+        return is_one_bucket and not (self.max_tokens and len(lengths) * longest > self.max_tokens)
 
     def check_lengths(self, lengths: np.ndarray, describe: Callable[[int], str]) -> None:
         if self.max_tokens and len(lengths) and lengths.max() > self.max_tokens:

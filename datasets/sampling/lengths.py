@@ -1,46 +1,85 @@
 """Measuring the unpadded lengths of samples, for buckets."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from mmproc.core.background import call_isolated
 from mmproc.core.chunk import Chunk, entries
 from mmproc.core.deferred import Deferred, has_deferred
 from mmproc.core.errors import ConfigError, suggest
 from mmproc.core.pipeline import DeferredStage, Observer, Stage, opens_files
 from mmproc.core.processor import Padding, trait
+from mmproc.core.rng import SeedContext
 from mmproc.core.stats import Stats
 from mmproc.core.text import length_of
-from mmproc.datasets.dataset import DatasetView, LeafView, with_named_parts
+from mmproc.datasets.dataset import REPEAT, DatasetView, with_named_parts
 from mmproc.datasets.sources.records import number_of
+from .grouping import Grouping
 
 DROPPED = -1
 """The length of a sample that a filter dropped while it was measured."""
 
+_TRIAL_SAMPLES = 512
 _TEXT_CHUNK_SIZE, _IMAGE_CHUNK_SIZE, _OWN_CHUNK_SIZE = 1024, 128, 32
 
 
-def measure(view: DatasetView, field: str) -> np.ndarray:
-    """The length of `field` in each sample."""
-    return view.per_sample(lambda leaf: LengthEstimator(leaf, field).all_lengths())
+class Lengths:
+    """The length of the field `grouping.bucket_by` in each sample of indexed data."""
+
+    def __init__(self, view: DatasetView, grouping: Grouping) -> None:
+        self._view, self._grouping, self._field = view, grouping, str(grouping.bucket_by)
+        self.estimates = view.per_sample(lambda leaf: call_isolated(LengthEstimator(leaf, self._field).all_lengths))
+        """Without built-in noise, and with the first epoch's seeds. They serve wherever they keep the limits."""
+        grouping.check_lengths(self.estimates, view.describe)
+
+    def of(self, order: np.ndarray, seeding: SeedContext) -> np.ndarray:
+        """The lengths of the samples in `order`. They are measured for this epoch if a trial shows the need."""
+        estimates = self.estimates[order % REPEAT]
+        spread = np.arange(0, len(order), len(order) // _TRIAL_SAMPLES + 1)
+        trial = np.union1d(spread, np.argsort(estimates)[-_TRIAL_SAMPLES // 8 :])
+        real = call_isolated(self._measured, order[trial], seeding)
+        if self._grouping.can_stand_for(estimates[trial][real != DROPPED], real[real != DROPPED]):
+            return estimates
+        if len(trial) < len(order):
+            real = call_isolated(self._measured, order, seeding)
+        self._grouping.check_lengths(real, lambda position: self._view.describe(int(order[position])))
+        return real
+
+    def _measured(self, samples: np.ndarray, seeding: SeedContext) -> np.ndarray:
+        return LengthEstimator(self._view, self._field, is_exact=True).in_chunks(samples, seeding)
+
+
+def lengths_may_vary(view: DatasetView) -> bool:
+    """Whether a sample may come out otherwise in another epoch."""
+    stages = [stage for leaf in view.leaves for stage in leaf.stages]
+    return any(leaf.needs_seeding for leaf in view.leaves) or any(
+        stage.runs_user_code or not (stage.deterministic or stage.takes_files) for stage in stages
+    )
 
 
 class LengthEstimator(Observer):
-    """Runs as little of a pipeline as it takes to learn the length of one field, with the first epoch's seeds.
+    """Runs as little of a pipeline as it takes to learn the length of one field.
 
     A stage that asks for a picture gets the real one. Built-in stages on files run only if their result is read.
+    Unless it `is_exact`, built-in noise is left out.
     """
 
-    def __init__(self, leaf: LeafView, field: str) -> None:
-        self._leaf, self._field, self._paddings, self._stages = leaf, field, leaf.paddings, leaf.stages
-        self._substitutes: dict[str, Stage] = {}
-        self._image_keys = leaf.fields.image_keys if leaf.fields else []
-        after_random_stage = False
-        for stage in self._stages:
-            if substitute := trait(stage.processor, "stage_for_lengths"):
-                self._substitutes[stage.name] = substitute(stage, after_random_stage)
-            after_random_stage |= not (stage.deterministic or stage.takes_files)
+    def __init__(self, view: DatasetView, field: str, is_exact: bool = False) -> None:
+        self._view, self._field, self._paddings = view, field, view.paddings
+        self._substitutes: dict[Stage, Stage] = {}
+        self._later: dict[Stage, list[Stage]] = {}
+        self._image_keys = [key for leaf in view.leaves if leaf.fields for key in leaf.fields.image_keys]
+        self._is_users = any(leaf.source is None for leaf in view.leaves)
+        for stages in (leaf.stages for leaf in view.leaves):
+            after_random_stage = False
+            for position, stage in enumerate(stages):
+                self._later[stage] = stages[position + 1 :]
+                if not is_exact and (substitute := trait(stage.processor, "stage_for_lengths")):
+                    self._substitutes[stage] = substitute(stage, after_random_stage)
+                after_random_stage |= not (stage.deterministic or stage.takes_files)
 
     def start(self, chunk: Chunk) -> None:
         for key, column in chunk.columns.items():
@@ -52,13 +91,13 @@ class LengthEstimator(Observer):
                 chunk.columns[key] = [value.for_lengths() if isinstance(value, Deferred) else value for value in column]
 
     def before(self, stage: Stage, chunk: Chunk) -> Stage:
-        if stage.name not in self._substitutes and opens_files(stage, chunk) and not self._may_drop_an_input(stage):
-            self._substitutes[stage.name] = DeferredStage(stage)
-        return self._substitutes.get(stage.name, stage)
+        if stage not in self._substitutes and opens_files(stage, chunk) and not self._may_drop_an_input(stage):
+            self._substitutes[stage] = DeferredStage(stage)
+        return self._substitutes.get(stage, stage)
 
     def _may_drop_an_input(self, stage: Stage) -> bool:
         """A user's step in a chain may drop the sample, and a later reader of its result would then find none."""
-        later, targets = self._stages[self._stages.index(stage) + 1 :], stage.targets()
+        later, targets = self._later[stage], stage.targets()
         return stage.runs_user_code and (self._field in targets or any(each.sources(targets) for each in later))
 
     def finish(self, chunk: Chunk) -> Chunk:
@@ -70,13 +109,17 @@ class LengthEstimator(Observer):
             return chunk.resolved()
         return chunk
 
+    def in_chunks(self, samples: np.ndarray, seeding: SeedContext) -> np.ndarray:
+        """The lengths of any number of indices."""
+        step = _OWN_CHUNK_SIZE if self._is_users else _IMAGE_CHUNK_SIZE if self._image_keys else _TEXT_CHUNK_SIZE
+        lengths = np.empty(len(samples), np.int32)
+        for start in range(0, len(samples), step):
+            lengths[start : start + step] = self.lengths(samples[start : start + step].tolist(), seeding)
+        return lengths
+
     def all_lengths(self) -> np.ndarray:
-        leaf, size = self._leaf, len(self._leaf)
-        step = _OWN_CHUNK_SIZE if leaf.source is None else _IMAGE_CHUNK_SIZE if self._image_keys else _TEXT_CHUNK_SIZE
-        lengths = np.empty(size, np.int32)
-        for start in range(0, size, step):
-            lengths[start : start + step] = self.lengths(list(range(start, min(start + step, size))))
-        if leaf.source is None and self._paddings and size > 50 and not np.ptp(lengths):
+        lengths = self.in_chunks(np.arange(len(self._view)), self._view.seeding())
+        if self._is_users and self._paddings and len(lengths) > 50 and not np.ptp(lengths):
             raise ConfigError(
                 f"every {self._field!r} has the length {lengths[0]}, so it looks padded. Keep the processor's own keys "
                 "in the sample, or name a field that holds the unpadded length.",
@@ -84,29 +127,31 @@ class LengthEstimator(Observer):
             )
         return lengths
 
-    def lengths(self, samples: list[Any]) -> np.ndarray:
+    def lengths(self, samples: list[Any], seeding: SeedContext) -> np.ndarray:
         """The lengths of `samples`, which are indices or items of a stream."""
-        chunk = with_named_parts(self._leaf.fetch(samples, self._leaf.seeding(), Stats(), self))
+        chunk = with_named_parts(self._view.fetch(samples, seeding, Stats(), self))
         if chunk.indices and (self._field not in chunk.columns or self._field in chunk.partial_keys):
             raise ConfigError(
                 f"not every sample has {self._field!r}.{suggest(self._field, chunk.columns)}", "bucket_by"
             )
-        found = dict(zip(chunk.indices, self._lengths_in(chunk), strict=True))
-        numbers = samples if self._leaf.stream is None else map(number_of, samples)
+        found = dict(zip(chunk.indices, lengths_in(chunk, self._field, self._paddings), strict=True))
+        numbers = samples if self._view.stream is None else map(number_of, samples)
         return np.array([found.get(number, DROPPED) for number in numbers], np.int32)
 
-    def _lengths_in(self, chunk: Chunk) -> list[int]:
-        if not chunk.indices:
-            return []
-        for padding in self._paddings:
-            if self._field in padding.keys and (lengths := unpadded(chunk, padding)) is not None:
-                return lengths
-        try:
-            return [length_of(value) for value in entries(chunk.columns[self._field])]
-        except TypeError:
-            raise ConfigError(
-                f"{self._field!r} has no length: it must be a text, list, tensor or whole number", "bucket_by"
-            ) from None
+
+def lengths_in(chunk: Chunk, field: str, paddings: Sequence[Padding]) -> list[int]:
+    """The length of `field` in each sample of the chunk."""
+    if not chunk.indices:
+        return []
+    for padding in paddings:
+        if field in padding.keys and (lengths := unpadded(chunk, padding)) is not None:
+            return lengths
+    try:
+        return [length_of(value) for value in entries(chunk.columns[field])]
+    except TypeError:
+        raise ConfigError(
+            f"{field!r} has no length: it must be a text, list, tensor or whole number", "bucket_by"
+        ) from None
 
 
 def unpadded(chunk: Chunk, padding: Padding) -> list[int] | None:

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch.distributed
 
@@ -10,6 +11,8 @@ from mmproc.core.errors import ConfigError
 from .grouping import require_count
 
 _published: Counter[str] = Counter()
+_cpu_groups: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
+"""By topic. They are shared by all loaders, and end with the default group."""
 
 
 def in_process_group() -> bool:
@@ -60,15 +63,26 @@ def publish(topic: str, value: Any) -> list[str]:
     """
     _published[topic] += 1
     keys = [f"mmproc/{topic}/{_published[topic]}/{rank}" for rank in range(group_size())]
-    _store().set(keys[torch.distributed.get_rank()], json.dumps(value))
+    group_store().set(keys[torch.distributed.get_rank()], json.dumps(value))
     return keys
 
 
 def collect(keys: list[str]) -> list[Any]:
     """Waits until every rank has published, for as long as the process group's timeout allows."""
-    return [json.loads(_store().get(key)) for key in keys]
+    return [json.loads(group_store().get(key)) for key in keys]
 
 
-def _store() -> Any:
+def on_any_rank(flag: bool, topic: str) -> bool:
+    """Whether `flag` is true on any rank. All ranks must ask, in the same order for one `topic`."""
+    groups = _cpu_groups.setdefault(torch.distributed.group.WORLD, {})
+    if topic not in groups:
+        # A group on the CPU, so that this neither waits for the GPU nor mixes with the trainer's calls.
+        groups[topic] = torch.distributed.new_group(backend="gloo")
+    flags = torch.tensor(int(flag), device="cpu")
+    torch.distributed.all_reduce(flags, torch.distributed.ReduceOp.MAX, groups[topic])
+    return bool(flags)
+
+
+def group_store() -> Any:
     group: Any = torch.distributed.group.WORLD
     return group.get_group_store()

@@ -9,8 +9,11 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
 
+from mmproc.core.background import call_isolated
+from mmproc.core.encoding import is_plain_tensor
 from mmproc.core.errors import ConfigError
-from mmproc.core.rng import SeedContext, preserve_global_rngs, seed_global_rngs
+from mmproc.core.reachable import attributes
+from mmproc.core.rng import SeedContext, preserve_rngs, seed_rngs
 from mmproc.datasets.dataset import short_digest, tag_repeats
 from .grouping import Batches
 from .ranks import Ranks, collect, group_size, publish
@@ -41,14 +44,29 @@ class UserSampler:
 
     def batches(self, seeding: SeedContext, size: int) -> Batches:
         """One epoch, as a single batch unless the sampler makes batches. A seed gives the same on every rank."""
-        with preserve_global_rngs(), ExitStack() as restore:
+        for part in self._parts:
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(seeding.epoch)
+        return call_isolated(self._batches, seeding, size)
+
+    def state(self) -> list[Any]:
+        """Changes when a user edits the sampler's plain attributes, such as its weights or indices."""
+        found = []
+        for value in (value for part in self._parts for value in attributes(part).values()):
+            if isinstance(value, list | tuple) and not (value and isinstance(value[0], int | float)):
+                value = len(value)
+            is_array = isinstance(value, np.ndarray) or (is_plain_tensor(value) and value.dtype != torch.bfloat16)
+            is_plain = isinstance(value, list | tuple | range | str | int | float)
+            found.append(short_digest(np.asarray(value) if is_array else value) if is_array or is_plain else id(value))
+        return found
+
+    def _batches(self, seeding: SeedContext, size: int) -> Batches:
+        with preserve_rngs(), ExitStack() as restore:
             for part in self._parts:
-                if hasattr(part, "set_epoch"):
-                    part.set_epoch(seeding.epoch)
                 if isinstance(own := getattr(part, "generator", None), torch.Generator):
                     restore.callback(own.set_state, own.get_state())
                     own.manual_seed(seeding.for_group("sampler", [own.initial_seed()]))
-            seed_global_rngs(seeding.for_group("sampler"))
+            seed_rngs(seeding.for_group("sampler"))
             given = list(self._parts[0])
         batches = Batches.of(given if self.gives_batches else [given])
         order = batches.order

@@ -12,7 +12,7 @@ from mmproc.core.errors import ConfigError
 from mmproc.core.rng import SeedContext
 from mmproc.datasets.dataset import REPEAT, DatasetView, short_digest, tag_repeats
 from .grouping import Batches, Grouping, require_count
-from .lengths import measure
+from .lengths import Lengths, lengths_may_vary
 from .ranks import Ranks
 from .samplers import UserSampler
 
@@ -25,6 +25,8 @@ class Task(NamedTuple):
     seeding: SeedContext
     is_filler: bool = False
     """It only keeps this rank in step with the others, and none of its samples count."""
+    limits: Grouping | None = None
+    """What its samples' lengths must keep, if they could turn out otherwise than they were measured."""
 
 
 class IndexSchedule:
@@ -46,7 +48,10 @@ class IndexSchedule:
         self._num_samples, self._weights = num_samples, weights
         self._layout: Any = ...
         self._weights_digest: str | None = None
-        self._lengths: np.ndarray | None = None
+        self._lengths: Lengths | None = None
+        self._sampler_state: Any = None
+        self.estimated_epoch: int | None = None
+        """An epoch that is planned by estimated lengths alone, as it was for a state of format 1."""
         self._plan: tuple[Any, Batches] | None = None
         self._digest: tuple[Batches | None, str] = None, ""
         self.refresh()
@@ -57,18 +62,21 @@ class IndexSchedule:
         self._selection = Selection(self._view, self._grouping.shuffle, self._num_samples, self._weights)
         weights = short_digest(self._selection.weights)
         if layout != self._layout and self._grouping.bucket_by:
-            self._lengths = measure(self._view, self._grouping.bucket_by)
-            self._grouping.check_lengths(self._lengths, self._view.describe)
+            self._lengths = Lengths(self._view, self._grouping)
+        if self._sampler and self._sampler.state() != self._sampler_state:
+            self._plan = None
         if (layout, weights) != (self._layout, self._weights_digest):
             self._layout, self._weights_digest, self._plan = layout, weights, None
         return layout
 
     def plan(self, seeding: SeedContext, ranks: Ranks) -> Batches:
-        if self._plan is None or self._plan[0] != (seeding, ranks):
+        key = seeding, ranks, self.estimated_epoch
+        if self._plan is None or self._plan[0] != key:
             self._plan, self._digest = None, (None, "")  # This frees the old plan before the new one is made.
             is_split = self._is_split(seeding, ranks)
             batches = self._all_batches(seeding, self._grouping)
-            self._plan = (seeding, ranks), batches if is_split else batches.for_rank(*ranks, self._grouping.drop_last)
+            self._plan = key, batches if is_split else batches.for_rank(*ranks, self._grouping.drop_last)
+            self._sampler_state = self._sampler and self._sampler.state()
         return self._plan[1]
 
     def order_digest(self, seeding: SeedContext, ranks: Ranks) -> str | None:
@@ -80,14 +88,20 @@ class IndexSchedule:
         return self._digest[1]
 
     def tasks(self, seeding: SeedContext, ranks: Ranks) -> Iterator[Task]:
-        return (Task(indices, seeding) for indices in self.plan(seeding, ranks))
+        limits = self._limits(seeding)
+        return (Task(indices, seeding, limits=limits) for indices in self.plan(seeding, ranks))
 
     def fallback_tasks(self, seeding: SeedContext, ranks: Ranks) -> Iterator[Task]:
         """All the samples once more, in another order, for steps that would otherwise have none."""
         seeding = fallback_seeding(seeding, ranks)
         batches = self._all_batches(seeding, replace(self._grouping, drop_last=False))
         order = seeding.numpy_generator("spares").permutation(len(batches))
-        return (Task(indices, seeding) for indices in batches.pick(order))
+        limits = self._limits(seeding)
+        return (Task(indices, seeding, limits=limits) for indices in batches.pick(order))
+
+    def _limits(self, seeding: SeedContext) -> Grouping | None:
+        is_exact = self._grouping.has_limits and seeding.epoch != self.estimated_epoch
+        return self._grouping if is_exact and lengths_may_vary(self._view) else None
 
     def _is_split(self, seeding: SeedContext, ranks: Ranks) -> bool:
         return self._sampler is not None and self._sampler.is_split(seeding.seed, len(self._view), ranks)
@@ -97,7 +111,10 @@ class IndexSchedule:
             return self._sampler.batches(seeding, len(self._view))
         rng = seeding.numpy_generator("order")
         order = self._sampler.batches(seeding, len(self._view)).order if self._sampler else self._selection.order(rng)
-        return grouping.batches(order, None if self._lengths is None else self._lengths[order % REPEAT], rng)
+        if self._lengths is None:
+            return grouping.batches(order, None, rng)
+        lengths = self._lengths.of(order, seeding) if self._limits(seeding) else self._lengths.estimates[order % REPEAT]
+        return grouping.batches(order, lengths, rng)
 
 
 def fallback_seeding(seeding: SeedContext, ranks: Ranks) -> SeedContext:

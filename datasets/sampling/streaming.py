@@ -4,21 +4,27 @@ The loader's own process reads the raw records and hands them to the workers. Th
 same for any number of workers, and keeps a stream that knows nothing of workers from being repeated.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
-from itertools import count, islice
+from functools import partial
+from itertools import chain, count, islice
+from queue import Queue, SimpleQueue
+from threading import Thread
 
 import numpy as np
+from torch.utils.data import IterableDataset
 
+from mmproc.core.background import call_isolated, in_background, isolated
 from mmproc.core.errors import DataError
 from mmproc.core.iteration import groups_of
-from mmproc.core.rng import SeedContext, preserve_global_rngs
-from mmproc.datasets.dataset import DatasetView
+from mmproc.core.reachable import reachable
+from mmproc.core.rng import SeedContext, preserve_rngs
+from mmproc.datasets.dataset import DatasetView, short_digest
 from mmproc.datasets.sources.records import Stream, Streamed
 from .grouping import Grouping
-from .lengths import LengthEstimator
-from .ranks import Ranks
+from .lengths import LengthEstimator, lengths_may_vary
+from .ranks import Ranks, in_process_group
 from .schedule import Task, fallback_seeding
 
 _READ_CHUNK_SIZE = 32
@@ -27,9 +33,16 @@ _READ_CHUNK_SIZE = 32
 class StreamSchedule:
     def __init__(self, view: DatasetView, stream: Stream, grouping: Grouping, buffer_size: int) -> None:
         self._view, self._stream, self._grouping, self._buffer_size = view, stream, grouping, buffer_size
+        self.estimated_epoch: int | None = None
+        """An epoch that is planned by estimated lengths, as it was for a state of format 1."""
 
     def refresh(self) -> None:
-        """A stream has no indices or weights that could change."""
+        """Take in what a user has changed since the last epoch."""
+        self._view.refresh()
+
+    def order_digest(self, seeding: SeedContext, ranks: Ranks) -> str:
+        """The same on all ranks that split the same order of records."""
+        return short_digest(seeding if self._grouping.shuffle else None)
 
     def tasks(self, seeding: SeedContext, ranks: Ranks) -> Iterator[Task]:
         return self._tasks(seeding, ranks, self._grouping)
@@ -44,8 +57,13 @@ class StreamSchedule:
         if grouping.shuffle:
             items = _shuffled(items, self._buffer_size, rng)
         if grouping.bucket_by:
-            estimator = LengthEstimator(self._view.leaves[0], grouping.bucket_by)
-            yield from (Task(batch, seeding) for batch in self._bucketed(items, estimator, grouping, rng))
+            is_exact = grouping.has_limits and seeding.epoch != self.estimated_epoch and lengths_may_vary(self._view)
+            estimator = LengthEstimator(self._view, grouping.bucket_by, is_exact)
+            measure = partial(estimator.lengths, seeding=seeding if is_exact else self._view.seeding())
+            if self._view.leaves[0].needs_seeding:
+                measure = partial(call_isolated, measure)
+            for batch in self._bucketed(items, measure, grouping, rng):
+                yield Task(batch, seeding, limits=grouping if is_exact else None)
             return
         for batch in groups_of(items, grouping.batch_size or 1):
             if len(batch) == grouping.batch_size or not grouping.drop_last:
@@ -63,7 +81,11 @@ class StreamSchedule:
         return items if by_shard else islice(items, ranks.rank, None, ranks.world_size)
 
     def _bucketed(
-        self, items: Iterator[Streamed], estimator: LengthEstimator, grouping: Grouping, rng: np.random.Generator
+        self,
+        items: Iterator[Streamed],
+        measure: Callable[..., np.ndarray],
+        grouping: Grouping,
+        rng: np.random.Generator,
     ) -> Iterator[list[Streamed]]:
         """Buckets within one buffer at a time. What does not fill a batch waits for the next buffer."""
         waiting: list[Streamed] = []
@@ -71,7 +93,7 @@ class StreamSchedule:
         while True:
             fresh = list(islice(items, self._buffer_size))
             if fresh:
-                lengths = np.append(lengths, estimator.lengths(fresh))
+                lengths = np.append(lengths, measure(fresh))
             pool = waiting + fresh
             grouping.check_lengths(lengths, lambda position: pool[position].where)  # noqa: B023
             rule = replace(grouping, drop_last=True) if fresh else grouping
@@ -86,15 +108,26 @@ class StreamSchedule:
 
 def seeded_scan(stream: Stream, shard: int, seeding: SeedContext) -> Iterator[Streamed]:
     """A user's iterator is seeded alike on all ranks, so that one which shuffles itself still splits cleanly."""
-    items = stream.scan(shard)
+    if not stream.runs_user_code:
+        yield from stream.scan(shard)
+        return
+    # A background thread shares the trainer's generators. torch asks of an IterableDataset that it can be read in
+    # another process, but one that is fed by a thread cannot, and of other iterables nothing is known.
+    can_move = isinstance(stream.origin, IterableDataset) and not reachable(stream.origin, (Thread, Queue, SimpleQueue))
+    blocks = _seeded_blocks(stream.scan(shard), seeding)
+    yield from chain.from_iterable(isolated(blocks) if can_move and in_background() else blocks)
+
+
+def _seeded_blocks(items: Iterator[Streamed], seeding: SeedContext) -> Iterator[list[Streamed]]:
     for block in count():
-        with preserve_global_rngs(seeding.for_group("stream", [block])) if stream.runs_user_code else nullcontext():
+        is_seeded = in_process_group() or not in_background()
+        with preserve_rngs(seeding.for_group("stream", [block])) if is_seeded else nullcontext():
             read = list(islice(items, _READ_CHUNK_SIZE))
-        if not read and not block and stream.runs_user_code:
+        if not read and not block:
             raise DataError("the stream gave no samples. If it is an iterator, it can be read only once.")
         if not read:
             return
-        yield from read
+        yield read
 
 
 def _shuffled(items: Iterator[Streamed], size: int, rng: np.random.Generator) -> Iterator[Streamed]:

@@ -1,6 +1,7 @@
 """A record's values as the type that a field declares: text, a tensor, or the array in a .npy file."""
 
 import errno
+from contextlib import suppress
 from decimal import Decimal
 from math import prod
 from tokenize import TokenError
@@ -45,8 +46,8 @@ def as_dtype(value: Any, dtype: str) -> torch.Tensor:
 def _numbers(value: Any, whole: bool) -> Any:
     if isinstance(value, list | tuple):
         return [_numbers(item, whole) for item in value]
-    if isinstance(value, str | Decimal):
-        value = _parsed(str(value).strip().lower(), whole)
+    if isinstance(value, str | bytes | Decimal):
+        value = _parsed(as_text(value).strip().lower(), whole)
     if whole and isinstance(value, float):
         if abs(value) >= _EXACT_IN_FLOAT:
             raise ValueError("it is a float too large to be exact")
@@ -119,3 +120,11 @@ class ArrayFile(Deferred):
             "save each array in it by itself, such as the boxes of an MMF `_info.npy`: "
             "np.save(new_path, np.load(path, allow_pickle=True).item()['bbox'])"
         )
+
+
+def stated_size(width: Any, height: Any) -> tuple[int, int] | None:
+    """A picture's size from its record. None if that has no such numbers, or zeros, as some tools write."""
+    with suppress(TypeError, ValueError, OverflowError):
+        if min(size := (round(float(width)), round(float(height)))) > 0:
+            return size
+    return None

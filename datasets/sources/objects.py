@@ -1,16 +1,30 @@
 """Python objects as sources: sequences, torch datasets, iterables and Hugging Face datasets."""
 
+import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import is_dataclass
+from functools import cached_property
 from typing import Any
 
+import numpy as np
+import orjson
+from PIL import Image
 from torch.utils.data import IterableDataset, TensorDataset
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64, xxh3_64_hexdigest
 
-from .records import Record, Records, Source, Stream, Streamed
+from mmproc.core.buffers import bytes_of
+from mmproc.core.encoding import is_plain_tensor
+from mmproc.core.iteration import groups_of, leaves
+from mmproc.core.reachable import attributes
+from .records import MAX_HASHED_BYTES, Record, Records, Source, Stream, Streamed
 
 _FORMATS = (None, "torch", "numpy")
 _SAMPLED_ROWS = 32
+_MAX_HASHED_ROWS = 200_000
+_ROWS_CHUNK_SIZE = 1024
+_FOLDERS = re.compile(rb'"/[^"]*/')
 
 
 def part_name(position: int) -> str:
@@ -42,24 +56,59 @@ class SequenceRecords(Records):
     """The items of a list, or of any dataset that has a length and can be indexed."""
 
     def __init__(self, sequence: Any) -> None:
-        self._sequence = sequence
+        self.origin = sequence
         self.runs_user_code = not is_plain_container(sequence)
 
     def __len__(self) -> int:
-        return len(self._sequence)
+        return len(self.origin)
 
     def read(self, indices: Sequence[int]) -> list[Record]:
-        return [as_record(self._sequence[index]) for index in indices]
+        return [as_record(self.origin[index]) for index in indices]
 
     def where(self, index: int) -> str:
         return f"sample {index}"
+
+    def content_digest(self) -> str | None:
+        if self.runs_user_code:
+            return None
+        return plain_digest(self.origin.tensors if isinstance(self.origin, TensorDataset) else self.origin)
+
+
+def plain_digest(values: Iterable[Any]) -> str:
+    """A hash of the values, without the folders of absolute paths. Other objects count by their class alone."""
+    digest = xxh3_64()
+    for group in groups_of(values, _ROWS_CHUNK_SIZE):
+        try:
+            text = orjson.dumps(group, _as_plain, orjson.OPT_NON_STR_KEYS | orjson.OPT_PASSTHROUGH_DATACLASS)
+        except orjson.JSONEncodeError:  # a huge number or a lone surrogate
+            text = ascii([each if isinstance(each, str | int) else None for each in leaves(group)]).encode()
+        digest.update(_FOLDERS.sub(b'"', text))
+    return digest.hexdigest()
+
+
+def _as_plain(value: Any) -> Any:
+    if is_plain_tensor(value):
+        value = bytes_of(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist() if value.dtype.hasobject else xxh3_64_hexdigest(value.tobytes())
+    if isinstance(value, bytes | os.PathLike):
+        return xxh3_64_hexdigest(value) if isinstance(value, bytes) else os.fspath(value)
+    if isinstance(value, Mapping | tuple):
+        return dict(value) if isinstance(value, Mapping) else list(value)
+    return (
+        value.size
+        if isinstance(value, Image.Image)
+        else attributes(value)
+        if is_dataclass(value)
+        else type(value).__name__
+    )
 
 
 class GivenRecords(Stream):
     """Stands for records that the caller passes in later. `first` are some of them, which show the columns."""
 
     def __init__(self, first: Sequence[Record] = (), image_columns: Sequence[str] = ()) -> None:
-        self.image_columns = image_columns
+        self.image_columns = self.maybe_masks = image_columns
         self._first = [(f"record {position} of the batch", record) for position, record in enumerate(first)]
 
     def head(self) -> list[tuple[str, Record]]:
@@ -72,15 +121,15 @@ class IterableStream(Stream):
     runs_user_code = True
 
     def __init__(self, iterable: Iterable[Any]) -> None:
-        self._iterable = iterable
+        self.origin = iterable
 
     def scan(self, shard: int) -> Iterator[Streamed]:
-        for number, sample in enumerate(self._iterable):
+        for number, sample in enumerate(self.origin):
             yield Streamed(number, f"item {number} of the stream", sample)
 
     def set_epoch(self, epoch: int) -> None:
-        if hasattr(self._iterable, "set_epoch"):
-            self._iterable.set_epoch(epoch)
+        if hasattr(self.origin, "set_epoch"):
+            self.origin.set_epoch(epoch)
 
     def head(self) -> list[tuple[str, Record]]:
         """No records, because reading any could use up an iterator."""
@@ -95,7 +144,7 @@ def hugging_face_source(dataset: Any) -> Source | None:
     if type(dataset) is getattr(library, "IterableDataset", None):
         images = image_columns_of(dataset, library)
         stream = IterableStream(undecoded(dataset, images, library))
-        stream.image_columns = images
+        stream.image_columns = stream.maybe_masks = images
         return stream
     return None
 
@@ -118,7 +167,9 @@ class HuggingFaceRecords(Records):
     def __init__(self, dataset: Any, library: Any) -> None:
         style = dataset.format
         self._names = dataset.column_names if style["output_all_columns"] else style["columns"]
-        self.image_columns = [name for name in image_columns_of(dataset, library) if name in self._names]
+        self.image_columns = self.maybe_masks = [
+            name for name in image_columns_of(dataset, library) if name in self._names
+        ]
         self._plain = undecoded(dataset.with_format(None), self.image_columns, library)
         if style["type"] is None:
             self._views = [self._plain.select_columns(self._names)]
@@ -145,3 +196,16 @@ class HuggingFaceRecords(Records):
         """A hash of rows spread over the dataset. The library's own fingerprint depends on paths and file times."""
         rows = self._plain.with_format("arrow")[:: max(len(self) // _SAMPLED_ROWS, 1)]
         return xxh3_64_hexdigest(repr(rows.select(self._names).to_pylist()).encode())
+
+    def content_digest(self) -> str:
+        return self._content_digest
+
+    @cached_property
+    def _content_digest(self) -> str:
+        """Covers every row, or of a large dataset, rows that are spread over it."""
+        table = self._plain.select_columns(self._names).with_format("arrow")
+        row_bytes = table.data.nbytes // max(table.data.num_rows, 1) + 1
+        # The step is a power of two, so that it does not depend on how the rows are laid out in memory.
+        step = 1 << (max(len(self) // _MAX_HASHED_ROWS, len(self) * row_bytes // MAX_HASHED_BYTES)).bit_length()
+        groups = groups_of(range(0, len(self), step), _ROWS_CHUNK_SIZE)
+        return plain_digest(row for indices in groups for row in table[indices].to_pylist())

@@ -19,7 +19,7 @@ from mmproc.datasets.sources.formats.tar import TarShards
 from .objects import IterableStream, SequenceRecords, hugging_face_source, is_stream
 from .packed import PackedRecords
 from .records import JoinedRecords, Records, Source
-from .registry import TABLE_OPTIONS, TAR_SUFFIXES, RecordStream, format_of, scan_of
+from .registry import TABLE_OPTIONS, RecordStream, format_of, is_tar, scan_of
 
 
 def portable(path: str) -> str:
@@ -79,10 +79,10 @@ def _open_annotations(entry: Entry) -> Source:
     paths = [path for name in names for path in _matches(portable(name), entry.data_dir)]
     if not paths:
         raise ConfigError("lists no files")
-    if all(path.name.lower().endswith(TAR_SUFFIXES) for path in paths):
+    if all(is_tar(path, entry) for path in paths):
         _check_options(entry, (), paths[0])
         return TarShards(paths, entry.encoding)
-    formats = list(map(format_of, paths))
+    formats = [format_of(path, entry) for path in paths]
     _check_options(entry, [option for kind in formats for option in kind.options], paths[0])
     if any(path.suffix.lower() == ".parquet" for path in paths):
         from mmproc.datasets.sources.formats.export import records as exported  # It imports Arrow, which takes a while.
@@ -92,7 +92,7 @@ def _open_annotations(entry: Entry) -> Source:
                 finished_shards(folder)  # This raises for an unfinished export, which a pattern could match.
             return exported.ExportedStream(paths) if entry.stream else exported.ExportedRecords(paths)
     if entry.stream:
-        return RecordStream(paths, list(map(scan_of, paths)), entry)
+        return RecordStream(paths, list(map(scan_of, paths, formats)), entry)
     parts = [kind.open(path, entry) for kind, path in zip(formats, paths, strict=True)]
     return parts[0] if len(parts) == 1 else JoinedRecords(parts)
 
@@ -101,6 +101,8 @@ def _open_joined(files: dict[str, Any], entry: Entry) -> Source:
     """Open files that each hold a part of every record: parallel text, or questions and their answers."""
     if entry.stream:
         raise ConfigError("files that are joined record by record cannot be streamed")
+    if entry.format:
+        raise ConfigError("`format` is set, but has no meaning for files that are joined record by record")
     roles = parse_params(ParallelFiles if files.keys() & {"src", "tgt"} else QuestionFiles, files)
     paths = {role: find_data(portable(name), entry.data_dir, role) for role, name in vars(roles).items() if name}
     if isinstance(roles, ParallelFiles):
@@ -113,7 +115,11 @@ def _open_joined(files: dict[str, Any], entry: Entry) -> Source:
 
 def _check_options(entry: Entry, taken: Collection[str], path: Path) -> None:
     for option in TABLE_OPTIONS:
-        if option not in taken and getattr(entry, option) != getattr(Entry, option):
+        if (
+            option not in taken
+            and getattr(entry, option) != getattr(Entry, option)
+            and getattr(entry, option) is not True
+        ):
             raise ConfigError(f"`{option}` is set, but has no meaning for {path}")
 
 

@@ -5,7 +5,7 @@ import json
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ class Listing:
     """Each record's number, if they do not simply count from 1. It is read after `records`."""
     default_fields: Mapping[str, str] | None = None
     column_advice: str = ""
+    size_columns: Mapping[str, tuple[str, str]] = field(default_factory=dict)
 
 
 class PackedRecords(Records):
@@ -53,6 +54,7 @@ class PackedRecords(Records):
         self._place = listing.place
         self._numbers = None if listing.numbers is None else np.array(listing.numbers)
         self.default_fields, self.column_advice = listing.default_fields, listing.column_advice
+        self.size_columns = listing.size_columns
 
     def __reduce__(self) -> tuple[Any, ...]:
         return reopen, (PackedRecords, self._arguments, self._arguments[1], self.fingerprint())

@@ -7,14 +7,13 @@ from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from xxhash import xxh3_64_hexdigest
-
 from mmproc.core.errors import DataError
-from mmproc.core.storage import storage
 
 Record = Mapping[Any, Any]
 NUMBERS_PER_FILE = 1 << 40
-_HEAD = 100
+MAX_HASHED_BYTES = 1 << 28
+"""How much of a large source is read to tell it from another."""
+HEAD_SIZE = 100
 
 
 def folded(column: object) -> str:
@@ -31,9 +30,17 @@ class Source:
     """The columns that hold images whatever their field is called."""
     image_fields: Sequence[str] = ("image",)
     """The sample keys that are images whatever their column holds."""
+    maybe_masks: Sequence[str] = ()
+    """Those of `image_columns` that may hold label maps, since nothing says that they are pictures."""
+    size_columns: Mapping[str, tuple[str, str]] = {}
+    """For a column of images with boxes: the columns that state each one's width and height."""
+    may_lack_columns = False
+    """A record that lacks a column has lost a file, and so is a bad sample."""
     column_advice = ""
     """Advice that is added to the error about a missing column."""
     runs_user_code = False
+    origin: Any = None
+    """The user's object that it reads, if there is one."""
     paths: Sequence[Path] = ()
     """Its files, if it goes on reading them after it is opened."""
 
@@ -41,8 +48,16 @@ class Source:
         """The first readable records, each with its place: enough to tell which columns there are."""
         raise NotImplementedError
 
+    def column_for(self, name: str) -> str:
+        """The column that a field means by `name`, if there is none of that name."""
+        return name
+
     def fingerprint(self) -> Any:
         """Plain values that change with the content, and not with where the files lie."""
+        return None
+
+    def content_digest(self) -> str | None:
+        """For a source whose `fingerprint` covers only a part. That one cannot change, since states store it."""
         return None
 
 
@@ -65,8 +80,8 @@ class Records(Source):
 
     def head(self) -> list[tuple[str, Record]]:
         # A user's dataset may take long over each sample.
-        count = min(len(self), 1 if self.runs_user_code else _HEAD)
-        return _readable((self.where(index), partial(self.__getitem__, index)) for index in range(count))
+        count = min(len(self), 1 if self.runs_user_code else HEAD_SIZE)
+        return readable((self.where(index), partial(self.__getitem__, index)) for index in range(count))
 
 
 def file_changed(path: Path) -> RuntimeError:
@@ -108,10 +123,11 @@ class Stream(Source):
         """Tell the stream which `epoch` the next scan is for. Most streams ignore it."""
 
     def head(self) -> list[tuple[str, Record]]:
-        return _readable((item.where, partial(self.parse, item)) for item in islice(self.scan(0), _HEAD))
+        return readable((item.where, partial(self.parse, item)) for item in islice(self.scan(0), HEAD_SIZE))
 
 
-def _readable(candidates: Iterable[tuple[str, Callable[[], Record]]]) -> list[tuple[str, Record]]:
+def readable(candidates: Iterable[tuple[str, Callable[[], Record]]]) -> list[tuple[str, Record]]:
+    """Those of the `candidates`, each a place and a way to read its record, that are no bad records."""
     found, failures = [], []
     for where, read in candidates:
         try:
@@ -123,22 +139,6 @@ def _readable(candidates: Iterable[tuple[str, Callable[[], Record]]]) -> list[tu
     return found
 
 
-class FileStream(Stream):
-    """A stream with one shard for each file."""
-
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self.paths = paths
-        self.shard_count = len(paths)
-
-    def fingerprint(self) -> Any:
-        """The size of each file and a hash of its start only, since shards may add up to terabytes."""
-        found = []
-        for path in self.paths:
-            with storage.open(path) as stream:
-                found.append((storage.signature(path).size, xxh3_64_hexdigest(stream.read(1 << 16))))
-        return found
-
-
 class JoinedRecords(Records):
     """The records of several files, one file after the other."""
 
@@ -146,6 +146,7 @@ class JoinedRecords(Records):
         self._parts = parts
         self._starts = list(accumulate(map(len, parts), initial=0))
         self.default_fields, self.column_advice = parts[0].default_fields, parts[0].column_advice
+        self.size_columns = parts[0].size_columns
 
     def __len__(self) -> int:
         return self._starts[-1]

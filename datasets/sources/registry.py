@@ -1,25 +1,31 @@
 """The table of annotation formats. A new format is a file in `formats/` and a row here."""
 
+import codecs
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from mmproc.core.errors import ConfigError, DataError, suggest
+from mmproc.core.storage import storage
 from mmproc.datasets.config.entry import Entry
+from mmproc.datasets.sources.file_stream import FileStream
 from mmproc.datasets.sources.formats.json_files import read_json
 from mmproc.datasets.sources.formats.lines import JsonLines, TextLines, scan_json_lines
 from mmproc.datasets.sources.formats.parquet import ParquetRecords, scan_parquet
 from mmproc.datasets.sources.formats.tables import read_table, scan_table
+from .formats.json_files import has_json_lines
+from .formats.json_layouts import JSON_LAYOUTS
 from .packed import PackedRecords
 from .parsing import parse_records
-from .records import NUMBERS_PER_FILE, FileStream, Record, Records, Streamed
-from .unpacking import is_gzip
+from .records import NUMBERS_PER_FILE, Record, Records, Streamed
+from .unpacking import COMPRESSIONS, START_BYTES, is_compressed
 
 Scan = Callable[[Path, Entry], Iterator[tuple[int, Record | bytes | DataError]]]
 """Yields each record with its number, from 1. A record is a mapping, JSON bytes, or the error that it caused."""
 TABLE_OPTIONS = ("skip_rows", "delimiter", "column_names", "quotes")
-TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+TAR_SUFFIXES = (".tar", ".tgz", *(f".tar{suffix}" for suffix in COMPRESSIONS))
 
 
 class RecordStream(FileStream):
@@ -29,7 +35,7 @@ class RecordStream(FileStream):
         super().__init__(paths)
         self._scans, self._entry = scans, entry
 
-    def scan(self, shard: int) -> Iterator[Streamed]:
+    def scan_file(self, shard: int) -> Iterator[Streamed]:
         path, (scan, unit) = self.paths[shard], self._scans[shard]
         for number, raw in scan(path, self._entry):
             yield Streamed(shard * NUMBERS_PER_FILE + number - 1, f"{path}, {unit} {number}", raw)
@@ -51,21 +57,24 @@ class Format(NamedTuple):
     """The word in messages for what `scan` numbers."""
     options: tuple[str, ...] = ()
     """The options in TABLE_OPTIONS that it takes."""
-    may_be_gzipped: bool = True
-    """It reads through `unpacking.py`, so its files may end in `.gz`."""
+    may_be_compressed: bool = True
+    """It reads through `unpacking.py`, so its files may end in `.gz` and its like."""
 
 
 _JSON_LINES = Format(JsonLines, scan_json_lines, options=("skip_rows",))
 _TABLE = Format(partial(PackedRecords, read_table), scan_table, options=TABLE_OPTIONS)
+_JSON = Format(partial(PackedRecords, read_json), options=("column_names",))
 FORMATS = {
     ".jsonl": _JSON_LINES,
     ".ndjson": _JSON_LINES,
-    ".json": Format(partial(PackedRecords, read_json)),
+    ".json": _JSON,
     ".csv": _TABLE,
     ".tsv": _TABLE,
     ".txt": Format(lambda path, entry: TextLines({"text": path}, entry), options=("skip_rows",)),
-    ".parquet": Format(ParquetRecords, scan_parquet, "row", may_be_gzipped=False),
+    ".parquet": Format(ParquetRecords, scan_parquet, "row", may_be_compressed=False),
 }
+"""By suffix. The key `format` takes these without the dot, the JSON layouts, and `tar`."""
+_JSON_START = re.compile(rb'\{\s*("|$)|\[\s*([{\[]|$)')
 _CONVERT_IMDB = (
     "is NumPy's format, in which records are pickled. Pickles can run code and are never loaded. If you trust the "
     "file, convert it to JSONL: for each record in np.load(path, allow_pickle=True), after the header that an MMF "
@@ -73,21 +82,42 @@ _CONVERT_IMDB = (
 )
 
 
-def format_of(path: Path) -> Format:
-    """The format of a file, by its suffix."""
-    suffix = "".join(path.suffixes[-2 if is_gzip(path) else -1 :]).lower()
-    if suffix == ".npy":
+def is_tar(path: Path, entry: Entry) -> bool:
+    """Whether the file is a tar shard, which is read by TarShards and has no Format."""
+    return entry.format.lower().lstrip(".") == "tar" if entry.format else path.name.lower().endswith(TAR_SUFFIXES)
+
+
+def format_of(path: Path, entry: Entry) -> Format:
+    """The format of a file: by the key `format`, or by its suffix, or else by what its options and its start show."""
+    suffix = "".join(path.suffixes[-2 if is_compressed(path) else -1 :]).lower()
+    names = [*(each[1:] for each in FORMATS), *JSON_LAYOUTS, "tar"]
+    if entry.format and (told := entry.format.lower().lstrip(".")) not in names:
+        raise ConfigError(f"unknown `format` {entry.format!r}.{suggest(entry.format, names)}")
+    if not entry.format and suffix == ".npy":
         raise ConfigError(f"{path} {_CONVERT_IMDB}")
-    found = FORMATS.get(suffix.removesuffix(".gz"))
-    if found is None or (is_gzip(path) and not found.may_be_gzipped):
-        known = [*FORMATS, *TAR_SUFFIXES]
-        raise ConfigError(f"cannot tell the format of {path} from {suffix!r}.{suggest(suffix, known)}")
+    name = f".{told}" if entry.format else suffix.removesuffix(path.suffix.lower() * is_compressed(path))
+    if name[1:] in JSON_LAYOUTS:
+        return _JSON
+    found = FORMATS.get(name)
+    if not entry.format and (found is None or name == ".txt") and (entry.delimiter or entry.column_names):
+        return _TABLE
+    if found is None and not path.name.lower().endswith(TAR_SUFFIXES):
+        with storage.open(path) as stream:
+            start = stream.read(START_BYTES).removeprefix(codecs.BOM_UTF8).lstrip()
+        found = FORMATS[".parquet"] if start.startswith(b"PAR1") else _JSON if _JSON_START.match(start) else None
+    if found is None or (is_compressed(path) and not found.may_be_compressed):
+        raise ConfigError(
+            f"cannot tell the format of {path} from {suffix!r}. Set `format`.{suggest(suffix[1:], names)}"
+        )
+    # Hugging Face writes lines into a file named .json, and others a list into one named .jsonl.
+    if found in (_JSON, _JSON_LINES) and (has_lines := has_json_lines(path, entry)) is not None:
+        return _JSON_LINES if has_lines else _JSON
     return found
 
 
-def scan_of(path: Path) -> tuple[Scan, str]:
+def scan_of(path: Path, found: Format) -> tuple[Scan, str]:
     """The function that streams this file, and the word for what it numbers."""
-    if (found := format_of(path)).scan is None:
+    if found.scan is None:
         streamable = ", ".join(suffix for suffix, each in FORMATS.items() if each.scan)
         raise ConfigError(f"only {streamable} files and tar shards can be streamed, not {path}")
     return found.scan, found.unit

@@ -1,15 +1,17 @@
 """Decompressing and decoding a stored file, into text or into mapped memory."""
 
+import bz2
 import codecs
 import gzip
 import io
+import lzma
 import mmap
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, BinaryIO
+from typing import IO, Any, BinaryIO, NamedTuple
 
 from mmproc.core.errors import DataError
 from mmproc.core.storage import storage
@@ -20,9 +22,22 @@ START_BYTES = 12
 _BLOCK = 1 << 22
 
 
-def is_gzip(path: Path) -> bool:
-    """Whether the file's name ends in `.gz`."""
-    return path.suffix.lower() == ".gz"
+class Compression(NamedTuple):
+    magic: bytes
+    open: Callable[[Any], Any]
+
+
+COMPRESSIONS = {
+    ".gz": Compression(b"\x1f\x8b", gzip.open),
+    ".bz2": Compression(b"BZh", bz2.open),
+    ".xz": Compression(b"\xfd7zXZ", lzma.open),
+}
+UNPACKING_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
+
+
+def is_compressed(path: Path) -> bool:
+    """Whether the file's name ends in `.gz` or its like."""
+    return path.suffix.lower() in COMPRESSIONS
 
 
 def is_utf8(encoding: str) -> bool:
@@ -44,15 +59,22 @@ def decode_utf8(data: bytes | bytearray) -> str:
         raise DataError(f"the text is not UTF-8 ({error.reason}). {NAME_THE_ENCODING}") from None
 
 
-class _LimitedGzip(gzip.GzipFile):
-    def __init__(self, path: Path, packed: BinaryIO) -> None:
-        super().__init__(fileobj=packed)
-        self._path, self._packed = path, packed
+class _Limited(io.RawIOBase):
+    def __init__(self, path: Path, packed: BinaryIO, kind: Compression) -> None:
+        self._path, self._packed, self._stream = path, packed, kind.open(packed)
 
-    def read1(self, size: int = -1) -> bytes:
-        data = super().read1(size)
-        check_expansion(self._path, self.tell(), self._packed.tell())
-        return data
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count: int = self._stream.readinto(buffer)
+        check_expansion(self._path, self._stream.tell(), self._packed.tell())
+        return count
+
+
+def unpacked(path: Path, packed: BinaryIO, kind: Compression) -> BinaryIO:
+    """What `packed` unpacks to, within the limit on expansion. `path` is only for error messages."""
+    return io.BufferedReader(_Limited(path, packed, kind), 1 << 16)
 
 
 @contextmanager
@@ -60,7 +82,7 @@ def _open_text(path: Path, encoding: str, newline: str) -> Iterator[io.TextIOWra
     """Open a file as text. Invalid UTF-8 is let through here, so that a later error can name its line."""
     try:
         with storage.open(path) as stored:
-            binary: Any = _LimitedGzip(path, stored) if is_gzip(path) else stored
+            binary: Any = unpacked(path, stored, COMPRESSIONS[path.suffix.lower()]) if is_compressed(path) else stored
             if is_utf8(encoding):
                 check_start(path, binary.peek(START_BYTES)[:START_BYTES])
                 yield io.TextIOWrapper(binary, "utf-8-sig", "surrogateescape", newline)
@@ -68,8 +90,10 @@ def _open_text(path: Path, encoding: str, newline: str) -> Iterator[io.TextIOWra
                 yield io.TextIOWrapper(binary, encoding, newline=newline)
     except UnicodeError as error:
         raise DataError(f"{path} is not {encoding} ({getattr(error, 'reason', error)}). {NAME_THE_ENCODING}") from None
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise DataError(f"{path} is cut short, damaged or no gzip file: {error}") from None
+    except UNPACKING_ERRORS as error:
+        if getattr(error, "errno", None):  # The system failed, and not the unpacking.
+            raise
+        raise DataError(f"{path} is cut short, damaged or no {path.suffix} file: {error}") from None
 
 
 def utf8_blocks(path: Path, encoding: str) -> Iterator[bytes]:

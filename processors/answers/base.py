@@ -13,7 +13,7 @@ from mmproc.core.chunk import Column
 from mmproc.core.errors import BadSample, ConfigError, DataError
 from mmproc.core.files import find_file, places_of
 from mmproc.core.processor import BaseProcessor, Columns, build_part, param, trait
-from mmproc.core.rng import seed_global_rngs
+from mmproc.core.rng import seed_rngs
 from mmproc.core.storage import PathLike
 from mmproc.processors.text.counting import ANY_WORD, CountingIndex, counting_key
 from mmproc.processors.text.simple import split_sentence
@@ -118,7 +118,7 @@ class _ListPreprocessor:
         results = []
         for position, row in enumerate(rows):
             if seeds:
-                seed_global_rngs(seeds[position])
+                seed_rngs(seeds[position])
             results.append(self._run(row))
         return results
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from mmproc.core.errors import ConfigError
 from mmproc.core.processor import BaseProcessor, Columns, Reads, param, registry
-from mmproc.core.rng import seed_global_rngs
+from mmproc.core.rng import seed_rngs
 from mmproc.processors.arrays import MeanStd
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class DetectionStep(BaseProcessor):
         for position, (image, target) in enumerate(given):
             seed = columns.seeds[position] if columns.seeds else None
             if seed is not None and not self.thread_safe:
-                seed_global_rngs(seed)
+                seed_rngs(seed)
             sample = self._sample_type(image, target, seed if self.thread_safe else None)
             self._apply_to_sample(sample, columns, position)
             images.append(sample.image())

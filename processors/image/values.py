@@ -8,9 +8,13 @@ import torch
 from PIL import Image
 
 from mmproc.core.errors import DataError
-from mmproc.core.images.decoding import DecodeParams, ImageFile, upright_rgb
+from mmproc.core.images.decoding import ImageFile
+from mmproc.core.images.pillow import DecodeParams, upright_rgb
 from mmproc.core.processor import registry
 from mmproc.processors.arrays import ValueProcessor
+
+_PLAIN_MODES = ("1", "L", "LA", "F", "RGB", "RGBA")
+"""Modes whose numbers are the picture's levels. Of others, torchvision would give indices, inks or signed values."""
 
 
 def checked_image(value: Any, protect: bool) -> Any:
@@ -20,6 +24,8 @@ def checked_image(value: Any, protect: bool) -> Any:
     """
     if isinstance(value, ImageFile):
         return value
+    if isinstance(value, Image.Image) and value.mode not in _PLAIN_MODES:
+        return grey_or_rgb(value)
     if isinstance(value, Image.Image | np.ndarray):
         return value.copy() if protect else value
     if isinstance(value, torch.Tensor):
@@ -70,6 +76,7 @@ class GrayScaleTo3Channels(ValueProcessor):
     def transform(self, image: Any) -> Any:
         """Return `image`, a PIL image or a [channels, height, width] tensor, with one channel repeated to three."""
         if isinstance(image, Image.Image):
+            image = checked_image(image, protect=False)
             return image.convert("RGB") if image.mode in ("1", "L") else image
         is_tensor = isinstance(image, torch.Tensor)
         if not is_tensor or image.ndim < 3:

@@ -9,11 +9,9 @@ from mmproc.core.errors import ConfigError, DataError, config_path
 from mmproc.core.files import asset_places, first_existing
 from mmproc.core.processor import param, registry
 from mmproc.core.stats import MarkedTokens
-from mmproc.processors.transformer.loading import find_tokenizer, read_tokenizer
+from mmproc.processors.transformer.loading import find_tokenizer, read_tokenizer, special_tokens
 from .sides import Edit, Places, Side, text_of
 from .subwords import Reloadable, SubwordTokenizer, check_ids, count_split, piece_places
-
-_UNKNOWN = ("[UNK]", "<unk>")
 
 
 @registry.register_processor("huggingface_tokenize")
@@ -46,11 +44,15 @@ class HuggingFaceTokenizeProcessor(SubwordTokenizer):
     def _untruncated(self) -> Reloadable[Any]:
         return Reloadable(_read, self._file, None)
 
+    @cached_property
+    def _unknown_token(self) -> str | None:
+        return special_tokens(self._file, self._untruncated.value).get("unk_token")
+
     def _mark_side(self, text: str, side: str) -> MarkedTokens:
         tokenizer, limit = self._untruncated.value, self.params.max_length
         added = tokenizer.num_special_tokens_to_add(False)
         encoding = tokenizer.encode(text, add_special_tokens=False)
-        unknown = [place for place, id_ in enumerate(encoding.ids) if tokenizer.id_to_token(id_) in _UNKNOWN]
+        unknown = [place for place, id_ in enumerate(encoding.ids) if tokenizer.id_to_token(id_) == self._unknown_token]
         cut_off = range(limit - added, len(encoding)) if limit else ()
         return MarkedTokens(encoding.tokens, unknown, cut_off, limit, added, side)
 

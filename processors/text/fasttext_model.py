@@ -85,6 +85,11 @@ class FastTextModel:
     def __contains__(self, word: str) -> bool:
         return word in self.library_model
 
+    def predict(self, text: str | list[str], *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        """As fastText's own, whose path for a single string fails under NumPy 2."""
+        labels, chances = self.library_model.predict([text] if isinstance(text, str) else text, *args, **kwargs)
+        return (tuple(labels[0]), np.asarray(chances[0], np.float64)) if isinstance(text, str) else (labels, chances)
+
     def get_dimension(self) -> int:
         return int(self.file.dim)
 

@@ -97,8 +97,7 @@ class TokenizerProcessor(BaseProcessor):
         second = [] if texts[1].isspace() else second
         pieces, limit = [*first, *second], self.max_seq_length
         kept, second_kept = self.engine.kept_lengths(len(first), len(second), limit)
-        spellings = (self.engine.options.unk_token, "[UNK]", "<unk>")
-        unknown = [place for place, piece in enumerate(pieces) if piece in spellings]
+        unknown = [place for place, piece in enumerate(pieces) if piece == self.engine.special_tokens.get("unk_token")]
         cut_off = [*range(kept, len(first)), *range(len(first) + second_kept, len(pieces))]
         return [MarkedTokens(pieces, unknown, cut_off, limit, self.engine.special_count(is_pair=second_kept > 0))]
 
@@ -128,8 +127,7 @@ class TokenizerProcessor(BaseProcessor):
         engine, limit = self.engine, self.max_seq_length
         if type(self).tokenize is not TokenizerProcessor.tokenize:
             return engine.lay_out(self._split_by_hook(firsts), self._split_by_hook(seconds), limit)
-        encoded = engine.lay_out(engine.split(firsts), engine.split(seconds), limit)
-        return engine.replace_spaced_tokens(encoded, firsts, seconds)
+        return engine.lay_out(engine.split(firsts), engine.split(seconds), limit)
 
     def _split_by_hook(self, texts: list[str]) -> list[bytes]:
         return [packed([self._id_of(token) for token in self.tokenize(text)]) if text else b"" for text in texts]

@@ -13,7 +13,7 @@ from mmproc.core.errors import ConfigError, config_path, located
 from mmproc.core.iteration import grouped
 from mmproc.core.processor import param
 from mmproc.core.storage import PathLike
-from .loading import find_tokenizer, read_tokenizer
+from .loading import find_tokenizer, read_tokenizer, special_tokens
 from .pieces import ID_BYTES, Splitter, packed
 
 NO_LABEL = -1
@@ -54,9 +54,9 @@ class Masker:
 @dataclass
 class TokenizerOptions:
     do_lower_case: bool | None = param("Whether a BERT tokenizer lower-cases. Null leaves it as it is.", None)
-    pad_token: str | None = param("The padding token, if it is not `[PAD]` or `<pad>`.", None)
-    mask_token: str | None = param("The mask token, if it is not `[MASK]` or `<mask>`.", None)
-    unk_token: str | None = param("The unknown token, if it is not `[UNK]` or `<unk>`.", None)
+    pad_token: str | None = param("The padding token, in place of the one that its files name.", None)
+    mask_token: str | None = param("The mask token, in place of the one that its files name.", None)
+    unk_token: str | None = param("The unknown token, in place of the one that its files name.", None)
     unused = ("use_fast",)
 
 
@@ -73,10 +73,6 @@ class Encoded(NamedTuple):
     real: np.ndarray
     """False on padding."""
     segments: np.ndarray
-    second_starts: list[int]
-    """Where each row's second text starts. Past its end if it has none."""
-    spellings: tuple[tuple[int, int, str], ...] = ()
-    """The row, position and text of each token whose text differs from the vocabulary's entry for its id."""
 
 
 class Engine:
@@ -102,10 +98,9 @@ class Engine:
         added = tokenizer.get_added_tokens_decoder()
         self._added_specials = [index for index, token in added.items() if token.special]
         self._read_layout()
-        self._space_stripping_ids = [
-            id_ for id_, token in added.items() if (token.lstrip or token.rstrip) and id_ not in self._boundary_ids
-        ]
-        self.pad_id = self._special("pad_token", "[PAD]", "<pad>")
+        told = {role: token for role, token in vars(options).items() if role.endswith("_token") and token}
+        self.special_tokens = special_tokens(file, tokenizer) | told
+        self.pad_id = self._special("pad_token")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, (self.file, self.options)
@@ -125,13 +120,11 @@ class Engine:
             "needed, with one special token at each end."
         )
 
-    def _special(self, option: str, *usual: str) -> int:
-        """The id of the token that `option` names, or else of the first of the `usual` tokens that exists."""
-        names = [chosen] if (chosen := getattr(self.options, option)) else usual
-        for name in names:
-            if (found := self.tokenizer.token_to_id(name)) is not None:
-                return int(found)
-        raise ConfigError(f"{self.file} has no {' or '.join(names)}. Name one of its tokens as `{option}`.")
+    def _special(self, role: str) -> int:
+        token = self.special_tokens.get(role)
+        if token is None or (found := self.tokenizer.token_to_id(token)) is None:
+            raise ConfigError(f"{self.file} has no {token or role}. Name one of its tokens as `{role}`.")
+        return int(found)
 
     def special_count(self, is_pair: bool) -> int:
         """How many special tokens `lay_out` adds to a text or a pair."""
@@ -146,8 +139,12 @@ class Engine:
         return max(limit - self.special_count(is_pair=True), 0)
 
     def masker(self) -> Masker:
-        mask_id = self._special("mask_token", "[MASK]", "<mask>")
-        return Masker(self.vocab_size, mask_id, [*self._added_specials, *self._boundary_ids, self.pad_id])
+        named = [
+            index for token in self.special_tokens.values() if (index := self.tokenizer.token_to_id(token)) is not None
+        ]
+        return Masker(
+            self.vocab_size, self._special("mask_token"), [*self._added_specials, *self._boundary_ids, *named]
+        )
 
     @cached_property
     def _strings(self) -> np.ndarray:
@@ -162,28 +159,7 @@ class Engine:
 
     def tokens(self, encoded: Encoded) -> list[list[str]]:
         flat = self._strings[encoded.ids[encoded.real]].tolist()
-        rows = grouped(flat, encoded.real.sum(1).tolist())
-        for row, place, spelling in encoded.spellings:
-            rows[row][place] = spelling
-        return rows
-
-    def replace_spaced_tokens(self, encoded: Encoded, firsts: list[str], seconds: list[str]) -> Encoded:
-        """Replace each added token that includes a neighbouring space, such as ` <mask>`, with the unknown token.
-
-        MMF does the same, because it looks up each token by its text, and that text is not in the vocabulary.
-        """
-        spellings = []
-        for token_id in self._space_stripping_ids:
-            for row, place in np.argwhere(encoded.real & (encoded.ids == token_id)).tolist():
-                second_start = encoded.second_starts[row]
-                text, start = (seconds[row], second_start) if place >= second_start else (firsts[row], 1)
-                spelling = self.tokenizer.encode(text, add_special_tokens=False).tokens[place - start]
-                if self.tokenizer.token_to_id(spelling) is None:
-                    message = f"{spelling!r} becomes the unknown token, as in MMF. Write it with no space beside it."
-                    warnings.warn(message, stacklevel=2)
-                    encoded.ids[row, place] = self._special("unk_token", "<unk>", "[UNK]")
-                    spellings.append((row, place, spelling))
-        return encoded._replace(spellings=tuple(spellings))
+        return grouped(flat, encoded.real.sum(1).tolist())
 
     def lay_out(self, firsts: list[bytes], seconds: list[bytes], limit: int) -> Encoded:
         """Truncate tokenized texts, or pairs, to `limit` ids in all, and add the special tokens and the padding."""
@@ -203,7 +179,7 @@ class Engine:
         ids = np.full(real.shape, self.pad_id, np.int64)
         ids[real] = np.frombuffer(b"".join(rows), np.int32)
         segments = (real & (places >= np.array(second_starts)[:, None])) * self._second_segment
-        return Encoded(ids, real, segments, second_starts)
+        return Encoded(ids, real, segments)
 
 
 def _truncate_pair(first: int, second: int, room: int) -> tuple[int, int]:

@@ -13,7 +13,14 @@ from mmproc.core.storage import PathLike
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "added_tokens.json")
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "vocab.txt",
+    "added_tokens.json",
+)
+_ROLES = {"pad_token": ("[PAD]", "<pad>"), "mask_token": ("[MASK]", "<mask>"), "unk_token": ("[UNK]", "<unk>")}
 # These are only used to suggest a name when a download fails.
 _COMMON_NAMES = (
     "bert-base-cased",
@@ -106,6 +113,26 @@ def read_tokenizer(file: Path) -> "Tokenizer":
         normalizer.strip_accents = settings.get("strip_accents", normalizer.strip_accents)
         normalizer.handle_chinese_chars = settings.get("tokenize_chinese_chars", normalizer.handle_chinese_chars)
     return tokenizer
+
+
+def special_tokens(file: Path, tokenizer: "Tokenizer") -> dict[str, str]:
+    """The token for each role, such as `pad_token`, as the files of the tokenizer in `file` declare it.
+
+    BERT's and RoBERTa's files only mark tokens as special, and leave the roles to transformers' defaults. Those are
+    taken for a role that no file names, and never for an ordinary word.
+    """
+    marked = {token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special}
+    found = {role: usual[0] for role, each in _ROLES.items() if len(usual := [t for t in each if t in marked]) == 1}
+    stored = read_settings(file) if file.suffix == ".json" else {}
+    model, padding = stored.get("model", {}), stored.get("padding") or {}
+    unknown = model.get("unk_token") if model.get("unk_id") is None else tokenizer.id_to_token(model["unk_id"])
+    own = {"unk_token": unknown, "pad_token": padding.get("pad_token")}
+    found |= {role: token for role, token in own.items() if token and tokenizer.token_to_id(token) is not None}
+    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        for role, token in read_settings(file.with_name(name)).items():
+            if role.endswith("_token") and isinstance(token, str | dict):
+                found[role] = token["content"] if isinstance(token, dict) else token
+    return found
 
 
 def _how_to_convert(name: PathLike) -> str:

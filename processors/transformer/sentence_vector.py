@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from mmproc.core.dependencies import digest
 from mmproc.core.errors import ConfigError, MissingFileError, config_path
 from mmproc.core.plugins import import_extra
 from mmproc.core.processor import BaseProcessor, Columns, keys_read, param, registry
@@ -75,6 +76,11 @@ class Encoder:
             raise ConfigError(f"the weights in {self.folder} lack {len(lacking)} tensors, such as {lacking[0]}")
         return model.float().eval()
 
+    def weights_digest(self) -> str:
+        """Covers a few values of each weight, which shows whether the model was trained or replaced in memory."""
+        flat = [weight.detach().reshape(-1) for weight in self.model.parameters()]
+        return digest((self.model.training, torch.cat([each[:: len(each) // 8 + 1].cpu() for each in flat]).tolist()))
+
     @torch.no_grad()
     def __call__(self, texts: list[str], limit: int) -> torch.Tensor:
         texts = [text.strip().lower() if self._lower_case else text.strip() for text in texts]
@@ -128,9 +134,9 @@ class TransformerSentenceVectorProcessor(BaseProcessor):
             raise ConfigError(f"the model takes at most {self.encoder.max_length} ids", "max_seq_length")
 
     @property
-    def cache_key(self) -> tuple[int, str]:
-        """The settings that the vectors depend on, besides the params and the model's files."""
-        return self.max_seq_length, self.encoder.pooling
+    def cache_key(self) -> tuple[Any, ...]:
+        """What the vectors depend on, besides the params and the model's files."""
+        return self.max_seq_length, self.encoder.pooling, self.encoder.weights_digest()
 
     def get_vocab_size(self) -> None:
         """Return None, as `fasttext_sentence_vector` does, since the result is not made of indices."""

@@ -1,19 +1,18 @@
 """The tokenizers of ViLT, UNITER and VinVL."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from mmproc.core.errors import BadSample, config_path, located
+from mmproc.core.errors import BadSample, config_path
 from mmproc.core.processor import Columns, Padding, Reads, param, registry
 from mmproc.core.rng import SampleRng
 from mmproc.processors.text.simple import texts_in
 from .base import ANY_TEXT, TENSORS, TokenizerProcessor, is_correct, length_param, probability_param, reads_of, seeds_of
 from .engine import Encoded, Engine, TokenizerOptions
-from .loading import find_tokenizer
+from .loading import find_tokenizer, read_settings
 
 _CORRUPT = ("input_ids_corrupt", "input_mask_corrupt", "segment_ids_corrupt", "contrastive_label")
 _POOLS = ("random_captions", "random_labels")
@@ -24,9 +23,7 @@ class VILTTextTokenizer(TokenizerProcessor):
     """Like `bert_tokenizer`, with the tokenizer named by `from_pretrained`."""
 
     class Params:
-        from_pretrained: str = param(
-            "A BERT tokenizer's name or folder. It lower-cases exactly if that contains `uncased`.", "bert-base-uncased"
-        )
+        from_pretrained: str = param("A BERT tokenizer's name or folder.", "bert-base-uncased")
         max_seq_length: int = length_param(25)
         mask_probability: float = probability_param(0.0)
         unused = ("tokenizer_config",)
@@ -37,17 +34,15 @@ class VILTTextTokenizer(TokenizerProcessor):
         super().__init__({self.bare_param: config} if isinstance(config, str) else config, *args, **kwargs)
 
     def _build_engine(self) -> Engine:
-        name = self.params.from_pretrained
-        lower_case = "uncased" in name
         with config_path("from_pretrained"):
-            engine = Engine(find_tokenizer(name, self.data_dir), TokenizerOptions(do_lower_case=lower_case))
-            if engine.own_lower_case not in (None, lower_case):
-                message = (
-                    f"as in MMF, text is lower-cased exactly if the name contains 'uncased'. So {name!r} gets "
-                    f"do_lower_case={lower_case}, though its own files say otherwise."
-                )
-                warnings.warn(located(message), stacklevel=2)
-        return engine
+            file = find_tokenizer(self.params.from_pretrained, self.data_dir)
+            # A bare word list does not say whether to lower-case. MMF's rule then applies.
+            is_bare = file.suffix == ".txt" and "do_lower_case" not in read_settings(
+                file.with_name("tokenizer_config.json")
+            )
+            return Engine(
+                file, TokenizerOptions(do_lower_case="uncased" in self.params.from_pretrained if is_bare else None)
+            )
 
 
 class _UnmaskedIdsTokenizer(VILTTextTokenizer):

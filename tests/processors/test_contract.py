@@ -12,7 +12,7 @@ from mmproc.core.chunk import Chunk, columns_of
 from mmproc.core.pipeline.pipeline import Pipeline
 from mmproc.core.pipeline.stage import Stage
 from mmproc.core.registry import is_built_in
-from mmproc.core.rng import SeedContext, preserve_global_rngs, seed_global_rngs
+from mmproc.core.rng import SeedContext, preserve_rngs, seed_rngs
 from support import GOLDEN, assert_same, chain
 from support.cases import all_cases
 
@@ -27,8 +27,8 @@ def case(request, tmp_path):
 
 
 def calls(processor, inputs, seed=0):
-    with preserve_global_rngs():
-        seed_global_rngs(seed)
+    with preserve_rngs():
+        seed_rngs(seed)
         return [processor(item) for item in inputs]
 
 
@@ -83,7 +83,7 @@ def test_its_batch_path_equals_its_loop_and_its_claims_hold(case):
         assert_same(together, {i: {**case.inputs[i], **results[i]} for i in indices if results[i] is not None}, 1e-6)
     if stage.writes is not None:
         assert all(set(row) - set(case.inputs[i]) <= set(stage.writes) <= set(row) for i, row in together.items())
-    if not stage.uses_global_rngs:
+    if not stage.needs_seeding:
         assert_same(calls(lambda _: staged(processor, case.inputs, indices), [None], seed=9), [together])
 
 

@@ -3,12 +3,12 @@
 import math
 from collections import Counter
 
-from mmproc.core.rng import preserve_global_rngs, seed_global_rngs
+from mmproc.core.rng import preserve_rngs, seed_rngs
 
 
 def seeded(seed, action, *args):
-    with preserve_global_rngs():
-        seed_global_rngs(seed)
+    with preserve_rngs():
+        seed_rngs(seed)
         return action(*args)
 
 

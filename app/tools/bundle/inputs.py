@@ -12,8 +12,7 @@ from mmproc.core.encoding import NotStorable, encode
 from mmproc.core.errors import DataError
 from mmproc.core.pipeline import Item, Observer, Stage
 from mmproc.core.processor import Columns, keys_read
-from mmproc.core.sample import Sample
-from mmproc.datasets.dataset import own_copy
+from mmproc.core.sample import Sample, own_copy
 
 
 class _TracksKeys(dict[str, Any]):

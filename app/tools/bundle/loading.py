@@ -13,10 +13,10 @@ from mmproc.core.errors import DataError, MissingFileError, config_path, suggest
 from mmproc.core.files import SealedFolder, under
 from mmproc.core.pipeline import Pipeline
 from mmproc.core.rng import SeedContext
-from mmproc.core.sample import Sample
+from mmproc.core.sample import Sample, own_copy
 from mmproc.core.storage import PathLike
 from mmproc.datasets.config.entry import Entry
-from mmproc.datasets.dataset import Members, own_copy
+from mmproc.datasets.dataset import Members
 from mmproc.datasets.dataset.fields import Fields
 from mmproc.datasets.loading import BatchAssembler
 from mmproc.datasets.sources.objects import GivenRecords

@@ -18,7 +18,7 @@ from mmproc.core.dependencies import FileDependency
 from mmproc.core.errors import ConfigError
 from mmproc.core.files import find_data, under
 from mmproc.core.processor import dependencies_of
-from mmproc.core.rng import preserve_global_rngs
+from mmproc.core.rng import preserve_rngs
 from mmproc.core.storage import PathLike
 from mmproc.core.writing import require_new_folder
 from mmproc.datasets.dataset import BaseDataset, LeafView, files_of_processors, unwrap
@@ -123,7 +123,7 @@ def save_bundle(
     existed = folder.exists()
     (folder / FILES).mkdir(parents=True)
     try:
-        with preserve_global_rngs():
+        with preserve_rngs():
             description = _write_files(folder, dataset, files, allow_random)
         # The manifest is written last, so that a half-written folder cannot be loaded.
         MANIFEST.write(folder, {"mmproc": version("mmproc")} | asdict(description))

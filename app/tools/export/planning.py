@@ -8,17 +8,20 @@ from uuid import uuid4
 import pyarrow as pa
 
 from mmproc.core.chunk import Chunk
+from mmproc.core.deferred import Deferred, has_deferred
 from mmproc.core.files import under
+from mmproc.core.pipeline import NoStages
 from mmproc.core.processor import code_digest, dependencies_of, trait
 from mmproc.core.rng import SeedContext
 from mmproc.core.stats import Stats
 from mmproc.core.storage import storage
 from mmproc.datasets.dataset import DatasetView, KeepFiles, files_of_processors, short_digest, with_named_parts
 from mmproc.datasets.sampling import trial_samples
+from mmproc.datasets.sources.file_stream import FileStream
 from mmproc.datasets.sources.formats.export.shard import SOURCE_INDEX, table_of
-from mmproc.datasets.sources.records import FileStream
 
 CODE = "the code of your processors or dataset"
+_FILE_TYPES = {"image", "mask", "npy"}
 _SHARD_BYTES = 1 << 27
 _MIN_SHARDS = 16
 _SHARD_SIZE_RANGE = 256, 16_384
@@ -28,6 +31,16 @@ _SHARD_SIZE_RANGE = 256, 16_384
 def processed(view: DatasetView, samples: list[Any], seeding: SeedContext, stats: Stats) -> Chunk:
     """Run the pipeline on `samples`. Images that no stage has read stay as files."""
     return with_named_parts(view.fetch(samples, seeding, stats, KeepFiles()))
+
+
+def inputs_digest(view: DatasetView, samples: list[Any], seeding: SeedContext) -> str:
+    """Changes with the images and arrays that `samples` name, without opening any. Empty if there can be none."""
+    if not any(leaf.fields and _FILE_TYPES & {*leaf.fields.dtypes.values()} for leaf in view.leaves):
+        return ""
+    if any(leaf.source is None or leaf.source.runs_user_code for leaf in view.leaves):
+        return ""
+    columns = filter(has_deferred, view.fetch(samples, seeding, Stats(), NoStages()).columns.values())
+    return short_digest([value.content_key() for column in columns for value in column if isinstance(value, Deferred)])
 
 
 def trial_table(view: DatasetView, seeding: SeedContext) -> pa.Table:
@@ -52,7 +65,7 @@ def identity_of(view: DatasetView, trial: pa.Table) -> dict[str, Any]:
     folders = [
         under(leaf.data_dir, leaf.entry.images or "").resolve()
         for leaf in leaves
-        if leaf.entry and leaf.fields and {"image", "npy"} & {*leaf.fields.dtypes.values()}
+        if leaf.entry and leaf.fields and _FILE_TYPES & {*leaf.fields.dtypes.values()}
     ]
     files = [[c for f in files_of_processors(leaf) if f.affects_samples for c in f.checksums()] for leaf in leaves]
     identity = view.identity("the dataset") | {

@@ -18,7 +18,7 @@ from mmproc.datasets.loading import DatasetPass, TaskResult, Workers, first_diff
 from mmproc.datasets.sampling import Task, partition_tasks, require_count
 from mmproc.datasets.sources.formats.export import shard
 from mmproc.datasets.sources.formats.export.folder import MANIFEST, is_left_over, is_shard, place_of, shard_name
-from .planning import CODE, fitting_shard_size, identity_of, processed, sample_digests, trial_table
+from .planning import CODE, fitting_shard_size, identity_of, inputs_digest, processed, sample_digests, trial_table
 
 
 def export_dataset(
@@ -134,7 +134,7 @@ class Export:
         waiting = []
         for task in tasks:
             name = shard_name(0, task.samples[0].first)
-            if self._view.stream is None and (stats := self._job.counts_in(name)):
+            if self._view.stream is None and (stats := self._counts_in(name, task)):
                 self._pass.count(stats)
                 self._add_shards([_Shard(name, was_there=True, has_samples=stats.kept > 0)])
                 yield
@@ -144,6 +144,10 @@ class Export:
             self._add_shards(result.value)
             yield
         self._finish()
+
+    def _counts_in(self, name: str, task: Task) -> Stats | None:
+        [(_, samples)] = task.samples[0].parts(self._view, self._job.shard_size, task.seeding)
+        return self._job.counts_in(name, samples, task.seeding)
 
     def _add_shards(self, shards: list["_Shard"]) -> None:
         for name, was_there, has_samples in shards:
@@ -189,14 +193,14 @@ class _ShardWriter:
         total, shards = Stats(), []
         for part, samples in partition.parts(self.view, self.shard_size, task.seeding):
             name = shard_name(partition.file, part)
-            earlier = self.counts_in(name)
+            earlier = self.counts_in(name, samples, task.seeding)
             stats = earlier or self._write(name, samples, task.seeding)
             total += stats
             shards.append(_Shard(name, was_there=earlier is not None, has_samples=stats.kept > 0))
         return TaskResult(shards, total)
 
-    def counts_in(self, name: str) -> Stats | None:
-        """The counts stored in the shard `name`, or None if the shard has yet to be written.
+    def counts_in(self, name: str, samples: list[Any], seeding: SeedContext) -> Stats | None:
+        """The counts stored in the shard `name`, or None if it is missing, damaged, or older than its `samples`' files.
 
         Without `on_error: skip`, a shard that skipped samples is written again, since they may have been fixed.
         """
@@ -204,14 +208,18 @@ class _ShardWriter:
         try:
             if not (path.is_file() and shard.recipe_of(footer := shard.footer_of(path), path) == self.recipe):
                 return None
-        except DataError:
+            if not shard.is_intact(path, footer):
+                return None
+            stats, inputs = shard.counts_of(footer), shard.inputs_of(footer)
+        except (ValueError, KeyError):  # A damaged footer may still be Parquet.
             return None
-        stats = shard.counts_of(footer)
+        if inputs and inputs != inputs_digest(self.view, samples, seeding):
+            return None
         return stats if self.view.max_faults or not stats.faults else None
 
     def _write(self, name: str, samples: list[Any], seeding: SeedContext) -> Stats:
-        stats = Stats(read=len(samples))
+        stats, inputs = Stats(read=len(samples)), inputs_digest(self.view, samples, seeding)
         chunks = [processed(self.view, batch, seeding, stats) for batch in groups_of(samples, self.batch_size)]
         stats.kept = sum(map(len, chunks))
-        shard.write_shard(self.folder / name, shard.table_of(chunks), stats, self.recipe)
+        shard.write_shard(self.folder / name, shard.table_of(chunks), stats, self.recipe, inputs)
         return stats

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from decimal import Decimal
 from itertools import filterfalse
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from mmproc.processors.text.counting import PREFIX
 from mmproc.processors.text.vocab import CaptionProcessor, GloVeProcessor, VocabProcessor
 from mmproc.processors.text.vocabulary import SPECIALS
 
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)")
 _GRAPH_KEYS = ("vocab_file", "graph_vocab_file", "concat_scores")
 _NOT_ALLOWED_IN_A_LINE = re.compile("[\r\n\ud800-\udfff]")
 
@@ -144,7 +146,10 @@ class Vocabulary:
         return SPECIALS if has_all else (AnswerVocab.UNK_TOKEN,)
 
     def choose(self, counts: Counter[str], min_count: int, size: int | None) -> "Choice":
-        """Choose up to `size` entries that occur `min_count` times or more: most frequent first, ties by code point."""
+        """Choose up to `size` entries that occur `min_count` times or more: most frequent first, ties by code point.
+
+        Class labels are put in their natural order instead, so that their numbers do not depend on their counts.
+        """
         specials = set(self.specials)
         needed = {answer for member in self.members for answer in member.graph_answers()} - specials
         if size is not None and len(needed) > size:
@@ -158,6 +163,8 @@ class Vocabulary:
         entries = ranked(set(frequent) - unfit - needed)
         entries = entries if size is None else entries[: size - len(needed)]
         entries = ranked([*entries, *needed]) if needed else entries
+        if any(issubclass(member.cls, MultiClassFromFile) for member in self.members):
+            entries = in_natural_order(entries)
         covered = sum(map(counts.__getitem__, [*entries, *specials - {AnswerVocab.UNK_TOKEN}]))
         return Choice(self.header, entries, covered, ranked(unfit))
 
@@ -170,6 +177,18 @@ def vocabularies_of(members: list[Member]) -> list[Vocabulary]:
             path = member.path
         by_file.setdefault(path or member.name, Vocabulary(path, [])).members.append(member)
     return list(by_file.values())
+
+
+def in_natural_order(labels: list[str]) -> list[str]:
+    """Numbers by value, and other labels by the alphabet, with `class2` before `class10`."""
+
+    def key(label: str) -> tuple[Any, ...]:
+        if _NUMBER.fullmatch(label):
+            return 0, Decimal(label), label
+        parts = re.split(r"(\d+)", label.casefold())
+        return 1, [Decimal(part) if place % 2 else part for place, part in enumerate(parts)], label
+
+    return sorted(labels, key=key)
 
 
 def _fits_a_line(word: str) -> bool:

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from math import isfinite
 from pathlib import Path
 from typing import Any
@@ -9,11 +11,13 @@ from typing import Any
 from mmproc.core.errors import DataError
 from mmproc.core.storage import storage
 from mmproc.datasets.config.entry import Entry
+from mmproc.datasets.sources.dtypes import stated_size
 from mmproc.datasets.sources.limits import MAX_JSON_BYTES, check_size
 from mmproc.datasets.sources.packed import Listing
 from mmproc.datasets.sources.parsing import parse_json
 from mmproc.datasets.sources.records import Record
-from mmproc.datasets.sources.unpacking import decode_utf8, utf8_blocks
+from mmproc.datasets.sources.unpacking import decode_utf8, utf8_blocks, utf8_lines
+from .json_layouts import JSON_LAYOUTS, other_layout
 
 _CAPTION_FIELDS = {"image": "file_name", "text": "caption", "id": "id", "image_id": "image_id"}
 _DETECTION_FIELDS = {"image": "image", "target": "target"}
@@ -35,14 +39,28 @@ def load_json(path: Path, encoding: str) -> Any:
     except DataError as error:
         if not isinstance(cause := error.__cause__, json.JSONDecodeError):
             raise DataError(f"{path}: {error}") from None
-        hint = " If it has a record on each line, name it .jsonl." if cause.msg == "Extra data" else ""
-        raise DataError(f"{path}, line {cause.lineno}: {error}.{hint}") from None
+        raise DataError(f"{path}, line {cause.lineno}: {error}") from None
+
+
+def has_json_lines(path: Path, entry: Entry) -> bool | None:
+    """True if the file starts with two objects on lines of their own, False for one list, and otherwise None."""
+    with suppress(DataError):  # A large file may be all one line. The reader reports a real fault.
+        lines = islice(utf8_lines(path, entry.encoding), entry.skip_rows, None)
+        first, second = [*islice(filter(None, map(bytes.strip, lines)), 2), b"", b""][:2]
+        if first == b"[" or (first.startswith(b"[") and (not second or first.endswith(b","))):
+            return False
+        if second.startswith(b"{") and isinstance(parse_json(decode_utf8(first)), dict):
+            return True
+    return None
 
 
 def read_json(path: Path, entry: Entry) -> Listing:
     """List the records of a JSON file."""
     content = load_json(path, entry.encoding)
-    return read_coco(content, path) if is_coco(content) else Listing(records_in(content, path), f"{path}, record {{}}")
+    if is_coco(content) and entry.format not in JSON_LAYOUTS:
+        return read_coco(content, path)
+    records = other_layout(content, path, entry)
+    return Listing(records_in(content, path) if records is None else records, f"{path}, record {{}}")
 
 
 def records_in(content: Any, path: Path) -> list[Any]:
@@ -78,7 +96,9 @@ def read_coco(content: dict[str, Any], path: Path) -> Listing:
             raise DataError(f"{path}, annotation {number}: its image_id, {image_id!r}, is not among `images`")
     has_boxes = any("bbox" in annotation and "caption" not in annotation for annotation in annotations)
     if has_boxes or (not annotations and "categories" in content):
-        return Listing(_detection(images, annotations, path), f"{path}, image {{}}", default_fields=_DETECTION_FIELDS)
+        sizes = dict.fromkeys(("image", "file_name"), ("width", "height"))
+        records = _detection(images, annotations, path)
+        return Listing(records, f"{path}, image {{}}", default_fields=_DETECTION_FIELDS, size_columns=sizes)
     captions = (images[annotation["image_id"]] | annotation for annotation in annotations)
     return Listing(captions, f"{path}, annotation {{}}", default_fields=_CAPTION_FIELDS)
 
@@ -100,7 +120,13 @@ def _detection(images: dict[Any, dict[str, Any]], annotations: list[Any], path: 
     faults = {}
     for number, annotation in enumerate(annotations, 1):
         try:
-            for key, value in zip(_PER_BOX, _object(annotation), strict=True):
+            image, values = images[annotation["image_id"]], _object(annotation)
+            size = stated_size(image.get("width"), image.get("height"))
+            if size and (values[0][0] > size[0] or values[0][1] > size[1] or min(values[0][2:]) < 0):
+                raise DataError(
+                    f"its bbox, {annotation['bbox']}, lies wholly outside the picture of {size[0]}×{size[1]}"
+                )
+            for key, value in zip(_PER_BOX, values, strict=True):
                 targets[annotation["image_id"]][key].append(value)
         except DataError as error:
             faults[annotation["image_id"]] = DataError(f"annotation {number}: {error}")

@@ -30,7 +30,7 @@ class Lines:
         self._arguments = path, entry, skip_blank
         self._file = storage.map(path)
         data = self._file.data
-        if unpacking.is_gzip(path) or not unpacking.is_utf8(entry.encoding):
+        if unpacking.is_compressed(path) or not unpacking.is_utf8(entry.encoding):
             data = unpacking.mapped_copy(
                 path, lambda copy: copy.writelines(unpacking.utf8_blocks(path, entry.encoding))
             )

@@ -4,20 +4,23 @@ import csv
 import re
 from array import array
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from mmproc.core.errors import DataError
 from mmproc.datasets.config.entry import Entry
 from mmproc.datasets.sources.limits import MAX_CHARACTERS, TOO_LONG
 from mmproc.datasets.sources.packed import Listing
 from mmproc.datasets.sources.records import Record, folded
-from mmproc.datasets.sources.unpacking import decode_utf8, is_gzip, utf8_blocks, utf8_lines
+from mmproc.datasets.sources.unpacking import decode_utf8, is_compressed, utf8_blocks, utf8_lines
 
 _DELIMITERS = ",;\t|"
 _MAX_SNIFFED_CHARACTERS = 2000
 _MAX_TITLE_LINES = 20
+_MAX_STREAMED_LINES = 10_000
+_DIGIT = re.compile(r"\d")
 _HEADER_ADVICE = (
     " If lines such as a title stand above the header, set `skip_rows` to their number."
     " If there is no header, set `column_names`."
@@ -26,7 +29,7 @@ _HEADER_ADVICE = (
 
 def read_table(path: Path, entry: Entry) -> Listing:
     """List the rows of a table. A bad row raises at once, unless the config has `on_error: skip`."""
-    if is_gzip(path):
+    if is_compressed(path):
         deque(utf8_blocks(path, entry.encoding), maxlen=0)  # Find a damaged or oversized file before parsing it.
     numbers = array("q")
 
@@ -93,26 +96,23 @@ def _lines(path: Path, entry: Entry) -> Iterator[str]:
 
 def _rows(path: Path, entry: Entry) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, with their cells trimmed."""
-    lines, start = _lines(path, entry), []
-    for line in lines:
-        start.append(line)
-        if line.strip():
-            break
-    first = "".join(start[-1:])
-    if named := re.fullmatch(r"sep=([,;\t|])\s*", first):  # Excel names the delimiter in such a line.
-        start[-1] = ""
+    lines, delimiter = _lines_and_delimiter(path, entry)
     # The csv module has one limit for the whole process, which is too low by default.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
-    reader = csv.reader(
-        chain(start, lines),
-        delimiter=entry.delimiter or (named[1] if named else _delimiter(path, first)),
-        quoting=csv.QUOTE_MINIMAL if entry.quotes else csv.QUOTE_NONE,
-        skipinitialspace=True,
-        strict=True,
-    )
-    number = entry.skip_rows + 1
+    has_quotes = not (delimiter == "\t" and _quotes_are_text(path, entry)) if entry.quotes is None else entry.quotes
+    recent: list[str] = []
+    reader = _reader((recent.append(line) or line for line in lines), delimiter, has_quotes)  # type: ignore[func-returns-value]
+    number, is_quoted = entry.skip_rows + 1, entry.quotes is not None
     try:
         for row in reader:
+            if len(recent) > 1 and entry.quotes is None and _look_like_rows(recent, row, delimiter, is_quoted):
+                raise DataError(
+                    f"{path}, line {number}: a quote joins this line to the next {len(recent) - 1}, though each looks "
+                    "like a row. Set `quotes: false` if quotes are plain text here, or else `quotes: true`."
+                )
+            # A cell that needed its quotes shows that the file's writer uses them.
+            is_quoted = is_quoted or len(recent) > 1 or ('"' in recent[0] and recent[0].count(delimiter) >= len(row))
+            recent.clear()
             if any(cells := list(map(str.strip, row))):
                 yield number, cells
             number = entry.skip_rows + reader.line_num + 1
@@ -125,9 +125,54 @@ def _rows(path: Path, entry: Entry) -> Iterator[tuple[int, list[str]]]:
         ) from None
 
 
-def _delimiter(path: Path, first_line: str) -> str:
+def _reader(lines: Iterable[str], delimiter: str, has_quotes: bool) -> Any:
+    quoting: Any = csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE
+    return csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+
+
+def _look_like_rows(lines: list[str], row: list[str], delimiter: str, is_quoted: bool) -> bool:
+    """Whether `lines`, which quotes have joined into `row`, could each be a row. Two stray quotes would do that."""
+    split = [line.split(delimiter) for line in lines if line.strip()]
+    if any(len(cells) != len(row) for cells in split):
+        return False
+    # Prose has commas too. But it seldom has digits just where the row has its id or its file name.
+    ids = [place for place, cell in enumerate(row) if _DIGIT.search(cell) and len(cell.splitlines()) == 1]
+    if ids:
+        return delimiter == "\t" or all(_DIGIT.search(cells[place]) for cells in split for place in ids)
+    return not is_quoted and sum(line.count('"') for line in lines) == 2
+
+
+def _quotes_are_text(path: Path, entry: Entry) -> bool:
+    """Whether a TSV file can only be read without quotes, and then has as many cells on each line."""
+
+    def lines() -> Iterator[str]:
+        return islice(_lines_and_delimiter(path, entry)[0], _MAX_STREAMED_LINES if entry.stream else None)
+
+    if not entry.stream and not any(b'"' in block for block in utf8_blocks(path, entry.encoding)):
+        return False
+    try:
+        deque(_reader(lines(), "\t", has_quotes=True), maxlen=0)
+    except csv.Error as error:
+        # A quote that is never closed may mean that the file was cut short.
+        return "expected after" in str(error) and len({line.count("\t") for line in lines() if line.strip()}) == 1
+    return False
+
+
+def _lines_and_delimiter(path: Path, entry: Entry) -> tuple[Iterator[str], str]:
+    lines, start = _lines(path, entry), []
+    for line in lines:
+        start.append(line)
+        if line.strip():
+            break
+    first = "".join(start[-1:])
+    if named := re.fullmatch(r"sep=([,;\t|])\s*", first):  # Excel names the delimiter in such a line.
+        start[-1] = ""
+    return chain(start, lines), entry.delimiter or (named[1] if named else _delimiter(path, first, entry))
+
+
+def _delimiter(path: Path, first_line: str, entry: Entry) -> str:
     """Only the first line is sniffed: the punctuation of captions misleads the sniffer."""
-    usual = "\t" if ".tsv" in path.name.lower() else ","
+    usual = "," if "csv" in (entry.format or "".join(path.suffixes)).lower() else "\t"
     if usual == "\t" and usual in first_line:
         return usual
     try:

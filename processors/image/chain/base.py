@@ -22,6 +22,7 @@ class Chain(BaseProcessor):
 
     @property
     def deterministic(self) -> bool:  # type: ignore[override]
+        self.plan.follow(self.transforms)
         return self.plan.deterministic
 
     @property
@@ -36,6 +37,7 @@ class Chain(BaseProcessor):
     writes = reads
 
     def __call__(self, item: Any, *args: Any, **kwargs: Any) -> Any:
+        self.plan.follow(self.transforms)
         if isinstance(item, Mapping):
             result = self.plan.run_one({key: item[key] for key in keys_read(self.reads, item)})
             return None if result is None else {**item, **result}
@@ -45,4 +47,5 @@ class Chain(BaseProcessor):
         return None if result is None else result[self.key]
 
     def process_batch(self, columns: Columns) -> Mapping[str, Any]:
+        self.plan.follow(self.transforms)
         return self.plan.run_batch({key: columns[key] for key in self.reads}, columns.seeds)

@@ -1,19 +1,23 @@
 """Planning a chain once: which steps fuse, and whether its value ranges make sense."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torchvision import tv_tensors
 from torchvision.transforms.v2.functional import get_size
 
 from mmproc.core.chunk import Column
 from mmproc.core.deferred import resolved
 from mmproc.core.errors import ConfigError, DataError
+from mmproc.core.images.decoding import ImageFile
+from mmproc.core.images.masks import as_mask
 from mmproc.core.processor import KEEP
-from mmproc.core.rng import SampleRng, seed_global_rngs
+from mmproc.core.rng import SampleRng, seed_rngs
 from mmproc.processors.image.fused.geometry import FusedOp
 from mmproc.processors.image.fused.output import ImageColumn, materialized
 from mmproc.processors.image.values import array_to_image, checked_image
@@ -35,7 +39,9 @@ class Targets:
         image = array_to_image(resolved(image))
         size = tuple(get_size(image))
         # The image goes first, because v2 treats only the first plain tensor as an image.
-        sample = {"image": image} | {role: _copy(item[key]) for role, key in self.keys.items()}
+        sample = {"image": image} | {
+            role: (_masks if role == "masks" else _copy)(item[key]) for role, key in self.keys.items()
+        }
         if (boxes := sample.get("boxes")) is not None:
             if boxes.numel() and (boxes.ndim != 2 or boxes.shape[1] != 4):
                 raise DataError(f"{self.keys['boxes']!r} must have shape [n, 4], not {list(boxes.shape)}")
@@ -57,7 +63,19 @@ class Targets:
 
 
 def _copy(value: Any) -> torch.Tensor:
+    value = resolved(value)
     return value.clone() if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))
+
+
+def _masks(value: Any) -> torch.Tensor:
+    """Masks as a tensor of their own. A file or a PIL image gives its class numbers, and a list of those is stacked."""
+    if isinstance(value, str | bytes | os.PathLike):
+        value = ImageFile(os.fspath(value))
+    if isinstance(value, ImageFile | Image.Image):
+        return as_mask(value)
+    if isinstance(value, list) and value and not isinstance(value[0], list | np.ndarray):
+        return torch.stack(list(map(_masks, value)))
+    return _copy(value)
 
 
 class Plan:
@@ -81,14 +99,30 @@ class Plan:
         key: str = "image",
         convert: Callable[[Any], Any] | None = None,
     ) -> None:
-        _check_value_range(steps)
         self.key, self._convert = key, convert
         self.targets = targets
-        self.parts = _fused_parts(steps, reduced_decode) if fuse else [PlainStep(step) for step in steps]
+        self._fuse, self._reduced_decode = fuse, reduced_decode
+        self._make(steps)
+
+    def follow(self, steps: list[Any]) -> None:
+        """Plan again if a user has edited `steps`, since fused runs copy their settings."""
+        try:
+            is_same = self._steps == steps and self._settings == list(map(vars, self._fused_steps))
+        except (RuntimeError, ValueError):  # A tensor or an array was replaced by another.
+            is_same = False
+        if not is_same:
+            self._make(steps)
+
+    def _make(self, steps: list[Any]) -> None:
+        _check_value_range(steps)
+        self.parts = _fused_parts(steps, self._reduced_decode) if self._fuse else [PlainStep(step) for step in steps]
         self.deterministic = all(part.deterministic for part in self.parts)
         self.thread_safe = all(part.thread_safe for part in self.parts)
         self.uses_global_rngs = any(part.uses_global_rngs for part in self.parts)
         self.may_change_input = any(map(may_change_input, steps))
+        self._fused_steps = [step for step in steps if self._fuse and native_name(step)]
+        self._settings = [{k: list(v) if type(v) is list else v for k, v in vars(s).items()} for s in self._fused_steps]
+        self._steps = list(steps)
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.parts))
@@ -107,7 +141,7 @@ class Plan:
         keep = []
         for position in range(size):
             if seeds and self.uses_global_rngs:
-                seed_global_rngs(seeds[position])
+                seed_rngs(seeds[position])
             elif seeds and rng:
                 rng.reseed(seeds[position])
             result = self._run({key: column[position] for key, column in columns.items()}, rng)

@@ -10,8 +10,9 @@ from PIL import Image
 from torchvision.transforms import functional as v1_functional
 from torchvision.transforms.v2 import functional as v2_functional
 
-from mmproc.core.images.decoding import MAX_PIXELS, ImageFile
+from mmproc.core.images.decoding import ImageFile
 from mmproc.core.images.jpeg import Jpeg
+from mmproc.core.images.pillow import MAX_PIXELS
 from mmproc.processors.arrays import size_error
 from . import kernels
 

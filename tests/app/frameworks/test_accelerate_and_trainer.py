@@ -269,3 +269,38 @@ def test_a_real_bert_gets_its_mask_its_segments_and_its_labels(tmp_path):
     result = Trainer(model, transformers.TrainingArguments(tmp_path, report_to="none", use_cpu=True)).predict(dataset)
     np.testing.assert_allclose(result.predictions, expected.logits.detach(), atol=1e-4)
     assert result.metrics["test_loss"] == pytest.approx(expected.loss.item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("task", ["tokens", "sequence"])
+def test_padded_fields_reach_a_transformers_model(tmp_path, task):
+    rows = [[5, 6, 7, 8], [9, 10], [11, 12, 13]]
+    config = transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=1, pad_token_id=1, num_labels=2)
+    model = (transformers.GPT2LMHeadModel if task == "tokens" else transformers.GPT2ForSequenceClassification)(config)
+    source = [{"input_ids": row, "labels": row if task == "tokens" else len(row) % 2} for row in rows]
+    dataset = dataset_of(source, collate={"input_ids": "pad", "labels": "pad" if task == "tokens" else None})
+    arguments = transformers.TrainingArguments(
+        tmp_path, use_cpu=True, max_steps=1, report_to="none", save_strategy="no"
+    )
+    trainer = Trainer(model, arguments, train_dataset=dataset, eval_dataset=dataset)
+    trainer.train()
+    by_hand = [
+        {"input_ids": row + [1] * (4 - len(row)), "attention_mask": [1] * len(row) + [0] * (4 - len(row))}
+        | {"labels": row + [-100] * (4 - len(row)) if task == "tokens" else len(row) % 2}
+        for row in rows
+    ]
+    expected = transformers.Trainer(model, arguments, eval_dataset=by_hand).evaluate()["eval_loss"]
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected)
+    [inputs] = trainer.get_eval_dataloader()
+    assert inputs["attention_mask"].tolist() == [[1, 1, 1, 1], [1, 1, 0, 0], [1, 1, 1, 0]]
+
+
+def test_deepspeed_gets_its_automatic_batch_size_from_our_loaders(monkeypatch):
+    plugin = accelerate.DeepSpeedPlugin(
+        hf_ds_config={"train_micro_batch_size_per_gpu": "auto", "zero_optimization": {"stage": 1}}
+    )
+    accelerator, records = Accelerator(cpu=True), [{"length": 2}] * 9
+    monkeypatch.setattr(Accelerator, "deepspeed_plugin", plugin)
+    with pytest.raises(ConfigError, match="train_micro_batch_size_per_gpu: cannot be `auto`"):
+        accelerator.prepare(build_loader(records, bucket_by="length", max_tokens=4))
+    accelerator.prepare(build_loader(records, 3), build_loader(records, 8))
+    assert plugin.get_value("train_micro_batch_size_per_gpu") == 3

@@ -221,6 +221,14 @@ def test_labels_are_counted_once_in_a_batch_with_a_bad_sample(project):
     assert [sample.class_index.item() for sample in project.samples()] == [1, 1, 2, 0, 0, 0]
 
 
+@pytest.mark.parametrize("labels", [["0", "1"], ["-1", "0.5", "2", "10"], ["ant", "Bee", "class2", "class10"]])
+def test_labels_get_their_natural_order(project, labels):
+    records = [{"label": label} for count, label in enumerate(labels, 1) for _ in range(count)]
+    project.write({"label": spec("multi_class_from_file", vocab_file="labels.txt")}, records)
+    project.vocab()
+    assert project.lines("labels.txt") == labels
+
+
 def test_odd_tokens_neither_shift_the_numbering_nor_change(project):
     unfit = ["", " a", "a\t", "a\xa0", "a\nb", "a\rb"]
     fit = ["\ufeffa", "a", "a b", "a\u2028b", "${a}", "#"]

@@ -128,3 +128,25 @@ def test_a_broken_reference_names_its_key():
 @pytest.mark.parametrize("text", ["cost ${a}", r"back\${slash}", "${", "plain\\"])
 def test_a_resolved_param_is_not_resolved_again(text):
     assert build_processor({"type": "drop_ids", "params": {"note": text}}).config.note == text
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("splits", {"val": {"processors": {}}}),
+        ("processors", {"p": "simple_word"}),
+        ("on_error", "skip"),
+        ("cache", {"dir": "c"}),
+    ],
+)
+def test_a_key_of_an_entry_is_refused_above_it(key, value):
+    for config in ({"dataset_config": {"d": {}}, key: value}, {"dataset_config": {"d": {}, key: value}}):
+        with pytest.raises(ConfigError, match=f"{key}: has no effect here. Move it into dataset_config.d"):
+            build_dataset(config, "d", source=[{"text": "a"}])
+
+
+def test_such_a_key_may_stand_there_if_it_is_used_or_means_something_else():
+    block = {"p": "simple_sentence"}
+    for entry, top in (({"processors": "${processors}"}, {}), ({"processors": block}, {"splits": [8, 2], "seed": 3})):
+        config = {"dataset_config": {"d": entry}, "processors": block, **top}
+        assert build_dataset(config, source=[{"text": "a b"}])[0].text == ["a", "b"]

@@ -14,7 +14,7 @@ import torch
 from mmproc import Sample, build_loader, registry
 from mmproc.core import encoding
 from mmproc.core.images.decoding import ImageFile
-from mmproc.core.processor import records
+from mmproc.core.processor import code, code_digest
 from mmproc.datasets.caching.store import Store
 from mmproc.processors import BaseProcessor
 from support import NORMALIZE, assert_same, chain, dataset_in, dataset_of, differ, noise, spec
@@ -100,10 +100,10 @@ def test_other_params_and_library_versions_get_other_entries(photos, decodes, mo
     bicubic = {"p": chain(spec("Resize", size=24, interpolation="bicubic"), *EVAL["params"]["transforms"][1:])}
     assert_same(epochs(photos, bicubic), epochs(photos, bicubic, cache=None))
     decodes.clear()
-    monkeypatch.setattr(records, "version", lambda name: "99")
-    records.environment_digest.cache_clear()
+    monkeypatch.setattr(code, "version", lambda name: "99")
+    code.environment_digest.cache_clear()
     epochs(photos, {"p": EVAL})
-    records.environment_digest.cache_clear()
+    code.environment_digest.cache_clear()
     assert len(decodes) == 12
 
 
@@ -178,7 +178,7 @@ def test_files_that_records_name_and_files_deep_in_a_folder_count(tmp_path):
 def test_a_comment_in_our_source_is_no_change(monkeypatch):
     def with_edit(edit):
         monkeypatch.setattr(Path, "read_bytes", lambda path: edit(path.read_text().encode()))
-        return records.environment_digest.__wrapped__()
+        return code.environment_digest.__wrapped__()
 
     commented = with_edit(lambda source: b"# new\n" + source.replace(b" torch\n", b" torch  # too\n"))
     assert commented == with_edit(bytes) != with_edit(lambda source: source.replace(b"255", b"254"))
@@ -322,8 +322,53 @@ def test_what_a_processor_imports_from_the_users_other_files_counts(tmp_path, mo
         (tmp_path / "imported.py").write_text(helpers.format(n=n))
         importlib.invalidate_caches()
         try:
-            return records.code_digest(importlib.import_module("importing").Mine)
+            return code_digest(importlib.import_module("importing").Mine)
         finally:
             del sys.modules["importing"], sys.modules["imported"]
 
     assert of(1) == of(1) != of(2)
+
+
+def scaled_dataset(folder):
+    return dataset_of([{"id": 7}], processors={"p": "scaled"}, cache={"dir": str(folder)})
+
+
+def test_an_attribute_that_is_set_later_neither_poisons_the_cache_nor_is_missed(tmp_path):
+    calls = []
+
+    @registry.register_processor("scaled")
+    class Scaled(BaseProcessor):
+        deterministic, cache_key = True, 1
+
+        def __init__(self):
+            self.scale, self.offsets, self.finish, self.model = 1, [0], abs, None
+
+        def __call__(self, item):
+            calls.append(item["id"])
+            self.model = self.model or object()
+            return {"value": self.finish(item["id"] * self.scale + self.offsets[0])}
+
+    edited = scaled_dataset(tmp_path)
+    edited.p.scale = 10
+    assert [edited[0].value, edited[0].value, scaled_dataset(tmp_path)[0].value] == [70, 70, 7] and len(calls) == 2
+    edited.p.offsets[0] = 1
+    assert edited[0].value == 71
+    edited.p.finish = str
+    assert edited[0].value == "71" and scaled_dataset(tmp_path)[0].value == 7 and len(calls) == 4
+
+
+def test_code_without_a_file_is_tracked_too(tmp_path):
+    cell = """
+def helper(number):
+    return number * {}
+
+class Scaled(BaseProcessor):
+    deterministic, cache_key = True, 1
+
+    def __call__(self, item):
+        return dict(value=helper(item["id"]))
+"""
+    for factor in (2, 3):
+        exec(cell.format(factor), notebook := {"__name__": "notebook", "BaseProcessor": BaseProcessor})
+        registry.register_processor("scaled", replace=True)(notebook["Scaled"])
+        assert scaled_dataset(tmp_path)[0].value == 7 * factor

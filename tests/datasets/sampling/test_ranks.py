@@ -1,7 +1,10 @@
 import json
+import time
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import islice
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import TensorDataset
 
 import support.users  # noqa: F401 (the ranks need its processors)
-from mmproc import ConfigError, build_loader
+from mmproc import ConfigError, build_dataset, build_loader
 from support import dataset_in, ids, numbered, numbered_records, spec, vocab_spec, write_jsonl
 
 
@@ -162,3 +165,48 @@ def test_without_a_process_group_a_sampler_that_may_be_a_share_has_to_be_explain
         list(loader)
     assert ids(loader.with_options(sampler_is_split=True)) == [[1, 3], [5, 7]]
     assert ids(loader.with_options(sampler_is_split=False)) == [[5, 7]]
+
+
+def disagree_on_a_rank(rank, folder):
+    dist.init_process_group("gloo", f"file://{folder}/meeting", timedelta(seconds=120), world_size=2, rank=rank)
+
+    def errors(name, prepare=lambda loader: None, count=200, epochs=1, **options):
+        dataset = build_dataset({"dataset_config": {name: {}}}, source=numbered_records(count))
+        loader, message = build_loader(dataset, 2, **{"shuffle": True} | options), ""
+        prepare(loader)
+        try:
+            for _ in range(epochs):
+                list(loader)
+        except ConfigError as error:
+            message = str(error)
+        dist.all_gather_object(both := [None, None], message)
+        return "".join(both)
+
+    def look(batches):
+        return lambda loader: rank or list(islice(loader, batches))
+
+    def resume_alone(loader):
+        list(islice(other := loader.with_options(), 3))
+        return rank or loader.load_state_dict(other.state_dict())
+
+    assert "same `seed`" in errors("seeds", seed=rank)
+    assert "call set_epoch on all ranks" in errors("epochs", look(2))
+    assert "other records" in errors("sizes", count=200 + 2 * rank)
+    assert "state on every rank" in errors("resumed", resume_alone)
+    assert not errors("unshuffled", look(5), seed=rank, shuffle=False)
+    assert not errors("one look", look(1))
+    assert not errors("mended", lambda loader: (look(30)(loader), loader.set_epoch(0)))
+    assert not errors("lagging", lambda loader: time.sleep(rank), epochs=3)
+
+    in_use = []
+    for _ in range(4):
+        list(build_loader(dataset_in(folder, "val", stream=True), 5))
+        in_use.append((psutil.Process().num_fds(), psutil.Process().num_threads()))
+    assert in_use[-1] == in_use[0]
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def test_ranks_that_disagree_are_stopped_and_loaders_leave_no_groups(tmp_path):
+    write_jsonl(tmp_path / "train.jsonl", numbered_records(20))
+    torch.multiprocessing.spawn(disagree_on_a_rank, (tmp_path,), nprocs=2)

@@ -155,3 +155,11 @@ def test_sentence_vector_inputs():
     expected = processor({"text": "the bus"})["text"]
     for item in ({"tokens": ["the", "bus"]}, {"text": ["the", "bus"]}, {"text": "the\nbus", "tokens": ["dog"]}):
         assert torch.equal(processor(item)["text"], expected)
+
+
+def test_predict_takes_one_string(corpus):
+    path = train_supervised(corpus, "predicting.bin")
+    model = make("fasttext_sentence_vector", model_file=str(path)).model
+    [labels], [chances] = fasttext.load_model(str(path)).predict(["a red bus"], k=2)
+    assert model.predict("a red bus", k=2)[0] == tuple(labels) and len(labels) == 2
+    np.testing.assert_allclose(model.predict("a red bus", k=2)[1], chances)

@@ -96,3 +96,11 @@ def test_it_names_the_extra_that_it_needs(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ConfigError, match=r"\[transformers\]"):
         make(KIND)
+
+
+def test_the_cache_sees_weights_that_were_changed_in_memory(tmp_path):
+    stage = spec("transformer_sentence_vector", model=str(tiny_encoder(tmp_path)))
+    dataset = dataset_of([{"text": "a bus"}], processors={"p": stage}, cache={"dir": str(tmp_path / "cache")})
+    before = dataset[0].text
+    dataset.p.encoder.model.embeddings.word_embeddings.weight.data.normal_()
+    assert dataset[0].text.equal(dataset.p({"text": "a bus"})["text"]) and not dataset[0].text.equal(before)

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 import torch
-from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
+import transformers
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, processors
 
 from mmproc import ConfigError, DataError, build_loader
 from mmproc.processors.text import word_cache
@@ -108,14 +109,28 @@ def test_a_blank_second_text_is_absent(name):
         assert_same(processor({"text": text, "text_b": blank}), processor({"text": text}))
 
 
-def test_a_spaced_mask_in_robertas_text_is_unknown_with_a_warning():
-    processor = built(ROBERTA)
-    with pytest.warns(UserWarning, match="no space beside it"):
-        assert processor({"text": "a", "text_b": "b <mask>"})["input_ids"].tolist()[4:7] == [428, 3, 2]
-    assert (
-        processor({"text": "a<mask>"})["input_ids"].tolist()[:4]
-        == read_tokenizer(find_tokenizer(ROBERTA)).encode("a <mask>").ids
-    )
+@pytest.mark.parametrize("texts", [("a <mask>",), ("a<mask> b",), ("a", "b <mask> .")])
+def test_a_mask_in_robertas_text_is_the_mask_token(texts):
+    expected = transformers.AutoTokenizer.from_pretrained(ROBERTA)(*texts).input_ids
+    result = built(ROBERTA)(dict(zip(("text", "text_b"), texts, strict=False)))
+    assert result["input_ids"].tolist()[: len(expected)] == expected and "<mask>" in result["tokens"]
+
+
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "special_tokens_map.json"])
+def test_special_tokens_come_from_the_tokenizers_files(tmp_path, file):
+    words = ["[PAD]", "[MASK]", "[UNK]", "a", "start", "end", "blank", "hole", "other"]
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "other"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.post_processor = processors.BertProcessing(("end", 5), ("start", 4))
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    with pytest.raises(ConfigError, match="has no pad_token"):  # An ordinary word is none, however it is spelt.
+        built(str(tmp_path))
+    (tmp_path / file).write_text(json.dumps({"pad_token": "blank", "mask_token": {"content": "hole"}}))
+    assert built(str(tmp_path), length=5)({"text": "a"})["input_ids"].tolist() == [4, 3, 5, 6, 6]
+    assert built(str(tmp_path)).mark_tokens({"text": "[UNK] b"})[0].unknown == [1]
+    random.seed(0)
+    masked = built(str(tmp_path), length=202, mask_probability=1)({"text": "a " * 200})["input_ids"][1:-1]
+    assert masked.mode().values == 7 and set(masked.tolist()) <= {0, 1, 2, 3, 7}
 
 
 def test_the_mask_comes_from_lengths_even_if_padding_is_the_end_token(tmp_path):
@@ -134,8 +149,8 @@ def test_folders_and_files_work_and_say_whether_to_lower_case(tmp_path):
     config = {"type": str(folder), "params": {"do_lower_case": True}}
     processor = make("bert_tokenizer", tokenizer_config=config, max_seq_length=4)
     assert (processor.tokenize("Bus"), processor.get_vocab_size()) == (["bus"], len(PIECES))
-    with pytest.warns(UserWarning, match="contains 'uncased'"):
-        assert make("vilt_text_tokenizer", from_pretrained=str(folder)).tokenize("Bus") == ["bus"]
+    assert make("vilt_text_tokenizer", from_pretrained=str(folder)).tokenize("Bus") == ["[UNK]"]
+    assert make("vilt_text_tokenizer", from_pretrained=str(tmp_path / "tokenizer.json")).tokenize("Bus") == ["bus"]
 
 
 def test_a_bad_tokenizer_is_refused_with_the_cause(tmp_path):

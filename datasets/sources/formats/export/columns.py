@@ -39,7 +39,7 @@ def to_arrow(values: Any) -> tuple[pa.Array, Form]:
         return _tensors(values.reshape(-1), shapes, "tensor")
     types = set(map(type, values))
     if types == {ImageFile}:
-        return _image_files(values), {"kind": "image file"}
+        return _image_files(values), {"kind": "image file"} | ({"may_be_mask": True} if values[0].may_be_mask else {})
     if types == {np.ndarray} and all(value.dtype.name in TENSOR_TYPES and value.dtype.isnative for value in values):
         tensors = [torch.tensor(np.ascontiguousarray(value)).view(value.shape) for value in values]
         if (flattened := _flattened(tensors)) is not None:

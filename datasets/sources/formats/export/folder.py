@@ -42,5 +42,5 @@ def finished_shards(folder: Path) -> list[Path]:
         if not (is_shard(folder / name) and storage.is_file(folder / name)):
             raise DataError(f"the export in {folder} lacks its shard {name}. Run the command that made it again.")
         if storage.signature(folder / name).size != size:
-            raise DataError(f"{folder / name} has changed since it was written. Delete it, and export again.")
+            raise DataError(f"{folder / name} has changed since it was written. Run the command that made it again.")
     return [folder / name for name in shards]

@@ -12,16 +12,9 @@ import pyarrow.parquet as pq
 
 from mmproc.core.errors import DataError
 from mmproc.core.storage import storage
+from mmproc.datasets.sources.file_stream import FileStream
 from mmproc.datasets.sources.formats.parquet import batches_of, unpack
-from mmproc.datasets.sources.records import (
-    NUMBERS_PER_FILE,
-    FileStream,
-    Record,
-    Records,
-    Streamed,
-    file_changed,
-    reopen,
-)
+from mmproc.datasets.sources.records import NUMBERS_PER_FILE, Record, Records, Streamed, file_changed, reopen
 from mmproc.datasets.sources.unpacking import mapped_copy
 from .shard import ShardRows, footer_of, image_columns, recipe_of
 
@@ -43,7 +36,7 @@ class ExportedRecords(Records):
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self.paths = paths
-        self._fingerprint, sizes, packed, images = [], [], [], set[str]()
+        self._fingerprint, sizes, packed, images = [], [], [], dict[str, bool]()
         for path in paths:
             footer = footer_of(path)
             self._fingerprint.append((recipe_of(footer, path), path.name, footer.num_rows))
@@ -51,7 +44,7 @@ class ExportedRecords(Records):
             images.update(image_columns(footer))
             if footer.num_row_groups < footer.num_rows:
                 packed.append(path)
-        self.image_columns = sorted(images)
+        self.image_columns, self.maybe_masks = sorted(images), list(filter(images.get, images))
         self._file_starts = list(accumulate(sizes, initial=0))
         unpacked = _unpacked(packed)
         self._blocks: list[Any] = []
@@ -123,9 +116,10 @@ class ExportedStream(FileStream):
 
     def __init__(self, paths: Sequence[Path]) -> None:
         super().__init__(paths)
-        self.image_columns = sorted({name for path in paths for name in image_columns(footer_of(path))})
+        images = dict(each for path in paths for each in image_columns(footer_of(path)).items())
+        self.image_columns, self.maybe_masks = sorted(images), list(filter(images.get, images))
 
-    def scan(self, shard: int) -> Iterator[Streamed]:
+    def scan_file(self, shard: int) -> Iterator[Streamed]:
         path, number = self.paths[shard], 0
         for batch in batches_of(path):
             rows = ShardRows(batch)

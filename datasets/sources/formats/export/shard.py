@@ -1,6 +1,7 @@
 """One Parquet file of an export. It stores its own counts, so a resumed export can skip it whole."""
 
 import json
+import mmap
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,6 +12,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
+from xxhash import xxh3_128
 
 from mmproc.core.chunk import ABSENT, Chunk, Column, entries
 from mmproc.core.encoding import NotStorable, decode, encode
@@ -18,7 +20,7 @@ from mmproc.core.errors import DataError
 from mmproc.core.stats import Stats
 from mmproc.core.storage import storage
 from mmproc.core.writing import atomic_write
-from mmproc.datasets.sources.formats.parquet import unreadable
+from mmproc.datasets.sources.formats.parquet import batches_of, unreadable
 from .columns import from_arrow, to_arrow
 from .folder import MANIFEST
 
@@ -26,7 +28,8 @@ SOURCE_INDEX = "_source_index"
 LARGE_SAMPLE_BYTES = 1 << 16
 """From this size on, each sample is a row group, which can be read by itself."""
 
-_OURS, _COUNTS = b"mmproc", b"mmproc.counts"
+_OURS, _COUNTS, _CHECKSUM, _INPUTS = b"mmproc", b"mmproc.counts", b"mmproc.checksum", b"mmproc.inputs"
+_NO_CHECKSUM = b"?" * 32
 _GROUP_BYTES = 1 << 23
 _SAVED_COUNTS = ("read", "kept", "dropped", "counters", "custom", "skipped", "faults")
 
@@ -58,8 +61,11 @@ def _joined(parts: list[Column]) -> Column:
     return [value for part in parts for value in entries(part)]
 
 
-def write_shard(path: Path, table: pa.Table, stats: Stats, recipe: str) -> None:
-    """Write `table` to `path` atomically, with its `stats`. `recipe` is a digest of what the export is made from."""
+def write_shard(path: Path, table: pa.Table, stats: Stats, recipe: str, inputs: str) -> None:
+    """Write `table` to `path` atomically, with its `stats`.
+
+    `recipe` is a digest of what the export is made from, and `inputs` of the files that these samples name.
+    """
     try:
         counts = encode({name: getattr(stats, name) for name in _SAVED_COUNTS})
     except NotStorable as error:
@@ -69,12 +75,36 @@ def write_shard(path: Path, table: pa.Table, stats: Stats, recipe: str) -> None:
     is_large = sample_bytes >= LARGE_SAMPLE_BYTES
     # Snappy never compresses enough to fail the reader's expansion check. On pictures it would only cost time.
     options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
-    with (
-        atomic_write(path) as stream,
-        pq.ParquetWriter(stream, table.schema, compression="none" if is_large else "snappy", **options) as writer,
-    ):
-        writer.write_table(table, row_group_size=1 if is_large else _GROUP_BYTES // sample_bytes)
-        writer.add_key_value_metadata({_COUNTS: counts.hex()})
+    with atomic_write(path) as stream:
+        with pq.ParquetWriter(stream, table.schema, compression="none" if is_large else "snappy", **options) as writer:
+            writer.write_table(table, row_group_size=1 if is_large else _GROUP_BYTES // sample_bytes)
+            writer.add_key_value_metadata({_COUNTS: counts.hex(), _INPUTS: inputs, _CHECKSUM: _NO_CHECKSUM})
+        stream.flush()
+        with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            place, checksum = _checksum(data, _NO_CHECKSUM)
+        stream.seek(place)
+        stream.write(checksum)
+
+
+def _checksum(data: Any, stored: bytes) -> tuple[int, bytes]:
+    """Where the checksum `stored` lies in a shard, and the checksum of all the other bytes."""
+    place = data.rfind(stored)
+    with memoryview(data) as view:
+        digest = xxh3_128(view[:place])
+        digest.update(view[place + len(stored) :])
+    return place, digest.hexdigest().encode()
+
+
+def is_intact(path: Path, footer: pq.FileMetaData) -> bool:
+    """Whether the shard is as it was written. Release 0.1.0 stored no checksum but those of Parquet's pages."""
+    if stored := footer.metadata.get(_CHECKSUM):
+        return _checksum(storage.map(path).data, stored)[1] == stored
+    return sum(map(len, batches_of(path))) == footer.num_rows
+
+
+def inputs_of(footer: pq.FileMetaData) -> str:
+    """The digest of the files that the shard's samples were made from. It is empty if that is not known."""
+    return str(footer.metadata.get(_INPUTS, b"").decode())
 
 
 def footer_of(path: Path) -> pq.FileMetaData:
@@ -108,7 +138,7 @@ def align_types(paths: Sequence[Path]) -> None:
         if aligned.types != schema.types:
             footer = footer_of(path)
             table = pq.ParquetFile(path).read().cast(aligned)
-            write_shard(path, table, counts_of(footer), str(recipe_of(footer, path)))
+            write_shard(path, table, counts_of(footer), str(recipe_of(footer, path)), inputs_of(footer))
 
 
 def recipe_of(footer: pq.FileMetaData, path: Path) -> str | None:
@@ -125,9 +155,10 @@ def counts_of(footer: pq.FileMetaData) -> Stats:
     return replace(Stats(), **decode(memoryview(bytes.fromhex(footer.metadata[_COUNTS].decode()))))
 
 
-def image_columns(footer: pq.FileMetaData) -> list[str]:
-    """The names of the shard's columns that hold image files."""
-    return [field.name for field in footer.schema.to_arrow_schema() if _form_of(field)["kind"] == "image file"]
+def image_columns(footer: pq.FileMetaData) -> dict[str, bool]:
+    """The names of the shard's columns that hold image files, and whether each may hold label maps."""
+    forms = {field.name: _form_of(field) for field in footer.schema.to_arrow_schema()}
+    return {name: form.get("may_be_mask", False) for name, form in forms.items() if form["kind"] == "image file"}
 
 
 def _form_of(field: pa.Field) -> dict[str, Any]:

@@ -380,3 +380,22 @@ def format_1_samples():
 def test_an_export_of_format_1_keeps_opening():
     """The folder is never written anew."""
     assert_same(list(read_back(FORMAT_1)), format_1_samples())
+
+
+def test_a_repeated_export_mends_a_shard_wherever_it_is_damaged(tmp_path):
+    export_dataset(dataset := dataset_of(numbered_records(8)), tmp_path, shard_size=4)
+    shard = tmp_path / "part-00000-00001.parquet"
+    sound = shard.read_bytes()
+    for place in random.Random(0).sample(range(len(sound)), 60):
+        shard.write_bytes(sound[:place] + bytes([sound[place] ^ 4]) + sound[place + 1 :])
+        assert export_dataset(dataset, tmp_path).kept == 8 and shard.read_bytes() == sound, place
+
+
+def test_a_repeated_export_follows_a_picture_that_has_changed(photos):
+    dataset = dataset_in(photos, processors={"p": chain("PILToTensor")})
+    export_dataset(dataset, photos / "out", shard_size=4)
+    untouched = (photos / "out" / "part-00000-00000.parquet").stat().st_ino
+    noise(9, 9).save(photos / "img" / "5.jpg")
+    export_dataset(dataset, photos / "out")
+    assert_same(dataset_in(photos, annotations="out")[5], dataset[5])
+    assert (photos / "out" / "part-00000-00000.parquet").stat().st_ino == untouched

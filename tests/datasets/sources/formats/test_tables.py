@@ -104,8 +104,8 @@ def test_a_ragged_row_can_be_skipped_but_a_title_cannot(tmp_path, stream, caplog
 def test_quotes_as_plain_text(tmp_path):
     content, options = '"Stop" says a sign\t1.jpg\n', {"name": "a.tsv", "column_names": ["text", "url"]}
     with pytest.raises(DataError, match="`quotes: false`"):
-        table(tmp_path, content, **options)
-    assert table(tmp_path, content, quotes=False, **options)[0].text == '"Stop" says a sign'
+        table(tmp_path, content, quotes=True, **options)
+    assert table(tmp_path, content, **options)[0].text == '"Stop" says a sign'
 
 
 def test_one_column(tmp_path):

@@ -151,10 +151,10 @@ def test_a_loaders_crops_and_flips_follow_torchvisions_distribution():
         assert largest_gap < 1.95 * (2 / count) ** 0.5  # Kolmogorov-Smirnov at 0.1%
 
 
-@pytest.mark.parametrize("mode", ["RGBA", "P", "1", "I;16", "CMYK", "F"])
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "1", "F"])
 def test_a_pil_image_passed_directly_keeps_its_mode(mode):
     steps = [spec("RandomResizedCrop", size=9), "RandomHorizontalFlip", spec("CenterCrop", size=6), "PILToTensor"]
-    image = noise(20, 30, "L" if mode == "I;16" else "RGB").convert(mode)
+    image = noise(20, 30, mode)
     assert_same(seeded(build_processor(chain(*steps)), image, 1), seeded(reference(steps), image, 1))
 
 

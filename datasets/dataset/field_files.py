@@ -1,0 +1,82 @@
+"""A record's value as the image, mask or array that it names or holds. No file is opened until it is needed."""
+
+import io
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from mmproc.core.images.decoding import ImageFile, PixelCache
+from mmproc.core.images.masks import MaskFile, as_mask
+from mmproc.core.images.pillow import DecodeParams, upright_rgb
+from mmproc.core.structured.tensors import from_array
+from mmproc.datasets.sources.dtypes import ArrayFile
+from mmproc.datasets.sources.opening import portable
+
+
+@dataclass
+class FieldFiles:
+    """Each method raises a ValueError for a value that it cannot take. The roots end in a separator, or are empty."""
+
+    data_root: str
+    image_root: str
+    decoding: DecodeParams
+    cache: PixelCache | None
+
+    def image(self, value: Any) -> Any:
+        value = _as_file(value)
+        if isinstance(value, str) and value:
+            return ImageFile(joined(self.image_root, value), self.decoding, self.cache)
+        if isinstance(value, bytes):
+            return ImageFile(value, self.decoding, self.cache)
+        if isinstance(value, Image.Image):
+            try:
+                return upright_rgb(value, self.decoding)
+            except OSError as error:  # Pillow reads an opened file only now.
+                raise ValueError(error) from None
+        if not isinstance(value, list | torch.Tensor | np.ndarray):
+            raise ValueError("it names no file")
+        return value
+
+    def image_or_mask(self, value: Any) -> Any:
+        if isinstance(value, Image.Image) and value.mode[0] in "PIF":
+            return value
+        if isinstance(image := self.image(value), ImageFile):
+            image.may_be_mask = True
+        return image
+
+    def mask(self, root: str, value: Any) -> Any:
+        if isinstance(value := _as_file(value), str) and value:
+            path = joined(root, value)
+            return MaskFile(ArrayFile(path) if path.lower().endswith(".npy") else ImageFile(path, self.decoding))
+        return MaskFile(ImageFile(value, self.decoding)) if isinstance(value, bytes) else as_mask(value)
+
+    def array(self, value: Any) -> Any:
+        if isinstance(value, bytes):
+            return from_array(np.load(io.BytesIO(value), allow_pickle=False))
+        if isinstance(value, np.ndarray | torch.Tensor | ArrayFile):
+            return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+        if not (isinstance(value, str | os.PathLike) and value):
+            raise ValueError("it names no file")
+        return ArrayFile(joined(self.data_root, os.fspath(value)))
+
+
+def _as_file(value: Any) -> Any:
+    """A path as a string, or a file's bytes, from any of the forms that they come in."""
+    if isinstance(value, ImageFile):
+        value = value.source
+    if isinstance(value, dict) and "bytes" in value:  # Hugging Face's form
+        value = value["bytes"] or value.get("path")
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if hasattr(value, "read"):  # an open file, such as an upload
+        value = value.read()
+    return bytes(value) if isinstance(value, bytearray | memoryview) else value
+
+
+def joined(root: str, name: str) -> str:
+    name = portable(name)
+    return name if os.path.isabs(name) else root + name

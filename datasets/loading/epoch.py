@@ -1,0 +1,83 @@
+"""The steps of one epoch on one rank: taking as many as the others, and filling those that have no samples."""
+
+import warnings
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from mmproc.core.background import call_isolated
+from mmproc.core.rng import SeedContext
+from mmproc.core.stats import Stats
+from mmproc.datasets.dataset import nothing_left, report_faults
+from mmproc.datasets.sampling import IndexSchedule, Ranks, StreamSchedule, Task, on_any_rank
+from . import state
+from .assembly import BatchMaker, TaskResult
+from .workers import Workers
+
+
+@dataclass
+class Epoch:
+    """Gives each batch with the number of its valid rows, or None if all are valid. It keeps `progress` up to date."""
+
+    job: BatchMaker
+    workers: Workers
+    schedule: IndexSchedule | StreamSchedule
+    seeding: SeedContext
+    ranks: Ranks
+    progress: state.Progress
+    steps: int | None
+    """The number of steps, if it is fixed."""
+    training: bool
+
+    def batches(self, tasks: Iterator[Task]) -> Generator[tuple[Any, int | None], None, None]:
+        progress, is_padded = self.progress, self.job.assembler.pad_to is not None
+        fallback_tasks = islice(self._fallback_tasks(), progress.fallback_tasks, None)
+        needs_every_step = self.ranks.world_size > 1 or self.steps is not None
+        with closing(self.workers.run(self.job, islice(tasks, progress.step, self.steps))) as results:
+            while self._takes_step(has_own=(result := next(results, None)) is not None):
+                batch, stats, valid_rows = result or TaskResult(None, Stats())
+                is_masked = is_padded if batch is not None else not self.training
+                if batch is None and needs_every_step:
+                    batch = self._fallback_batch(fallback_tasks)
+                progress.step += 1
+                progress.stats += stats
+                if stats.faults:
+                    report_faults(stats.faults, progress.stats.skipped.total(), self.job.view.max_faults)
+                if batch is not None:
+                    yield batch, valid_rows if is_masked else None
+        if self.steps and not self.training and next(tasks, None) is not None:
+            warnings.warn(f"steps_per_epoch={self.steps} ended this evaluation before the data did", stacklevel=3)
+
+    def _takes_step(self, has_own: bool) -> bool:
+        if self.steps is not None:
+            return self.progress.step < self.steps
+        if self.ranks.world_size == 1 or isinstance(self.schedule, IndexSchedule):
+            return has_own
+        return on_any_rank(has_own, self.job.view.label)
+
+    def _fallback_tasks(self) -> Iterator[Task | None]:
+        """Endless tasks for steps that have no samples. None follows each full round of the dataset."""
+        seeding = self.seeding
+        while True:
+            yield from self.schedule.fallback_tasks(seeding, self.ranks)
+            yield None
+            seeding = seeding.branch("again")
+
+    def _fallback_batch(self, tasks: Iterator[Task | None]) -> Any:
+        """For a step with no samples: others in training, and a filler in evaluation. Neither is counted."""
+        do = partial(call_isolated, self.workers.do) if self.job.needs_seeding else self.workers.do
+        tried, rounds = Stats(), 0
+        while rounds < 2:  # The first round may have been nearly used up.
+            task = next(tasks)
+            self.progress.fallback_tasks += 1
+            if task is None:
+                rounds += 1
+                tried = tried if rounds == 2 else Stats()
+            elif (result := do(self.job, task._replace(is_filler=not self.training))).value is not None:
+                return result.value
+            else:
+                tried += result.stats
+        raise nothing_left(tried)
