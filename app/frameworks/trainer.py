@@ -29,14 +29,13 @@ _MODEL_ARGUMENT_NAMES = {
 }
 """The names that models use for the results of MMF's tokenizers and for labels."""
 _MASKS = {
-    "input_ids": ("attention_mask", (1,)),
+    "input_ids": ("attention_mask", ()),
     "inputs_embeds": ("attention_mask", (1,)),
     "input_values": ("attention_mask", (1,)),
-    "decoder_input_ids": ("decoder_attention_mask", (1,)),
+    "decoder_input_ids": ("decoder_attention_mask", ()),
     "pixel_values": ("pixel_mask", (-2, -1)),
 }
-"""For a padded input: the argument that takes its mask, and the axes of that mask."""
-_IGNORED_LABEL = -100
+"""For a padded input: the argument that takes its mask, and the axes of that mask, unless it has them all."""
 
 
 class Trainer(transformers.Trainer):
@@ -157,6 +156,7 @@ class _ModelInputs(PreparedLoader):
         self._is_pretrained = isinstance(base, transformers.PreTrainedModel)
         self._labels = {"labels", *trainer.label_names}
         config: Any = getattr(model, "config", None)
+        self._ignored_label = getattr(config, "semantic_loss_ignore_index", -100)
         self._pad_id = getattr(
             config.get_text_config() if hasattr(config, "get_text_config") else config, "pad_token_id", None
         )
@@ -191,13 +191,13 @@ class _ModelInputs(PreparedLoader):
                 continue
             values = padded.values
             if key in self._labels and not values.is_floating_point():
-                values = values.long().masked_fill(~padded.mask, _IGNORED_LABEL)
+                values = values.long().masked_fill(~padded.mask, self._ignored_label)
             elif key.endswith("input_ids") and not padded.pad_value and self._pad_id is not None:
                 values = values.masked_fill(~padded.mask, self._pad_id)  # Some models find the end of a text by it.
             tensors[key] = values
             mask, axes = _MASKS.get(key, ("", ()))
             if mask in self._named:
-                tensors.setdefault(mask, padded.mask_along(*axes).long())
+                tensors.setdefault(mask, (padded.mask_along(*axes) if axes else padded.mask).long())
         return tensors
 
     def _wants_tensors(self, key: str) -> bool:

@@ -26,7 +26,7 @@ EXIF_TRANSPOSES = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_ORIENTATION_TAG, _BITS_TAG = 0x0112, 0x0102
+_ORIENTATION_TAG, _BITS_TAG, _SAMPLE_FORMAT_TAG = 0x0112, 0x0102, 0x0153
 _PNG_START = b"\x89PNG\r\n\x1a\n"
 _PNG_ESSENTIALS = (b"IHDR", b"PLTE", b"tRNS", b"eXIf", b"IDAT", b"IEND")
 _PNG_CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
@@ -142,9 +142,16 @@ def _stored_as(image: Image.Image) -> Any:
 
 def label_map(image: Image.Image, params: DecodeParams = DEFAULT_DECODING) -> np.ndarray:
     """The number that each pixel stores, as [height, width]. For a palette image, that is its index."""
-    stretch = {"L;2": 85, "L;4": 17}.get(_stored_as(image))  # Pillow spreads these over 0 to 255.
+    stored = _stored_as(image)
+    if stored in ("RGB;16B", "RGBA;16B", "LA;16B"):
+        raise DataError("a mask with 16 bits must have one channel, since only the upper 8 bits of several can be read")
+    # Pillow spreads these over all its levels, and reads signed bytes as unsigned.
+    top = {"L;2": 3, "L;4": 15}.get(stored)
+    if image.format == "PPM" and (tiles := getattr(image, "tile", None)) and tiles[0].codec_name != "raw":
+        top = tiles[0].args[-1] if image.mode != "1" else None
+    is_signed = image.mode == "L" and getattr(image, "tag_v2", {}).get(_SAMPLE_FORMAT_TAG) == (2,)
     image = _upright(image, params)
-    values = np.asarray(image)
+    values = np.asarray(image).view(np.int8) if is_signed else np.asarray(image)
     if image.mode in ("LA", "PA"):
         values = values[..., 0]
     elif values.ndim == 3:
@@ -153,7 +160,7 @@ def label_map(image: Image.Image, params: DecodeParams = DEFAULT_DECODING) -> np
                 "a mask must hold class numbers, but this one has colours. Save it as a grey or palette PNG"
             )
         values = values[..., 0]
-    return values // stretch if stretch else values
+    return np.rint(values * (top / (65535 if image.mode == "I" else 255))) if top else values
 
 
 def upright_rgb(image: Image.Image, params: DecodeParams = DEFAULT_DECODING) -> Image.Image:

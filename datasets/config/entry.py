@@ -46,6 +46,7 @@ class Entry:
     delimiter: str | None = param("What separates a table's cells. Default: told from its first line.", None)
     column_names: list[str] | None = param("The columns of a table that has no header.", None)
     quotes: bool | None = param("Whether double quotes enclose a table's cells. Default: if the file shows so.", None)
+    records_key: str | None = param("The key of a JSON file that holds the records, if it has several.", None)
     images: str | None = param("The folder of the images. Without `annotations`, its files are the records.", None)
     fields: dict[str, str | int | FieldSpec | None] | None = param("Sample key: column. Default: all columns.", None)
     processors: dict[str, Any] | None = param("Member name: `{type, params}`.", None)

@@ -68,7 +68,7 @@ def _refuse_misplaced_keys(config: Any) -> None:
     texts = [value for value in leaves(config) if isinstance(value, str) and "${" in value]
     hints = get_type_hints(Entry) | {"splits": dict[str, dict[str, Any] | None]}
     for block, path in ((config, ()), (entries, ("dataset_config",))):
-        for key in (key for key in _ENTRY_ONLY if block.get(key)):
+        for key in (key for key in _ENTRY_ONLY if block.get(key) not in (None, {}, [])):
             value = block[key]
             is_dataset = (
                 bool(path) and isinstance(value, dict) and (len(entries) == 1 or not hints.keys().isdisjoint(value))
@@ -102,6 +102,10 @@ def with_split_overrides(block: Any, split: str) -> dict[str, Any]:
     overrides = convert({"splits": block.pop("splits", None) or {}}, dict[str, dict[str, dict[str, Any] | None]])
     listed = {name for key in _PER_SPLIT if _by_split(block.get(key)) for name in block[key]}
     for name in overrides["splits"]:
+        if name in _ENTRY_ONLY and name not in listed:
+            raise ConfigError(
+                f"stands where a split's name belongs. Write `splits: {{val: {{{name}: ...}}}}`.", "splits", name
+            )
         own_files = any(key in (overrides["splits"][name] or ()) for key in _PER_SPLIT)
         if (
             listed

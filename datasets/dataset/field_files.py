@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 
 from mmproc.core.images.decoding import ImageFile, PixelCache
 from mmproc.core.images.masks import MaskFile, as_mask
@@ -49,6 +50,8 @@ class FieldFiles:
         return image
 
     def mask(self, root: str, value: Any) -> Any:
+        if isinstance(value, MaskFile):
+            return value
         if isinstance(value := _as_file(value), str) and value:
             path = joined(root, value)
             return MaskFile(ArrayFile(path) if path.lower().endswith(".npy") else ImageFile(path, self.decoding))
@@ -72,6 +75,16 @@ def _as_file(value: Any) -> Any:
         value = value["bytes"] or value.get("path")
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
+    # An opened JPEG that is still unread goes through our decoder, which notices lost pixels.
+    if (
+        isinstance(value, JpegImageFile)
+        and value.format == "JPEG"
+        and value.tile
+        and value.fp
+        and not value.decoderconfig
+    ):
+        value.fp.seek(0)
+        value = value.fp
     if hasattr(value, "read"):  # an open file, such as an upload
         value = value.read()
     return bytes(value) if isinstance(value, bytearray | memoryview) else value

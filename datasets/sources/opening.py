@@ -81,7 +81,7 @@ def _open_annotations(entry: Entry) -> Source:
         raise ConfigError("lists no files")
     if all(is_tar(path, entry) for path in paths):
         _check_options(entry, (), paths[0])
-        return TarShards(paths, entry.encoding)
+        return TarShards(paths, entry)
     formats = [format_of(path, entry) for path in paths]
     _check_options(entry, [option for kind in formats for option in kind.options], paths[0])
     if any(path.suffix.lower() == ".parquet" for path in paths):
@@ -114,7 +114,7 @@ def _open_joined(files: dict[str, Any], entry: Entry) -> Source:
 
 
 def _check_options(entry: Entry, taken: Collection[str], path: Path) -> None:
-    for option in TABLE_OPTIONS:
+    for option in (*TABLE_OPTIONS, "records_key"):
         if (
             option not in taken
             and getattr(entry, option) != getattr(Entry, option)

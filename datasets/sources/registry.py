@@ -25,7 +25,7 @@ from .unpacking import COMPRESSIONS, START_BYTES, is_compressed
 Scan = Callable[[Path, Entry], Iterator[tuple[int, Record | bytes | DataError]]]
 """Yields each record with its number, from 1. A record is a mapping, JSON bytes, or the error that it caused."""
 TABLE_OPTIONS = ("skip_rows", "delimiter", "column_names", "quotes")
-TAR_SUFFIXES = (".tar", ".tgz", *(f".tar{suffix}" for suffix in COMPRESSIONS))
+TAR_SUFFIXES = (".tar", ".tgz", ".tbz2", ".txz", *(f".tar{suffix}" for suffix in COMPRESSIONS))
 
 
 class RecordStream(FileStream):
@@ -56,14 +56,14 @@ class Format(NamedTuple):
     unit: str = "line"
     """The word in messages for what `scan` numbers."""
     options: tuple[str, ...] = ()
-    """The options in TABLE_OPTIONS that it takes."""
+    """The keys that it follows, of TABLE_OPTIONS and `records_key`."""
     may_be_compressed: bool = True
     """It reads through `unpacking.py`, so its files may end in `.gz` and its like."""
 
 
 _JSON_LINES = Format(JsonLines, scan_json_lines, options=("skip_rows",))
 _TABLE = Format(partial(PackedRecords, read_table), scan_table, options=TABLE_OPTIONS)
-_JSON = Format(partial(PackedRecords, read_json), options=("column_names",))
+_JSON = Format(partial(PackedRecords, read_json), options=("column_names", "records_key"))
 FORMATS = {
     ".jsonl": _JSON_LINES,
     ".ndjson": _JSON_LINES,
@@ -82,6 +82,13 @@ _CONVERT_IMDB = (
 )
 
 
+_UNREAD = {
+    ".npy": _CONVERT_IMDB,
+    ".zip": "is a zip archive. Unpack it first.",
+    **dict.fromkeys((".arrow", ".feather"), "is an Arrow file. Save it as Parquet, or pass its dataset as `source`."),
+}
+
+
 def is_tar(path: Path, entry: Entry) -> bool:
     """Whether the file is a tar shard, which is read by TarShards and has no Format."""
     return entry.format.lower().lstrip(".") == "tar" if entry.format else path.name.lower().endswith(TAR_SUFFIXES)
@@ -93,8 +100,8 @@ def format_of(path: Path, entry: Entry) -> Format:
     names = [*(each[1:] for each in FORMATS), *JSON_LAYOUTS, "tar"]
     if entry.format and (told := entry.format.lower().lstrip(".")) not in names:
         raise ConfigError(f"unknown `format` {entry.format!r}.{suggest(entry.format, names)}")
-    if not entry.format and suffix == ".npy":
-        raise ConfigError(f"{path} {_CONVERT_IMDB}")
+    if advice := _UNREAD.get(suffix) if not entry.format or suffix == ".zip" else None:
+        raise ConfigError(f"{path} {advice}")
     name = f".{told}" if entry.format else suffix.removesuffix(path.suffix.lower() * is_compressed(path))
     if name[1:] in JSON_LAYOUTS:
         return _JSON

@@ -109,7 +109,10 @@ class Export:
         if any(path.resolve().parent == self.folder.resolve() for path in read):
             raise ConfigError(f"the dataset reads from {self.folder}. Name another folder.")
         if MANIFEST.is_in(self.folder):
-            return {} if overwrite else MANIFEST.read(self.folder)
+            try:
+                return {} if overwrite else MANIFEST.read(self.folder)
+            except DataError as error:
+                raise DataError(f"{str(error).rstrip('.')}. To write the export anew, pass --overwrite.") from None
         if not (self.folder.is_dir() and all(map(is_left_over, self.folder.iterdir()))):
             require_new_folder(self.folder)
         return {}

@@ -8,7 +8,7 @@ from math import isfinite
 from pathlib import Path
 from typing import Any
 
-from mmproc.core.errors import DataError
+from mmproc.core.errors import ConfigError, DataError, suggest
 from mmproc.core.storage import storage
 from mmproc.datasets.config.entry import Entry
 from mmproc.datasets.sources.dtypes import stated_size
@@ -57,6 +57,11 @@ def has_json_lines(path: Path, entry: Entry) -> bool | None:
 def read_json(path: Path, entry: Entry) -> Listing:
     """List the records of a JSON file."""
     content = load_json(path, entry.encoding)
+    if entry.records_key is not None:
+        if not (isinstance(content, dict) and entry.records_key in content):
+            keys = content if isinstance(content, dict) else ()
+            raise ConfigError(f"{path} has no key {entry.records_key!r}.{suggest(entry.records_key, keys)}")
+        content = content[entry.records_key]
     if is_coco(content) and entry.format not in JSON_LAYOUTS:
         return read_coco(content, path)
     records = other_layout(content, path, entry)
@@ -69,9 +74,19 @@ def records_in(content: Any, path: Path) -> list[Any]:
         lists = [
             key for key, value in content.items() if value and isinstance(value, list) and isinstance(value[0], dict)
         ]
-        if len(lists) != 1:
+        # Records under their ids may stand beside a shorter list of something else, such as classes.
+        longest = max((len(content[key]) for key in lists), default=0)
+        lists += [
+            key
+            for key, value in content.items()
+            if isinstance(value, dict)
+            and len(value) > longest
+            and all(isinstance(each, dict) for each in value.values())
+        ]
+        if len(lists) != 1 or not longest:
             raise DataError(
-                f"{path} should hold one list of records, but has {len(lists)} among the keys {list(content)[:10]}"
+                f"{path} should hold one list of records, but has {len(lists)} among the keys {list(content)[:10]}. "
+                "Name the key of the records as `records_key`."
             )
         content = content[lists[0]]
     if not isinstance(content, list):

@@ -30,9 +30,15 @@ def other_layout(content: Any, path: Path, entry: Entry) -> Iterable[Record] | N
     if entry.format in JSON_LAYOUTS:
         return _by_id(content) if entry.format == "json_by_id" else _by_column(content, path)
     if {"columns", "data"} <= content.keys() <= {"columns", "data", "index"}:
-        return _rows(list(map(str, content["columns"])), content["data"], path)
+        rows = _rows(list(map(str, content["columns"])), content["data"], path)
+        if _counts_rows(index := content.get("index", ())):
+            return rows
+        return ({KEY: key, **row} for key, row in zip(index, rows, strict=True))
     values = list(content.values())
-    if any(isinstance(value, list) and value and isinstance(value[0], dict) for value in values):
+    if lists := [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]:
+        is_table = len(lists) < len(values) and all(type(v) is list and len(v) == len(lists[0]) for v in values)
+        if is_table and _named(entry).isdisjoint(lists[0][0].keys() - content.keys()):
+            return _by_column(content, path)
         return _by_id(content) if len(content) > 1 and not any(map(_NAME.fullmatch, content)) else None
     if all(isinstance(value, dict) for value in values):
         return _by_column(content, path) if _keys_are_columns(content, path, entry) else _by_id(content)
@@ -56,7 +62,7 @@ def _keys_are_columns(content: dict[str, dict[str, Any]], path: Path, entry: Ent
     inner = list(islice(content.values(), _LOOKED_AT))
     if any(each.keys() != inner[0].keys() for each in inner):
         return False
-    named = {str(getattr(spec, "column", spec) or key) for key, spec in (entry.fields or {}).items()}
+    named = _named(entry)
     signs = (
         (not named.isdisjoint(content), not named.isdisjoint(inner[0])),
         (_are_names(content), _are_names(inner[0])),
@@ -69,6 +75,11 @@ def _keys_are_columns(content: dict[str, dict[str, Any]], path: Path, entry: Ent
         if outer_are_columns != inner_are_columns:
             return outer_are_columns
     raise _ambiguous(path, content)
+
+
+def _named(entry: Entry) -> set[str]:
+    """The columns that `fields` asks for."""
+    return {str(getattr(spec, "column", spec) or key) for key, spec in (entry.fields or {}).items()}
 
 
 def _have_one_type(values: Iterable[Any]) -> bool:
@@ -94,8 +105,12 @@ def _by_column(content: dict[str, Any], path: Path) -> Iterator[Record]:
     first, index = next(iter(columns.items()))
     for name in (name for name, column in columns.items() if column.keys() != index.keys()):
         raise DataError(f"{path}: the columns {first!r} and {name!r} do not have the same rows")
-    has_ids = list(map(str, index)) != list(map(str, range(len(index))))
+    has_ids = not _counts_rows(index)
     return (({KEY: key} if has_ids else {}) | {name: column[key] for name, column in columns.items()} for key in index)
+
+
+def _counts_rows(index: Iterable[Any]) -> bool:
+    return all(str(key) == str(number) for number, key in enumerate(index))
 
 
 def _rows(names: list[str], rows: list[Any], path: Path) -> Iterator[Record]:

@@ -123,6 +123,8 @@ class TextLines(Records):
     Blank lines are skipped in a single file. With several files they count, so that the files stay aligned.
     """
 
+    column_advice = " If the file is a table, set `format` to csv or tsv."
+
     def __init__(self, paths: Mapping[str, Path], entry: Entry) -> None:
         self._files = {column: Lines(path, entry, skip_blank=len(paths) == 1) for column, path in paths.items()}
         self._first, *others = self._files.values()

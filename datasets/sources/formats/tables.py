@@ -15,6 +15,7 @@ from mmproc.datasets.sources.limits import MAX_CHARACTERS, TOO_LONG
 from mmproc.datasets.sources.packed import Listing
 from mmproc.datasets.sources.records import Record, folded
 from mmproc.datasets.sources.unpacking import decode_utf8, is_compressed, utf8_blocks, utf8_lines
+from .json_layouts import KEY
 
 _DELIMITERS = ",;\t|"
 _MAX_SNIFFED_CHARACTERS = 2000
@@ -63,7 +64,7 @@ class _Header:
             if count > 1:
                 raise DataError(f"{place}: the header has {count} columns named {name!r}.{_HEADER_ADVICE}")
         self._min_cells = max((i + 1 for i, name in enumerate(self._names) if name), default=0)
-        # pandas and R write their row numbers first, under no name.
+        self._has_index: bool | None = None
         self._unnamed = [i for i, name in enumerate(self._names) if i and not name]
 
     def fault_in(self, cells: list[str]) -> str | None:
@@ -82,7 +83,12 @@ class _Header:
 
     def record(self, cells: list[str]) -> Record:
         record = dict(zip(self._names, cells, strict=False))
+        # pandas and R write their index first, under no name. Unless it is the row numbers, it says something.
+        if self._has_index is None:
+            self._has_index = self._names[:1] == [""] and bool(cells[0]) and not cells[0].isdecimal()
         record.pop("", None)
+        if self._has_index:
+            record[KEY] = cells[0]
         return record
 
 
@@ -131,15 +137,25 @@ def _reader(lines: Iterable[str], delimiter: str, has_quotes: bool) -> Any:
 
 
 def _look_like_rows(lines: list[str], row: list[str], delimiter: str, is_quoted: bool) -> bool:
-    """Whether `lines`, which quotes have joined into `row`, could each be a row. Two stray quotes would do that."""
+    """Whether `lines`, which quotes have joined into `row`, are more likely rows. Two stray quotes would join those."""
     split = [line.split(delimiter) for line in lines if line.strip()]
-    if any(len(cells) != len(row) for cells in split):
-        return False
-    # Prose has commas too. But it seldom has digits just where the row has its id or its file name.
-    ids = [place for place, cell in enumerate(row) if _DIGIT.search(cell) and len(cell.splitlines()) == 1]
-    if ids:
-        return delimiter == "\t" or all(_DIGIT.search(cells[place]) for cells in split for place in ids)
-    return not is_quoted and sum(line.count('"') for line in lines) == 2
+    joined = next((place for place, cell in enumerate(row) if len(cell.splitlines()) > 1), 0)
+    is_regular = 2 * sum(len(cells) == len(row) for cells in split) > len(split)
+    # Prose has commas too. But it seldom has the likes of the row's id or file name, just where the row has those.
+    ids = [
+        place if place < joined else place - len(row)
+        for place, cell in enumerate(row)
+        if place != joined and _DIGIT.search(cell)
+    ]
+    if not ids:
+        return is_regular and not is_quoted and sum(line.count('"') for line in lines) == 2
+    alike = [sum(len(cells) > max(at, -at) and _shape(cells[at]) == _shape(row[at]) for cells in split) for at in ids]
+    return 2 * max(alike) > len(split) or (is_regular and delimiter == "\t")
+
+
+def _shape(cell: str) -> str:
+    """The cell with each run of letters and digits as one character, which shows whether the run has a digit."""
+    return re.sub(r"\w+", lambda run: "0" if _DIGIT.search(run[0]) else "a", cell.strip())
 
 
 def _quotes_are_text(path: Path, entry: Entry) -> bool:

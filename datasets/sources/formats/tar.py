@@ -6,6 +6,7 @@ tar stores a folder's files in any order, so a shard's headers are all read befo
 import io
 import os
 import posixpath
+import re
 import shutil
 import tarfile
 import tempfile
@@ -19,6 +20,7 @@ from typing import Any
 
 from mmproc.core.errors import DataError
 from mmproc.core.storage import storage
+from mmproc.datasets.config.entry import Entry, FieldSpec
 from mmproc.datasets.sources.file_stream import FileStream
 from mmproc.datasets.sources.limits import MAX_SHARD_FILE_BYTES, check_content, check_size
 from mmproc.datasets.sources.parsing import parse_json
@@ -28,6 +30,9 @@ from .image_folder import image_extensions
 
 _PARSERS: dict[str, Callable[[str], Any]] = {"txt": str.strip, "text": str.strip, "cls": int, "json": parse_json}
 _MAX_LINKS = 16
+_TIME_AS_FOLDER = re.compile(r"[0-7]{11}/")
+_NO_SAMPLES = ("", "README", "LICENSE")
+"""Names up to the first dot. The empty one is that of hidden files."""
 
 Members = dict[str, tarfile.TarInfo]
 """The files of one sample, by extension."""
@@ -38,10 +43,15 @@ class TarShards(FileStream):
 
     may_lack_columns = True
 
-    def __init__(self, paths: Sequence[Path], encoding: str) -> None:
+    def __init__(self, paths: Sequence[Path], entry: Entry) -> None:
         super().__init__(paths)
-        self._encoding = encoding
-        self._image_extensions = {suffix.removeprefix(".") for suffix in image_extensions()}
+        self._encoding = entry.encoding
+        masks = {
+            spec.column or key
+            for key, spec in (entry.fields or {}).items()
+            if isinstance(spec, FieldSpec) and spec.dtype == "mask"
+        }
+        self._image_extensions = {suffix.removeprefix(".") for suffix in image_extensions()} - masks
         self._pictures: list[str] = []
         """Where samples have several pictures, such as a photo and its mask: their extensions, as they first come."""
 
@@ -128,6 +138,15 @@ def _index(stream: Any, path: Path) -> tuple[tarfile.TarFile, list[tarfile.TarIn
         for member in archive:
             check_size(member.size, MAX_SHARD_FILE_BYTES, f"{path}: its file {member.name}")
             members.append(member)
+        for member in (each for each in archive if _TIME_AS_FOLDER.match(each.name)):
+            # GNU tar's incremental archives keep a time where tarfile expects the start of the path.
+            stream.seek(member.offset)
+            if (
+                (header := stream.read(tarfile.BLOCKSIZE))[257:265] == tarfile.GNU_MAGIC
+                and header[156:157] not in b"LKx"
+                and header[345]
+            ):
+                member.name = member.name.partition("/")[2]
         # tarfile takes a header that is cut short or damaged for the end of the archive.
         stream.seek(archive.offset)
         if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
@@ -147,7 +166,12 @@ def _grouped(members: list[tarfile.TarInfo]) -> Iterator[tuple[str, Members | Da
         folder, slash, name = member.name.removeprefix("./").rpartition("/")
         stem, _, extension = name.partition(".")
         is_named_twice = member.islnk() and posixpath.normpath(member.linkname) == posixpath.normpath(member.name)
-        if stem and extension and (member.isfile() or member.islnk() or member.issym()) and not is_named_twice:
+        if (
+            stem not in _NO_SAMPLES
+            and extension
+            and (member.isfile() or member.islnk() or member.issym())
+            and not is_named_twice
+        ):
             key, extension = folder + slash + stem, extension.lower()
             samples.setdefault((key, repeats[key, extension]), {})[extension] = member
             repeats[key, extension] += 1

@@ -146,7 +146,9 @@ def _enlarged(source: np.ndarray) -> np.ndarray:
     return target
 
 
-@_compiled(_BUFFER(_IMAGE, types.intp, _SPAN, _SPAN, types.boolean, _PAIR, _BOX, types.intp, types.boolean))
+@_compiled(
+    _BUFFER(_IMAGE, types.intp, _SPAN, _SPAN, types.boolean, _PAIR, _BOX, types.intp, types.boolean, types.boolean)
+)
 def resize(
     source: np.ndarray,
     channels: int,
@@ -157,6 +159,7 @@ def resize(
     window: tuple[int, int, int, int],
     method: int,
     as_torch: bool,
+    vertical_first: bool,
 ) -> np.ndarray:
     """Resize these `rows` and `columns` of `source` to `size`, computing only `window` (top, left, height, width).
 
@@ -178,8 +181,7 @@ def resize(
     if used.shape[0] < LANES or used.shape[1] < LANES:
         used = _enlarged(used)
 
-    # Each pass rounds, so their order matters. This is Pillow's rule; torch always starts horizontally.
-    if not as_torch and old_height - size[0] > max(0, 2 * (old_width - size[1])):
+    if vertical_first:
         return _resize_horizontally(_resize_vertically(used, ys, y_weights), channels, xs, x_weights)
     return _resize_vertically(_resize_horizontally(used, channels, xs, x_weights), ys, y_weights)
 

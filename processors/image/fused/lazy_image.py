@@ -16,6 +16,7 @@ from mmproc.core.images.pillow import MAX_PIXELS
 from mmproc.processors.arrays import size_error
 from . import kernels
 
+_PILLOW = tuple(map(int, Image.__version__.split(".")[:2]))
 _MIN_OVERSAMPLING = 1.5
 """A reduced decode keeps this many pixels, on each axis, for every pixel of the result."""
 
@@ -95,7 +96,8 @@ class LazyImage:
         else:
             *geometry, how = self._resize
             channels, window = pixels.shape[2], (self.top, self.left, height, width)
-            resized = kernels.resize(_as_rows(pixels), channels, *geometry, window, how.method, how.as_torch)
+            order = not how.as_torch and _pillow_starts_vertically(pixels.shape[:2], geometry[-1])
+            resized = kernels.resize(_as_rows(pixels), channels, *geometry, window, how.method, how.as_torch, order)
             self._start_from(resized[:height, : width * channels].reshape(height, width, channels))
         return self._pixels
 
@@ -208,6 +210,13 @@ class EagerImage:
     def resize(self, size: tuple[int, int], how: Resampling) -> None:
         resize = (v2_functional if how.is_v2 else v1_functional).resize
         self.value = resize(self.value, list(size), how.interpolation, antialias=how.antialias)
+
+
+def _pillow_starts_vertically(old: tuple[int, ...], new: tuple[int, int]) -> bool:
+    """Each pass of a resize rounds, so their order matters. torch always starts horizontally."""
+    if _PILLOW >= (13, 0):
+        return old[0] - new[0] > max(0, 2 * (old[1] - new[1]))
+    return _PILLOW >= (12, 2) and old[0] > 100 * old[1] and new[0] < old[0]
 
 
 def _as_rows(pixels: np.ndarray) -> np.ndarray:

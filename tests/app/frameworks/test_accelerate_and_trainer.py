@@ -304,3 +304,11 @@ def test_deepspeed_gets_its_automatic_batch_size_from_our_loaders(monkeypatch):
         accelerator.prepare(build_loader(records, bucket_by="length", max_tokens=4))
     accelerator.prepare(build_loader(records, 3), build_loader(records, 8))
     assert plugin.get_value("train_micro_batch_size_per_gpu") == 3
+
+
+def test_the_mask_of_multiple_choice_has_every_axis(tmp_path):
+    config = transformers.BertConfig(vocab_size=20, hidden_size=4, num_hidden_layers=1, num_attention_heads=1)
+    dataset = dataset_of([{"input_ids": [[5, 6], [5, 7]]}, {"input_ids": [[8], [9]]}], collate={"input_ids": "pad"})
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to="none")
+    [inputs] = Trainer(transformers.BertForMultipleChoice(config), arguments).get_eval_dataloader(dataset)
+    assert inputs["attention_mask"].tolist() == [[[1, 1], [1, 1]], [[1, 0], [1, 0]]]

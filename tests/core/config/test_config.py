@@ -150,3 +150,8 @@ def test_such_a_key_may_stand_there_if_it_is_used_or_means_something_else():
     for entry, top in (({"processors": "${processors}"}, {}), ({"processors": block}, {"splits": [8, 2], "seed": 3})):
         config = {"dataset_config": {"d": entry}, "processors": block, **top}
         assert build_dataset(config, source=[{"text": "a b"}])[0].text == ["a", "b"]
+
+
+def test_a_forgotten_split_name_is_refused():
+    with pytest.raises(ConfigError, match=r"splits\.processors: stands where a split's name belongs"):
+        build_dataset({"dataset_config": {"d": {"splits": {"processors": {"p": None}}}}}, source=[{"text": "a"}])

@@ -9,8 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
-import datasets
-from mmproc import DataError, build_loader, build_processor, export_dataset
+from mmproc import DataError, build_loader, build_processor, load_bundle, save_bundle
 from support import chain, dataset_in, dataset_of, noise, spec, write_jsonl
 
 CLASSES = np.array([[2, 1, 0, 0], [3, 3, 0, 1]], np.uint8)
@@ -40,6 +39,7 @@ FILES = {
     "grey as RGB": (as_png(Image.fromarray(CLASSES).convert("RGB")), CLASSES),
     "16 bits": (as_png(Image.fromarray(CLASSES * np.uint16(20_000))), CLASSES * np.uint16(20_000)),
     "2 bits": (with_2_bits(), CLASSES),
+    "PGM with few levels": (b"P5 4 2 20 " + CLASSES.tobytes(), CLASSES),
     "1 bit": (as_png(Image.fromarray(CLASSES > 1)), CLASSES > 1),
 }
 
@@ -53,20 +53,8 @@ def test_a_mask_keeps_its_numbers_from_any_source(tmp_path, kind):
         source = [{"image": noise(2, 4), "mask": value}]
         mask = dataset_of(source, data_dir=str(tmp_path), fields=MASK)[0].mask
         assert mask.dtype == torch.int64 and mask.equal(expected)
-    rows = datasets.Dataset.from_dict({"image": [as_png(noise(2, 4))], "mask": [data]})
-    rows = rows.cast_column("mask", datasets.Image())
-    for fields in (MASK, None):
-        assert dataset_of(rows, fields=fields, processors={"p": FLIP})[0].mask.equal(expected.flip(1))
     flipped = build_processor(FLIP)({"image": noise(2, 4), "mask": tmp_path / "mask.png"})
     assert flipped["mask"].equal(expected.flip(1))
-
-
-def test_an_undeclared_image_column_is_not_turned_into_colours(tmp_path):
-    rows = datasets.Dataset.from_dict({"image": [with_palette()], "annotation": [with_palette()]})
-    sample = dataset_of(rows)[0]
-    assert np.array_equal(sample.annotation, CLASSES) and sample.image.getpixel((0, 0)) == (0, 128, 0)
-    export_dataset(dataset_of(rows), tmp_path / "out")
-    assert np.array_equal(dataset_in(tmp_path, annotations="out")[0].annotation, CLASSES)
 
 
 def test_a_mask_of_colours_and_a_missing_one_are_refused(tmp_path):
@@ -103,3 +91,11 @@ def test_boxes_for_another_size_or_outside_the_picture_are_bad_samples(tmp_path)
     with pytest.raises(DataError, match="wholly outside the picture of 80×40"):
         coco(tmp_path, (80, 40), box=(10, 60, 5, 5))[0]
     assert coco(tmp_path, (0, 0))[0].image.size == (40, 80)
+
+
+def test_a_dataset_with_masks_can_be_bundled(tmp_path):
+    (tmp_path / "a.png").write_bytes(FILES["palette"][0])
+    write_jsonl(tmp_path / "train.jsonl", [{"image": "a.png", "mask": "a.png"}])
+    save_bundle(dataset_in(tmp_path, "val", fields=MASK), tmp_path / "bundle")
+    sample = load_bundle(tmp_path / "bundle")(dict.fromkeys(MASK, FILES["palette"][0]))
+    assert sample.mask.tolist() == CLASSES.tolist()

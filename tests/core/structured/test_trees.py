@@ -85,7 +85,9 @@ def test_other_libraries_objects_move_themselves():
 
 
 def test_pinning_and_detaching_reach_every_tensor(monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.to("meta"))  # Pinning needs an accelerator.
+    monkeypatch.setattr(
+        torch.Tensor, "pin_memory", lambda tensor, *_: tensor.to("meta")
+    )  # Pinning needs an accelerator.
     for batch in (collate([in_containers(2)]), collate([scene(1)]), collate([(scene(1), 1)])):
         assert all(t.is_meta for t in tensors_in(torch.utils.data._utils.pin_memory.pin_memory(batch)))
     batch = collate([{"in": [Flat(torch.ones(2, requires_grad=True))]}])

@@ -1,14 +1,15 @@
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from mmproc import ConfigError, build_loader
+from mmproc import ConfigError, build_loader, export_dataset
 from mmproc.core.images.decoding import ImageFile
 from mmproc.core.rng import SeedContext
 from mmproc.core.stats import Stats
-from support import assert_same, chain, dataset_in, dataset_of, write_photos
+from support import assert_same, chain, dataset_in, dataset_of, spec, write_photos
 
 datasets = pytest.importorskip("datasets", minversion="3")
 
@@ -106,3 +107,27 @@ def test_sources_that_are_not_indexed_by_row_are_refused(table):
     ):
         with pytest.raises(ConfigError, match=message):
             dataset_of(source)
+
+
+CLASSES = np.array([[2, 1, 0, 0], [3, 3, 0, 1]], np.uint8)
+
+
+def with_palette():
+    image = Image.fromarray(CLASSES)
+    image.putpalette([0, 0, 0, 128, 0, 0, 0, 128, 0, 9, 9, 9])
+    return image
+
+
+@pytest.mark.parametrize("fields", [None, {"image": "image", "mask": {"dtype": "mask"}}])
+def test_a_mask_keeps_its_class_numbers(fields):
+    rows = datasets.Dataset.from_dict({"image": [with_palette()], "mask": [with_palette()]})
+    flip = chain(spec("RandomHorizontalFlip", p=1), masks="mask")
+    assert dataset_of(rows, fields=fields, processors={"p": flip})[0].mask.tolist() == CLASSES[:, ::-1].tolist()
+
+
+def test_an_undeclared_image_column_is_not_turned_into_colours(tmp_path):
+    rows = datasets.Dataset.from_dict({"image": [with_palette()], "annotation": [with_palette()]})
+    sample = dataset_of(rows)[0]
+    assert np.array_equal(sample.annotation, CLASSES) and sample.image.getpixel((0, 0)) == (0, 128, 0)
+    export_dataset(dataset_of(rows), tmp_path / "out")
+    assert np.array_equal(dataset_in(tmp_path, annotations="out")[0].annotation, CLASSES)

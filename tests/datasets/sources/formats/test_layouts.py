@@ -95,3 +95,33 @@ def test_stray_quotes_never_merge_rows(tmp_path, delimiter, names, order):
 
 def test_a_quoted_cell_of_several_lines_is_no_stray_quote(tmp_path):
     assert read(tmp_path, "a.csv", 'id,text\n1,"Well\nyes, it is"\n') == [{"id": "1", "text": "Well\nyes, it is"}]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'id,text\n1,"a, he said\n2,b 5"\n4,d\n',
+        'id\ttext\tlabel\n1\t"a\t0\n2\tb\n3\tc"\t1\n',
+        'name,text\na,"Hello\nb,one\nc,one, two\nd,twelve"\n',
+    ],
+)
+def test_stray_quotes_around_rows_that_are_uneven(tmp_path, content):
+    with pytest.raises(DataError, match="line 2: a quote joins"):
+        read(tmp_path, "a.csv", content)
+
+
+def test_no_column_or_index_is_lost(tmp_path):
+    squad = {"id": ["1", "2"], "answers": [{"text": ["a"]}, {"text": ["b"]}]}
+    assert read(tmp_path, "a.json", squad)[1] == {"id": "2", "answers": {"text": ["b"]}}
+    frame = pd.DataFrame({"text": ["a", "b"]}, index=["a.jpg", "b.jpg"])
+    for name, content in (("a.json", frame.to_json(orient="split")), ("a.csv", frame.to_csv())):
+        assert read(tmp_path, name, content)[1] == {"__key__": "b.jpg", "text": "b"}
+
+
+def test_a_file_with_several_sets_of_records(tmp_path):
+    content = {"version": 1, "taxonomy": [{"name": "dance"}], "database": {"v1": {"length": 3}, "v2": {"length": 4}}}
+    with pytest.raises(DataError, match="`records_key`"):
+        read(tmp_path, "a.json", content)
+    assert read(tmp_path, "a.json", records_key="database")[1] == {"__key__": "v2", "length": 4}
+    with pytest.raises(ConfigError, match="Did you mean 'database'"):
+        read(tmp_path, "a.json", records_key="databse")

@@ -47,14 +47,17 @@ def test_the_files_may_come_in_any_order(tmp_path, kind):
     assert read(pack(tmp_path / f"a.tar.{kind}".rstrip("."), files, f"w:{kind}")) == list(range(150))
 
 
-@pytest.mark.parametrize("options", ["--format=gnu", "--format=pax", "--format=v7", "--sparse", "-h", "-z", "-b1"])
+@pytest.mark.parametrize(
+    "options", ["--format=gnu", "--format=pax", "--format=v7", "--sparse", "-h", "-z", "-b1", "-G"]
+)
 def test_gnu_tar_with_links_and_the_litter_of_macos(tmp_path, options):
     (folder := tmp_path / "data").mkdir()
-    for name, data in [*pairs(1, 2), ("._1.png", b"junk"), (".DS_Store", b""), ("README", b"about")]:
+    for name, data in [*pairs(1, 2), ("._1.png", b"junk"), (".DS_Store", b""), ("README.md", b"about")]:
         (folder / name).write_bytes(data)
     for kind in ("png", "txt"):
         os.link(folder / f"1.{kind}", folder / f"hard.{kind}")
         os.symlink(f"2.{kind}", folder / f"soft.{kind}")
+    os.utime(folder / "2.png", (1e9, 1e9))
     subprocess.run(["tar", options, "-cf", "../a.tar", "."], cwd=folder, check=True)
     assert read(tmp_path / "a.tar") == [1, 1, 2, 2]
 
@@ -108,13 +111,13 @@ def test_a_sample_that_lacks_a_file_is_an_ordinary_bad_sample(tmp_path, stage, s
 
 def test_a_mask_never_takes_the_place_of_its_picture(tmp_path):
     files = [
-        ("1.jpg", png(1)),
         ("1.png", png(1, "L")),
-        ("2.png", png(2, "L")),
+        ("1.jpg", png(1)),
         ("2.jpg", png(2)),
+        ("2.png", png(2, "L")),
         ("3.png", png(3, "L")),
     ]
-    fields = {"image": "jpg", "mask": {"column": "png", "dtype": "mask"}}
+    fields = {"image": "image", "mask": {"column": "png", "dtype": "mask"}}
     pack(tmp_path / "a.tar", files)
     samples = list(dataset_in(tmp_path, annotations="a.tar", fields=fields, on_error="skip"))
     assert [sample.image.tobytes() for sample in samples] == [noise(4, 4, seed=n).tobytes() for n in (1, 2)]
