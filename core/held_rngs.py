@@ -11,7 +11,14 @@ from xxhash import xxh3_64_intdigest
 
 from mmproc.core.reachable import DATA, attributes, reachable
 
-_KINDS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, torch.Generator, random.Random)
+_KINDS = (
+    np.random.Generator,
+    np.random.RandomState,
+    np.random.BitGenerator,
+    np.random.SeedSequence,
+    torch.Generator,
+    random.Random,
+)
 
 
 class HeldRng:
@@ -30,7 +37,9 @@ class HeldRng:
 
     def set_state(self, state: Any) -> None:
         rng = self._rng
-        if isinstance(rng, np.random.BitGenerator):
+        if isinstance(rng, np.random.SeedSequence):
+            type(rng).__init__(rng, **state)
+        elif isinstance(rng, np.random.BitGenerator):
             rng.state = state
         elif isinstance(rng, random.Random):
             rng.setstate(state)
@@ -43,6 +52,8 @@ class HeldRng:
             rng.manual_seed(seed)
         elif isinstance(rng, random.Random):
             rng.seed(seed)
+        elif isinstance(rng, np.random.SeedSequence):
+            type(rng).__init__(rng, seed)
         elif isinstance(rng, np.random.BitGenerator):
             rng.state = type(rng)(seed).state
         elif isinstance(bits := rng._bit_generator, np.random.MT19937):
@@ -81,4 +92,8 @@ def _held_by(owner: Any) -> list[HeldRng]:
             found.append(held := HeldRng(rng, path))
             # Generators in the same state stay in step, as when one flips a picture and the other its mask.
             held.name = names.setdefault(pickle.dumps(held.get_state()), path)
+            if isinstance(rng, np.random.Generator) and isinstance(
+                parent := rng.bit_generator.seed_seq, np.random.SeedSequence
+            ):
+                found.append(HeldRng(parent, f"{held.name}.spawn"))  # `spawn` makes children of this, not of the state.
     return found

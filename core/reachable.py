@@ -1,12 +1,13 @@
 """Finding the objects and functions that a user's object can reach: what it holds, and what its code names."""
 
+import gc
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from itertools import islice
-from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, GeneratorType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -66,6 +67,13 @@ class _Search:
             return self._of_function(value) if self._is_users(value.__module__) else _enclosed(value)
         if kind in _LINKS:
             return [(name, getattr(value, name)) for name in _LINKS[kind]]
+        if kind is GeneratorType:
+            return list(value.gi_frame.f_locals.items()) if value.gi_frame else ()
+        if kind is _CACHED_FUNCTION:  # Only the collector can list the results that it keeps.
+            kept = [
+                each for part in gc.get_referents(value) for each in (part.values() if type(part) is dict else [part])
+            ]
+            return [("cached", each) for each in kept[:_MAX_ITEMS]]
         if issubclass(kind, ModuleType):
             return ()
         return [*self._items(value), *attributes(value).items(), ("class", kind)]
@@ -89,6 +97,7 @@ class _Search:
         return parts
 
 
+_CACHED_FUNCTION = type(cache(abs))
 _LINKS = {
     MethodType: ("__self__", "__func__"),
     BuiltinMethodType: ("__self__",),

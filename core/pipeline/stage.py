@@ -13,6 +13,7 @@ from mmproc.core.deferred import has_deferred, resolved
 from mmproc.core.errors import BadSample, ProcessorError, raise_with_context
 from mmproc.core.held_rngs import HeldRng, HeldRngs
 from mmproc.core.processor import KEEP, Columns, Padding, checked_columns, dependencies_of, keys_read, trait
+from mmproc.core.reachable import attributes
 from mmproc.core.registry import is_built_in
 from mmproc.core.rng import preserve_rngs, seed_rngs
 from mmproc.core.sample import own_copy
@@ -107,19 +108,38 @@ class Stage:
 
     def run(self, chunk: Chunk) -> tuple[Chunk, Chunk | None]:
         """The samples that are done and kept, and those that are still to do, if memory ran short."""
-        if not self._is_untried:
-            return self._run(chunk)
-        # A processor may make its generator in its first call, too late to be seeded. That chunk is then run again.
-        self._is_untried, known, stats = False, len(self.held_rngs), chunk.stats
-        copies = {key: own_copy(chunk.columns[key]) for key in self.sources(chunk.columns)}
-        spare = replace(chunk, columns=chunk.columns | copies, partial_keys=set(chunk.partial_keys))
+        return self._first_run(chunk) if self._is_untried else self._run(chunk)
+
+    def _first_run(self, chunk: Chunk) -> tuple[Chunk, Chunk | None]:
+        """A processor may set itself up in its first call. If that involves a generator, the chunk is run again."""
+        self._is_untried, known, before, stats = False, len(self.held_rngs), attributes(self.processor), chunk.stats
+        spare = self._copy_of(chunk)
         chunk.stats = counts = Stats()
         done, rest = self._run(chunk)
+        made = [
+            name for name, value in attributes(self.processor).items() if before.get(name) is None and value is not None
+        ]
+        if known and made:
+            # It may have drawn something to keep, such as a projection. That must come from the user's own seed.
+            for name in made:
+                object.__setattr__(self.processor, name, None) if name in before else object.__delattr__(
+                    self.processor, name
+                )
+            held, self._may_hold_rngs = self.held_rngs, False
+            try:
+                with preserve_rngs(held=held):
+                    self._run(replace(self._copy_of(spare.take([0])), stats=Stats()))
+            finally:
+                self._may_hold_rngs = True
         self._held_rngs.forget()
-        if len(self.held_rngs) > known:
+        if len(self.held_rngs) > known or (known and made):
             return self._run(spare)
         stats += counts
         return replace(done, stats=stats), rest and replace(rest, stats=stats)
+
+    def _copy_of(self, chunk: Chunk) -> Chunk:
+        copies = {key: own_copy(chunk.columns[key]) for key in self.sources(chunk.columns)}
+        return replace(chunk, columns=chunk.columns | copies, partial_keys=set(chunk.partial_keys))
 
     def _run(self, chunk: Chunk) -> tuple[Chunk, Chunk | None]:
         if self.batched and (columns := self._try_whole(chunk)) is not None:

@@ -14,6 +14,6 @@ from .protocol import (
     with_named_parts,
 )
 from .reader import KeepFiles, nothing_left, report_faults
-from .seeding import REPEAT, DistinctIndices, tag_repeats
+from .seeding import REPEAT, DistinctIndices, MeasuredIndices, tag_repeats
 from .transform import BatchTransform
 from .views import Mix, hazard_in, unwrap

@@ -23,7 +23,7 @@ from mmproc.datasets.sources.records import Records, Source, Stream
 from .fields import Fields
 from .members import Members
 from .reader import Reader, report_faults
-from .seeding import DistinctIndices, FetchCounter, current_scope, fetch_scope
+from .seeding import REPEAT, DistinctIndices, FetchCounter, MeasuredIndices, current_scope, fetch_scope
 
 _MIN_READS_TO_WARN = 256
 
@@ -146,6 +146,11 @@ class BaseDataset(Dataset[Any]):
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """torch's hook, by which a plain DataLoader asks for the samples at `indices`."""
+        if isinstance(indices, MeasuredIndices):
+            tagged, seeding = indices.tagged, indices.seeding
+            if self.has_own_getitem:
+                return self._seeded_reads(self, lambda index: self[index % REPEAT], tagged, seeding, Stats())
+            return list(map(self._kept(tagged, seeding, Stats()).get, tagged))
         if not self.has_own_getitem:
             kind = DistinctIndices if isinstance(indices, DistinctIndices) else list
             return self._fetch(kind(map(self._position, indices)), in_data_loader=True)
@@ -156,7 +161,7 @@ class BaseDataset(Dataset[Any]):
         """The samples that are kept."""
         if not self.has_own_getitem and isinstance(self.records, Stream):
             items = (item for shard in range(self.records.shard_count) for item in self.records.scan(shard))
-            return (sample for item in items for sample in self._kept([item], None).values())
+            return (sample for item in items for sample in self._kept([item], *self._context([item])).values())
         return (sample for index in range(len(self)) if (sample := self[index]) is not None)
 
     def _several(self, index: Any) -> Sequence[int] | None:
@@ -203,11 +208,14 @@ class BaseDataset(Dataset[Any]):
     def _fetch(self, indices: list[int], in_data_loader: bool) -> list[Sample | None]:
         epochs = self._epochs(indices, in_data_loader)
         if len(set(epochs)) != 1 or len(set(indices)) < len(indices):
-            return [self._kept([index], epoch).get(index) for index, epoch in zip(indices, epochs, strict=True)]
-        return list(map(self._kept(indices, epochs[0]).get, indices))
+            return [
+                self._kept([index], *self._context([index], epoch)).get(index)
+                for index, epoch in zip(indices, epochs, strict=True)
+            ]
+        return list(map(self._kept(indices, *self._context(indices, epochs[0])).get, indices))
 
-    def _kept(self, samples: list[Any], epoch: int | None) -> dict[int, Sample]:
-        chunk = self.pipeline.run(self.reader.read(samples, *self._context(samples, epoch)))
+    def _kept(self, samples: list[Any], seeding: SeedContext, stats: Stats) -> dict[int, Sample]:
+        chunk = self.pipeline.run(self.reader.read(samples, seeding, stats))
         if not ((scope := current_scope.get()) and scope.stats):  # Otherwise the loader reports the faults.
             self._faults.update(chunk.stats.faults)
             report_faults(chunk.stats.faults, len(self._faults), self.entry.max_errors)

@@ -8,7 +8,6 @@ from pathlib import PurePath
 from typing import Any
 
 import numpy as np
-import torch
 from xxhash import xxh3_64_hexdigest
 
 from mmproc.core.background import call_isolated
@@ -23,7 +22,7 @@ from mmproc.core.rng import SeedContext
 from mmproc.core.stats import Stats
 from mmproc.core.storage import PathLike
 from mmproc.datasets.config.entry import Entry
-from mmproc.datasets.sources.objects import SequenceRecords, as_record, plain_digest
+from mmproc.datasets.sources.objects import SequenceRecords, as_record, exact_parts, plain_digest
 from mmproc.datasets.sources.records import Source, Stream
 from .base import BaseDataset
 from .fields import Fields
@@ -160,11 +159,12 @@ class LeafView(DatasetView):
     def records_digest(self) -> str:
         return short_digest(self.source.fingerprint() if self.source is not None else None)
 
-    def _content_digest(self) -> str | None:
+    def content_digest(self, may_probe: bool = True) -> str | None:
+        """Covers more than `records_digest`. With `may_probe`, a user's dataset is asked for a few samples."""
         if self.stream is not None:
             return self.stream.content_digest()
         source = SequenceRecords(self.dataset) if self.source is None else self.source
-        if (content := source.content_digest()) is not None or not source.runs_user_code:
+        if (content := source.content_digest()) is not None or not (source.runs_user_code and may_probe):
             return content
         self._probed = self._probed or call_isolated(self._probe_digest)
         return self._probed
@@ -176,10 +176,10 @@ class LeafView(DatasetView):
         return plain_digest([{k: v for k, v in a.items() if b.get(k) == v} for a, b in zip(first, second, strict=True)])
 
     def _probe(self, index: int) -> dict[str, Any]:
-        """The texts and whole numbers of a sample, which do not depend on the machine as pixels and floats do."""
+        """A digest of each exact part of a sample."""
         with suppress(Exception):  # The loader reports a fault when the sample's turn comes.
             rows = with_named_parts(self.fetch([index], SeedContext(), Stats(), NoStages())).rows()
-            return {str(key): plain_digest([value]) for row in rows for key, value in row.items() if _is_exact(value)}
+            return {key: plain_digest([value]) for row in rows for key, value in exact_parts(row).items()}
         return {}
 
     def identity(self, name: str) -> dict[str, Any]:
@@ -187,7 +187,7 @@ class LeafView(DatasetView):
         found: dict[str, Any] = {f"the number of samples in {name}": len(sized) if isinstance(sized, Sized) else None}
         if self.source is not None:
             found[f"the content of the records of {name}"] = self.records_digest
-        if (content := self._content_digest()) is not None:
+        if (content := self.content_digest()) is not None:
             found[CONTENT + name] = content
         if self.entry:
             found[f"the split of {name}"] = self.split
@@ -200,12 +200,6 @@ class LeafView(DatasetView):
             found[f"the processors of {name}"] = list(specs)
             found |= {f"the config of {key!r} in {name}": _config_digest(vars(spec)) for key, spec in specs.items()}
         return found
-
-
-def _is_exact(value: Any) -> bool:
-    if isinstance(value, torch.Tensor):
-        return value.dtype == torch.int64 and value.ndim < 2
-    return all(isinstance(leaf, str | int) for leaf in leaves(value))
 
 
 # A run may move to another machine, or be resumed to get past a bad file. Processors are compared one by one.

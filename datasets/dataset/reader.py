@@ -14,7 +14,7 @@ from mmproc.core.pipeline import Observer, Stage
 from mmproc.core.rng import SeedContext
 from mmproc.core.sample import own_copy
 from mmproc.core.stats import Stats
-from mmproc.datasets.sources.objects import IterableStream, SequenceRecords, as_record
+from mmproc.datasets.sources.objects import SequenceRecords, as_record
 from mmproc.datasets.sources.records import Record, Records, Streamed
 from .fields import Fields
 from .seeding import REPEAT, SeededReads
@@ -28,7 +28,7 @@ class Reader:
         self._source, self._fields, self._skips_faults = source, fields, skips_faults
         self.seeded_reads = SeededReads("source")
         # A file is parsed anew each time, but what a user's code does to an object in memory would last.
-        self._copies = isinstance(source, SequenceRecords | IterableStream) and (
+        self._copies = isinstance(source, SequenceRecords) and (
             stages is None or not all(stage.is_built_in for stage in stages)
         )
 

@@ -104,6 +104,13 @@ class DistinctIndices(list[int]):
     """A batch from an epoch in which no index comes twice."""
 
 
+class MeasuredIndices(list[int]):
+    """A batch that keeps its limits only under `seeding`, with the repeats as in `tagged`."""
+
+    seeding: SeedContext
+    tagged: list[int]
+
+
 class FetchCounter:
     """Counts how often each sample has been fetched, in memory that all workers share.
 

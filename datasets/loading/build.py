@@ -66,7 +66,7 @@ def build_loader(
         weights: One number per sample, to draw by, with replacement.
         sampler: An iterable of indices, to take the place of our order.
         batch_sampler: An iterable of lists of indices, to take the place of our batches.
-        sampler_is_split: Whether that sampler gives each rank its own samples. By default, the ranks compare.
+        sampler_is_split: Whether that sampler, or a stream, gives each rank its own. By default, the ranks compare.
         shuffle_buffer: How many records of a stream are shuffled, and put into buckets, together.
         rank: This process's number. The default comes from `torch.distributed`.
         world_size: The number of processes that share the data. Pass 1 to read all of it here.
@@ -107,7 +107,8 @@ def build_loader(
                 "A stream on several ranks needs `steps_per_epoch`, or a torch.distributed process group of all the "
                 "ranks, so that they can agree on where the epoch ends."
             )
-        schedule = StreamSchedule(view, view.stream, grouping, shuffle_buffer)
+        is_split = view.stream.is_split if sampler_is_split is None else sampler_is_split
+        schedule = StreamSchedule(view, view.stream, grouping, shuffle_buffer, is_split)
     else:
         if sampler is not None and batch_sampler is not None:
             raise ConfigError("a sampler of your own cannot go with `num_samples`, `weights` or another sampler")

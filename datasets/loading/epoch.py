@@ -1,7 +1,7 @@
 """The steps of one epoch on one rank: taking as many as the others, and filling those that have no samples."""
 
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +12,7 @@ from mmproc.core.background import call_isolated
 from mmproc.core.rng import SeedContext
 from mmproc.core.stats import Stats
 from mmproc.datasets.dataset import nothing_left, report_faults
-from mmproc.datasets.sampling import IndexSchedule, Ranks, StreamSchedule, Task, on_any_rank
+from mmproc.datasets.sampling import IndexSchedule, Ranks, StreamSchedule, Task, group_size, on_any_rank, post_steps
 from . import state
 from .assembly import BatchMaker, TaskResult
 from .workers import Workers
@@ -36,6 +36,7 @@ class Epoch:
         progress, is_padded = self.progress, self.job.assembler.pad_to is not None
         fallback_tasks = islice(self._fallback_tasks(), progress.fallback_tasks, None)
         needs_every_step = self.ranks.world_size > 1 or self.steps is not None
+        self._most_steps = self._compare_steps()
         with closing(self.workers.run(self.job, islice(tasks, progress.step, self.steps))) as results:
             while self._takes_step(has_own=(result := next(results, None)) is not None):
                 batch, stats, valid_rows = result or TaskResult(None, Stats())
@@ -49,14 +50,25 @@ class Epoch:
                 if batch is not None:
                     yield batch, valid_rows if is_masked else None
         if self.steps and not self.training and next(tasks, None) is not None:
-            warnings.warn(f"steps_per_epoch={self.steps} ended this evaluation before the data did", stacklevel=3)
+            message = f"steps_per_epoch={self.steps} ended this evaluation before the data did"
+            warnings.warn(f"{message}. If it is training, pass training=True.", stacklevel=3)
+
+    def _compare_steps(self) -> Callable[[], int]:
+        """A sampler may split by rank unevenly. Ranks that train in step have all posted before any of them ends."""
+        schedule, seeding, ranks = self.schedule, self.seeding, self.ranks
+        is_shared = isinstance(schedule, IndexSchedule) and ranks.world_size == group_size() > 1
+        if not is_shared or schedule.order_digest(seeding, ranks) is not None:
+            return lambda: 0
+        topic = f"{self.job.view.label}/{seeding.epoch}/{schedule.grouping}"
+        return post_steps(topic, sum(1 for _ in schedule.tasks(seeding, ranks)))
 
     def _takes_step(self, has_own: bool) -> bool:
         if self.steps is not None:
             return self.progress.step < self.steps
         if self.ranks.world_size == 1 or isinstance(self.schedule, IndexSchedule):
-            return has_own
-        return on_any_rank(has_own, self.job.view.label)
+            return has_own or self.progress.step < self._most_steps()
+        # Every rank takes the first step unasked, so that one can look at a batch by itself.
+        return not self.progress.step or on_any_rank(has_own, self.job.view.label)
 
     def _fallback_tasks(self) -> Iterator[Task | None]:
         """Endless tasks for steps that have no samples. None follows each full round of the dataset."""

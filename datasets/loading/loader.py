@@ -89,6 +89,7 @@ class Loader:
         self._begun = self._resumed = self._announced = False
         self._loops = self._given = 0
         self._position: StreamPosition | None = None
+        self._last_in_stream: state.Progress | None = None
         self._disagreement: ConfigError | None = None
         self._identity: tuple[int, dict[str, Any]] | None = None
 
@@ -175,7 +176,7 @@ class Loader:
         loop = self._loops = self._loops + 1
         progress, process = self._progress, os.getpid()
         job, workers = self._start_workers()
-        check = self._plan_check(progress)
+        check = self._plan_check(progress, layout=self._running and self._running[0][0])
         seeding = SeedContext(self.seed, progress.epoch)
         epoch = Epoch(job, workers, self._schedule, seeding, self._ranks, progress, self.steps_per_epoch, self.training)
         with closing(epoch.batches(self._tasks(progress))) as batches:
@@ -194,19 +195,22 @@ class Loader:
         self._compare_ranks(check, is_finished=True)
         self._check_counts(progress.stats)
 
-    def _plan_check(self, progress: state.Progress) -> PlanCheck | None:
-        """None if this rank shares no plan with the others of a process group."""
+    def _plan_check(self, progress: state.Progress, layout: Any) -> PlanCheck | None:
+        """None without a process group of all the ranks."""
         if not self._ranks.world_size == group_size() > 1:
             return None
-        if (order := self._schedule.order_digest(SeedContext(self.seed, progress.epoch), self._ranks)) is None:
-            return None
+        seeding, step = SeedContext(self.seed, progress.epoch), progress.step
         grouping = [self._settings[key] for key in ("batch_size", "max_tokens", "drop_last")]
-        records = [leaf.records_digest for leaf in self._view.leaves]
-        digest = short_digest((order, grouping, records, progress.step))
-        return PlanCheck(
-            self._view.label,
-            {"digest": digest, "seed": self.seed, "epoch": progress.epoch, "first step": progress.step},
+        records = short_digest(
+            [layout, *((leaf.records_digest, leaf.content_digest(False)) for leaf in self._view.leaves)]
         )
+
+        def plan() -> dict[str, Any] | None:
+            order = self._schedule.order_digest(seeding, self._ranks)
+            about = {"records": records, "seed": self.seed, "epoch": seeding.epoch, "first step": step}
+            return None if order is None else about | {"digest": short_digest((order, grouping, records, step))}
+
+        return PlanCheck(self._view.label, plan)
 
     def _compare_ranks(self, check: PlanCheck | None, is_finished: bool) -> None:
         try:
@@ -220,6 +224,7 @@ class Loader:
         """Frameworks start the process group after the loader was built. The epoch then starts again, split."""
         if (ranks := self._rank_options.current()) != self._ranks:
             self._ranks, self._progress, self._begun = ranks, state.Progress(self.epoch), False
+            self._last_in_stream = None
             self._loops += 1
 
     def _job(self) -> BatchMaker:
@@ -246,13 +251,17 @@ class Loader:
         schedule, steps, position = self._schedule, self.steps_per_epoch, self._position
         if not (isinstance(schedule, StreamSchedule) and steps and self.training):
             return schedule.tasks(SeedContext(self.seed, progress.epoch), self._ranks)
+        last, is_latest = self._last_in_stream, True
         if position is None or (position.ranks, position.steps) != (self._ranks, steps):
             is_iterator = isinstance(self._view.stream and self._view.stream.origin, Iterator)
             position = self._position = StreamPosition(schedule, self.seed, self._ranks, steps, is_iterator)
-        if progress.stream_start:
-            position.starts[progress.epoch] = progress.stream_start
-        tasks = position.tasks(progress.epoch)
-        progress.stream_start = position.starts[progress.epoch]
+            is_latest = False
+        if last and last.stream_start:
+            position.starts[last.epoch] = last.stream_start
+        if last and progress.epoch == last.epoch + 1:
+            position.leave(last.epoch, last.step, is_latest)
+        tasks = position.tasks(progress.epoch, lambda: progress.step)
+        progress.stream_start, self._last_in_stream = position.starts[progress.epoch], progress
         return tasks
 
     def _check_counts(self, stats: Stats) -> None:
@@ -277,6 +286,7 @@ class Loader:
             raise ConfigError(f"the loader cannot resume from this state: {difference}")
         self._progress, self._begun, self._resumed = progress, False, True
         self._position = self._disagreement = None
+        self._last_in_stream = progress
         self._loops += 1
 
     def _identity_in(self, epoch: int) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Planning an epoch: which samples go into which batch, on which rank."""
 
-from .agreement import PlanCheck
+from .agreement import PlanCheck, post_steps
 from .batch_sampler import BatchSampler
 from .grouping import Grouping, require_count
 from .lengths import DROPPED, lengths_in, unpadded

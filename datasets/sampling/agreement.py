@@ -5,6 +5,8 @@ Ranks disagree when each has gone far in a plan that the other has not followed,
 """
 
 import json
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch.distributed
@@ -18,10 +20,13 @@ _MAX_PLANS = 64
 
 
 class PlanCheck:
-    """Follows one loop over the data that `topic` names. `plan` holds JSON values, and `digest` must be among them."""
+    """Follows one loop over the data that `topic` names.
 
-    def __init__(self, topic: str, plan: dict[str, Any]) -> None:
-        self._plan, self._store = plan, group_store()
+    `plan` gives JSON values with a `digest` among them, or None if each rank has samples of its own.
+    """
+
+    def __init__(self, topic: str, plan: Callable[[], dict[str, Any] | None]) -> None:
+        self._make_plan, self._store = plan, group_store()
         rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
         self._own_key = f"mmproc/plans/{topic}/{rank}"
         # If any two ranks differ, two neighbours do.
@@ -29,16 +34,20 @@ class PlanCheck:
 
     def after(self, batches: int, is_finished: bool = False) -> None:
         """Compare the ranks at the end of the loop, and whenever the number of `batches` has doubled."""
-        if batches & (batches - 1) and not is_finished:
+        if (batches & (batches - 1) and not is_finished) or (plan := self._plan) is None:
             return
-        digest, posted = self._plan["digest"], self._read(self._own_key)
+        digest, posted = plan["digest"], self._read(self._own_key)
         reached = posted["reached"] if posted else {}
         reached[digest] = max(batches, reached.pop(digest, 0))
-        own = {"plan": self._plan, "is_finished": is_finished, "reached": dict(list(reached.items())[-_MAX_PLANS:])}
+        own = {"plan": plan, "is_finished": is_finished, "reached": dict(list(reached.items())[-_MAX_PLANS:])}
         self._store.set(self._own_key, json.dumps(own))
         for rank, key in self._others.items():
             if (other := self._read(key)) and _is_ahead(own, other) and _is_ahead(other, own):
-                raise ConfigError(_explained(self._plan, other["plan"], rank))
+                raise ConfigError(_explained(plan, other["plan"], rank))
+
+    @cached_property
+    def _plan(self) -> dict[str, Any] | None:
+        return self._make_plan()
 
     def _read(self, key: str) -> Any:
         return json.loads(self._store.get(key)) if self._store.check([key]) else None
@@ -57,11 +66,19 @@ def _explained(own: dict[str, Any], other: dict[str, Any], rank: int) -> str:
         "epoch": "If one rank reads batches by itself, call set_epoch on all ranks before each loop.",
         "first step": "Load the loader's state on every rank.",
     }
-    name = next((name for name in mends if own[name] != other[name]), None)
+    name = next((name for name in mends if own[name] != other[name] and own["records"] == other["records"]), None)
     cause = (
         f"the {name} is {own[name]} here and {other[name]} on rank {rank}. {mends[name]}"
         if name
-        else f"rank {rank} has other records, or a loader with other arguments. Make them the same, or pass "
-        "world_size=1 if each rank has data of its own."
+        else f"rank {rank} has other records, another subset, or a loader with other arguments. "
+        "Make them the same. If each rank has data of its own, pass world_size=1, or for a stream "
+        "sampler_is_split=True."
     )
     return f"the ranks split different plans of this epoch, so samples are lost and repeated: {cause}"
+
+
+def post_steps(topic: str, steps: int) -> Callable[[], int]:
+    """Tell the other ranks this one's number of `steps`. The result gives the most that any has told by then."""
+    store, keys = group_store(), [f"mmproc/steps/{topic}/{rank}" for rank in range(torch.distributed.get_world_size())]
+    store.set(keys[torch.distributed.get_rank()], str(steps))
+    return lambda: max(int(store.get(key)) for key in keys if store.check([key]))

@@ -6,7 +6,7 @@ from typing import Any
 
 from mmproc.core.errors import ConfigError
 from mmproc.core.rng import SeedContext
-from mmproc.datasets.dataset import REPEAT, DistinctIndices, unwrap
+from mmproc.datasets.dataset import REPEAT, BaseDataset, DistinctIndices, MeasuredIndices, unwrap
 from .grouping import Batches, Grouping
 from .ranks import RankOptions, Ranks
 from .samplers import RankedSampler
@@ -49,6 +49,7 @@ class BatchSampler(RankedSampler):
     ) -> None:
         grouping = Grouping.given(batch_size, shuffle, drop_last, bucket_by, bucket_edges, max_tokens)
         self._rank_options, self._seeding = RankOptions(rank, world_size), SeedContext(seed)
+        self._dataset = dataset
         self._schedule = IndexSchedule(unwrap(dataset), grouping, num_samples, weights)
         # Accelerate reads these. It would lose a short batch in the middle of an epoch if it were told a size.
         self.batch_size, self.drop_last = None if bucket_by else grouping.batch_size, drop_last
@@ -75,11 +76,21 @@ class BatchSampler(RankedSampler):
                 "this BatchSampler splits the data among the ranks, and Accelerate would split it again. Give it "
                 "world_size=1, or prepare the result of build_loader with mmproc.frameworks.accelerate.Accelerator."
             )
-        batches = self._plan()
+        batches, seeding = self._plan(), self._seeding
         self.set_epoch(self._seeding.epoch + 1)
         kind = DistinctIndices if batches.order.max(initial=0) < REPEAT else list
         for batch in batches:
-            yield kind(index % REPEAT for index in batch)
+            yield self._measured(batch, seeding) if self._schedule.depends_on_draws else kind(i % REPEAT for i in batch)
+
+    def _measured(self, batch: list[int], seeding: SeedContext) -> MeasuredIndices:
+        if not isinstance(self._dataset, BaseDataset):
+            raise ConfigError(
+                "the lengths of these samples change at random, and a plain DataLoader cannot pass the seeds through "
+                f"a {type(self._dataset).__name__}. Use build_loader, which keeps `max_tokens` and `bucket_edges`."
+            )
+        indices = MeasuredIndices(index % REPEAT for index in batch)
+        indices.tagged, indices.seeding = batch, seeding
+        return indices
 
     def _is_split_by_accelerate(self) -> bool:
         """Accelerate tells a sampler nothing, but it publishes the loader that it is reading."""

@@ -33,6 +33,8 @@ class Lengths:
         self._view, self._grouping, self._field = view, grouping, str(grouping.bucket_by)
         self.estimates = view.per_sample(lambda leaf: call_isolated(LengthEstimator(leaf, self._field).all_lengths))
         """Without built-in noise, and with the first epoch's seeds. They serve wherever they keep the limits."""
+        self.have_varied = False
+        """Whether the estimates have ever failed to serve."""
         grouping.check_lengths(self.estimates, view.describe)
 
     def of(self, order: np.ndarray, seeding: SeedContext) -> np.ndarray:
@@ -40,11 +42,12 @@ class Lengths:
         estimates = self.estimates[order % REPEAT]
         spread = np.arange(0, len(order), len(order) // _TRIAL_SAMPLES + 1)
         trial = np.union1d(spread, np.argsort(estimates)[-_TRIAL_SAMPLES // 8 :])
-        real = call_isolated(self._measured, order[trial], seeding)
+        # Not with the epoch's own seeds, since in the first epoch those would only repeat the estimates.
+        real = call_isolated(self._measured, order[trial], seeding.branch("trial"))
         if self._grouping.can_stand_for(estimates[trial][real != DROPPED], real[real != DROPPED]):
             return estimates
-        if len(trial) < len(order):
-            real = call_isolated(self._measured, order, seeding)
+        self.have_varied = True
+        real = call_isolated(self._measured, order, seeding)
         self._grouping.check_lengths(real, lambda position: self._view.describe(int(order[position])))
         return real
 
@@ -55,9 +58,8 @@ class Lengths:
 def lengths_may_vary(view: DatasetView) -> bool:
     """Whether a sample may come out otherwise in another epoch."""
     stages = [stage for leaf in view.leaves for stage in leaf.stages]
-    return any(leaf.needs_seeding for leaf in view.leaves) or any(
-        stage.runs_user_code or not (stage.deterministic or stage.takes_files) for stage in stages
-    )
+    in_memory = any(leaf.source is None or leaf.source.origin is not None for leaf in view.leaves)
+    return in_memory or any(stage.runs_user_code or not (stage.deterministic or stage.takes_files) for stage in stages)
 
 
 class LengthEstimator(Observer):

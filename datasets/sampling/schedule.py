@@ -44,7 +44,7 @@ class IndexSchedule:
             raise ConfigError("a sampler of your own cannot go with `num_samples`, `weights` or another sampler")
         if sampler and sampler.gives_batches and grouping.bucket_by:
             raise ConfigError("cannot go with `batch_sampler`, which makes the batches itself", "bucket_by")
-        self._view, self._grouping, self._sampler = view, grouping, sampler
+        self._view, self.grouping, self._sampler = view, grouping, sampler
         self._num_samples, self._weights = num_samples, weights
         self._layout: Any = ...
         self._weights_digest: str | None = None
@@ -59,10 +59,10 @@ class IndexSchedule:
     def refresh(self) -> Any:
         """Take in what a user has changed since the last epoch. Returns the view's summary."""
         layout = self._view.refresh()
-        self._selection = Selection(self._view, self._grouping.shuffle, self._num_samples, self._weights)
+        self._selection = Selection(self._view, self.grouping.shuffle, self._num_samples, self._weights)
         weights = short_digest(self._selection.weights)
-        if layout != self._layout and self._grouping.bucket_by:
-            self._lengths = Lengths(self._view, self._grouping)
+        if layout != self._layout and self.grouping.bucket_by:
+            self._lengths = Lengths(self._view, self.grouping)
         if self._sampler and self._sampler.state() != self._sampler_state:
             self._plan = None
         if (layout, weights) != (self._layout, self._weights_digest):
@@ -74,8 +74,8 @@ class IndexSchedule:
         if self._plan is None or self._plan[0] != key:
             self._plan, self._digest = None, (None, "")  # This frees the old plan before the new one is made.
             is_split = self._is_split(seeding, ranks)
-            batches = self._all_batches(seeding, self._grouping)
-            self._plan = key, batches if is_split else batches.for_rank(*ranks, self._grouping.drop_last)
+            batches = self._all_batches(seeding, self.grouping)
+            self._plan = key, batches if is_split else batches.for_rank(*ranks, self.grouping.drop_last)
             self._sampler_state = self._sampler and self._sampler.state()
         return self._plan[1]
 
@@ -94,14 +94,19 @@ class IndexSchedule:
     def fallback_tasks(self, seeding: SeedContext, ranks: Ranks) -> Iterator[Task]:
         """All the samples once more, in another order, for steps that would otherwise have none."""
         seeding = fallback_seeding(seeding, ranks)
-        batches = self._all_batches(seeding, replace(self._grouping, drop_last=False))
+        batches = self._all_batches(seeding, replace(self.grouping, drop_last=False))
         order = seeding.numpy_generator("spares").permutation(len(batches))
         limits = self._limits(seeding)
         return (Task(indices, seeding, limits=limits) for indices in batches.pick(order))
 
+    @property
+    def depends_on_draws(self) -> bool:
+        """Whether the batches keep their limits only under the seeds that they were planned with."""
+        return self._lengths is not None and self._lengths.have_varied
+
     def _limits(self, seeding: SeedContext) -> Grouping | None:
-        is_exact = self._grouping.has_limits and seeding.epoch != self.estimated_epoch
-        return self._grouping if is_exact and lengths_may_vary(self._view) else None
+        is_exact = self.grouping.has_limits and seeding.epoch != self.estimated_epoch
+        return self.grouping if is_exact and lengths_may_vary(self._view) else None
 
     def _is_split(self, seeding: SeedContext, ranks: Ranks) -> bool:
         return self._sampler is not None and self._sampler.is_split(seeding.seed, len(self._view), ranks)

@@ -2,8 +2,8 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator
+from itertools import count, islice
 from typing import Any
 
 from mmproc.core.rng import SeedContext
@@ -13,6 +13,8 @@ from .streaming import StreamSchedule
 
 Place = tuple[int, int]
 """The number of a pass over the stream, and how many of its tasks are done. A pass has the seeds of that epoch."""
+Entry = tuple[Place, Task | None]
+"""A task and its place. None marks the end of a pass."""
 
 
 class StreamPosition:
@@ -23,47 +25,80 @@ class StreamPosition:
         self._schedule, self._seed, self._is_iterator = schedule, seed, is_iterator
         self.ranks, self.steps = ranks, steps
         self.starts: dict[int, Place] = {0: (0, 0)}
-        self._reader: tuple[Place, Iterator[Task]] | None = None
-        self._latest: tuple[int, Iterator[Task]] | None = None
+        self._reader: Iterator[Entry] | None = None
+        self._place: Place = (0, 0)
+        """That of the next entry."""
+        self._handed_out: deque[tuple[int, Entry]] = deque()
+        """By step, the entries that workers have been given, but perhaps not yet the trainer."""
+        self._put_back: deque[Entry] = deque()
         self._owner, self._has_begun = os.getpid(), False
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_reader": None, "_latest": None}
+        return vars(self) | {"_reader": None, "_handed_out": deque(), "_put_back": deque()}
 
     def close(self) -> None:
         """Close the open file. The next epoch reads up to its start again."""
-        self._reader = self._latest = None
+        self._reader, self._handed_out, self._put_back = None, deque(), deque()
 
-    def tasks(self, epoch: int) -> Iterator[Task]:
-        if self._owner != os.getpid():  # A forked child must not move its parent's position in a file.
+    def tasks(self, epoch: int, steps_taken: Callable[[], int]) -> Iterator[Task]:
+        """`steps_taken` says how far the trainer has come in them."""
+        self._leave_to_parent()
+        for earlier in range(max(known for known in self.starts if known <= epoch), epoch):
+            deque(self._epoch(earlier, lambda: self.steps), maxlen=0)
+        return self._epoch(epoch, steps_taken)
+
+    def leave(self, epoch: int, steps: int, is_latest: bool) -> None:
+        """Let the next epoch start after these `steps` of `epoch`. It `is_latest` if `tasks` last gave that epoch."""
+        self._leave_to_parent()
+        if is_latest and self._reader is not None:
+            unused = [entry for step, entry in self._handed_out if step >= steps]
+            self._put_back.extendleft(reversed(unused))
+            self._handed_out.clear()
+            self._place = unused[0][0] if unused else self._place
+        else:
+            deque(islice(self.tasks(epoch, lambda: steps), steps), maxlen=0)
+        self.starts[epoch + 1] = self._place if steps else self.starts[epoch]
+
+    def _leave_to_parent(self) -> None:
+        """A forked child must not move its parent's position in a file."""
+        if self._owner != os.getpid():
             self._owner = os.getpid()
             self.close()
-        if self._latest and self._latest[0] < epoch:
-            deque(self._latest[1], maxlen=0)
-        for earlier in range(max(known for known in self.starts if known <= epoch), epoch):
-            deque(self._epoch(earlier), maxlen=0)
-        self._latest = epoch, self._epoch(epoch)
-        return self._latest[1]
 
-    def _epoch(self, epoch: int) -> Iterator[Task]:
-        number, done = self.starts[epoch]
-        tasks, steps = self._open((number, done)), 0
-        while steps < self.steps:
-            if (task := next(tasks, None)) is not None:
-                done, steps = done + 1, steps + 1
+    def _epoch(self, epoch: int, steps_taken: Callable[[], int]) -> Iterator[Task]:
+        if self._reader is None or self._place != self.starts[epoch]:
+            self.close()
+            self._place = self.starts[epoch]
+            self._reader = self._read(*self._place)
+        self._handed_out.clear()
+        step = 0
+        while step < self.steps:
+            (number, done), task = entry = self._next()
+            while self._handed_out and self._handed_out[0][0] < steps_taken():
+                self._handed_out.popleft()
+            self._handed_out.append((step, entry))
+            self._place = (number + 1, 0) if task is None else (number, done + 1)
+            if task is not None:
+                step += 1
                 yield task
-                continue
-            has_had_all = done <= steps
-            number, done = number + 1, 0
-            tasks = self._open((number, done))
-            if has_had_all:  # The stream is shorter than an epoch, which the loader fills up.
+            elif done <= step:  # The stream is shorter than an epoch, which the loader fills up.
+                self._handed_out.pop()
                 break
-        self.starts[epoch + 1], self._reader = (number, done), ((number, done), tasks)
+        self.starts[epoch + 1] = self._place
 
-    def _open(self, place: Place) -> Iterator[Task]:
-        reader, self._reader = self._reader, None
-        if reader and reader[0] == place:
-            return reader[1]
-        tasks = self._schedule.tasks(SeedContext(self._seed, place[0]), self.ranks)
-        skipped, self._has_begun = 0 if self._is_iterator and self._has_begun else place[1], True
-        return islice(tasks, skipped, None)
+    def _next(self) -> Entry:
+        if self._put_back:
+            return self._put_back.popleft()
+        reader, self._reader = self._reader, None  # One that raises is of no more use.
+        entry = next(reader or iter(()))
+        self._reader = reader
+        return entry
+
+    def _read(self, first: int, done: int) -> Iterator[Entry]:
+        skipped, self._has_begun = 0 if self._is_iterator and self._has_begun else done, True
+        for number in count(first):
+            for task in islice(self._schedule.tasks(SeedContext(self._seed, number), self.ranks), skipped, None):
+                yield (number, done), task
+                done += 1
+            yield (number, done), None
+            skipped = done = 0

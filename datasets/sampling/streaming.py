@@ -9,18 +9,15 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain, count, islice
-from queue import Queue, SimpleQueue
-from threading import Thread
 
 import numpy as np
-from torch.utils.data import IterableDataset
 
-from mmproc.core.background import call_isolated, in_background, isolated
+from mmproc.core.background import call_isolated, in_background
 from mmproc.core.errors import DataError
 from mmproc.core.iteration import groups_of
-from mmproc.core.reachable import reachable
 from mmproc.core.rng import SeedContext, preserve_rngs
 from mmproc.datasets.dataset import DatasetView, short_digest
+from mmproc.datasets.sources.objects import as_record, exact_parts, plain_digest
 from mmproc.datasets.sources.records import Stream, Streamed
 from .grouping import Grouping
 from .lengths import LengthEstimator, lengths_may_vary
@@ -31,8 +28,12 @@ _READ_CHUNK_SIZE = 32
 
 
 class StreamSchedule:
-    def __init__(self, view: DatasetView, stream: Stream, grouping: Grouping, buffer_size: int) -> None:
-        self._view, self._stream, self._grouping, self._buffer_size = view, stream, grouping, buffer_size
+    def __init__(
+        self, view: DatasetView, stream: Stream, grouping: Grouping, buffer_size: int, is_split: bool = False
+    ) -> None:
+        """`is_split` says that the stream gives this rank's records alone."""
+        self._is_split, self._start = is_split, ""
+        self._view, self._stream, self.grouping, self._buffer_size = view, stream, grouping, buffer_size
         self.estimated_epoch: int | None = None
         """An epoch that is planned by estimated lengths, as it was for a state of format 1."""
 
@@ -40,16 +41,16 @@ class StreamSchedule:
         """Take in what a user has changed since the last epoch."""
         self._view.refresh()
 
-    def order_digest(self, seeding: SeedContext, ranks: Ranks) -> str:
-        """The same on all ranks that split the same order of records."""
-        return short_digest(seeding if self._grouping.shuffle else None)
+    def order_digest(self, seeding: SeedContext, ranks: Ranks) -> str | None:
+        """Equal on ranks that split the same order of records, once reading has begun. None if each has its own."""
+        return None if self._is_split else short_digest((seeding if self.grouping.shuffle else None, self._start))
 
     def tasks(self, seeding: SeedContext, ranks: Ranks) -> Iterator[Task]:
-        return self._tasks(seeding, ranks, self._grouping)
+        return self._tasks(seeding, ranks, self.grouping)
 
     def fallback_tasks(self, seeding: SeedContext, ranks: Ranks) -> Iterator[Task]:
         """The whole stream once more, for steps that would otherwise have no samples."""
-        return self._tasks(fallback_seeding(seeding, ranks), Ranks(0, 1), replace(self._grouping, drop_last=False))
+        return self._tasks(fallback_seeding(seeding, ranks), Ranks(0, 1), replace(self.grouping, drop_last=False))
 
     def _tasks(self, seeding: SeedContext, ranks: Ranks, grouping: Grouping) -> Iterator[Task]:
         rng = seeding.numpy_generator(f"order of rank {ranks.rank}")
@@ -73,11 +74,19 @@ class StreamSchedule:
         """Whole shards if they divide evenly among the ranks, else every world_size-th record."""
         self._stream.set_epoch(seeding.epoch)
         shards = np.arange(self._stream.shard_count)
-        if self._grouping.shuffle:
+        if self.grouping.shuffle:
             shards = seeding.numpy_generator("shards").permutation(shards)
+        if self._is_split:
+            ranks = Ranks(0, 1)
         by_shard = len(shards) % ranks.world_size == 0
         own = shards[ranks.rank :: ranks.world_size] if by_shard else shards
-        items = (item for shard in own.tolist() for item in seeded_scan(self._stream, shard, seeding))
+        items: Iterator[Streamed] = (
+            item for shard in own.tolist() for item in seeded_scan(self._stream, shard, seeding)
+        )
+        if self._stream.runs_user_code and not by_shard:
+            first = list(islice(items, _READ_CHUNK_SIZE))
+            self._start = plain_digest(exact_parts(as_record(item.raw)) for item in first)
+            items = chain(first, items)
         return items if by_shard else islice(items, ranks.rank, None, ranks.world_size)
 
     def _bucketed(
@@ -107,27 +116,21 @@ class StreamSchedule:
 
 
 def seeded_scan(stream: Stream, shard: int, seeding: SeedContext) -> Iterator[Streamed]:
-    """A user's iterator is seeded alike on all ranks, so that one which shuffles itself still splits cleanly."""
-    if not stream.runs_user_code:
-        yield from stream.scan(shard)
-        return
-    # A background thread shares the trainer's generators. torch asks of an IterableDataset that it can be read in
-    # another process, but one that is fed by a thread cannot, and of other iterables nothing is known.
-    can_move = isinstance(stream.origin, IterableDataset) and not reachable(stream.origin, (Thread, Queue, SimpleQueue))
-    blocks = _seeded_blocks(stream.scan(shard), seeding)
-    yield from chain.from_iterable(isolated(blocks) if can_move and in_background() else blocks)
+    """A user's iterator is seeded alike on all ranks, so that one which shuffles itself still splits cleanly.
 
-
-def _seeded_blocks(items: Iterator[Streamed], seeding: SeedContext) -> Iterator[list[Streamed]]:
+    A lone rank's background thread leaves the generators to the trainer. The iterator cannot move to another process,
+    where it would lose its state.
+    """
+    items = stream.scan(shard)
     for block in count():
-        is_seeded = in_process_group() or not in_background()
+        is_seeded = stream.runs_user_code and (in_process_group() or not in_background())
         with preserve_rngs(seeding.for_group("stream", [block])) if is_seeded else nullcontext():
             read = list(islice(items, _READ_CHUNK_SIZE))
-        if not read and not block:
+        if not read and not block and stream.runs_user_code:
             raise DataError("the stream gave no samples. If it is an iterator, it can be read only once.")
         if not read:
             return
-        yield read
+        yield from read
 
 
 def _shuffled(items: Iterator[Streamed], size: int, rng: np.random.Generator) -> Iterator[Streamed]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import orjson
+import torch
 from PIL import Image
 from torch.utils.data import IterableDataset, TensorDataset
 from xxhash import xxh3_64, xxh3_64_hexdigest
@@ -18,6 +19,7 @@ from mmproc.core.buffers import bytes_of
 from mmproc.core.encoding import is_plain_tensor
 from mmproc.core.iteration import groups_of, leaves
 from mmproc.core.reachable import attributes
+from mmproc.core.sample import own_copy
 from .records import MAX_HASHED_BYTES, Record, Records, Source, Stream, Streamed
 
 _FORMATS = (None, "torch", "numpy")
@@ -86,6 +88,17 @@ def plain_digest(values: Iterable[Any]) -> str:
     return digest.hexdigest()
 
 
+def exact_parts(record: Record) -> dict[str, Any]:
+    """Its texts and whole numbers, which do not depend on the machine as pixels and floats do."""
+
+    def is_exact(value: Any) -> bool:
+        if isinstance(value, torch.Tensor):
+            return value.dtype == torch.int64 and value.ndim < 2
+        return all(isinstance(leaf, str | int) for leaf in leaves(value))
+
+    return {str(key): value for key, value in record.items() if is_exact(value)}
+
+
 def _as_plain(value: Any) -> Any:
     if is_plain_tensor(value):
         value = bytes_of(value)
@@ -122,10 +135,13 @@ class IterableStream(Stream):
 
     def __init__(self, iterable: Iterable[Any]) -> None:
         self.origin = iterable
+        # Hugging Face's `split_dataset_by_node` leaves this mark.
+        self.is_split = getattr(attributes(iterable).get("_distributed"), "world_size", 1) > 1
 
     def scan(self, shard: int) -> Iterator[Streamed]:
         for number, sample in enumerate(self.origin):
-            yield Streamed(number, f"item {number} of the stream", sample)
+            # It is read ahead, and may reuse its dict or its buffer for the next item.
+            yield Streamed(number, f"item {number} of the stream", own_copy(sample))
 
     def set_epoch(self, epoch: int) -> None:
         if hasattr(self.origin, "set_epoch"):

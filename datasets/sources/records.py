@@ -110,6 +110,8 @@ class Stream(Source):
     """Records that can only be read front to back."""
 
     shard_count = 1
+    is_split = False
+    """It is known to give one rank's records alone."""
 
     def scan(self, shard: int) -> Iterator[Streamed]:
         """Yield the unparsed records of the shard with this number."""

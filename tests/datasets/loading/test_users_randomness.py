@@ -1,6 +1,7 @@
 """Generators that users' code holds, loaders in background threads, and samplers that repeat indices."""
 
-import queue
+import functools
+import itertools
 import random
 import threading
 import time
@@ -46,6 +47,10 @@ HOLDERS = {
     "long list": (lambda: [random.Random(i) for i in range(300)], lambda held: held[-1].random()),
     "method": (lambda: np.random.default_rng(0).random, lambda held: held()),
     "closure": (lambda: enclosing(random.Random(0)), lambda held: held()),
+    "spawn": (np.random.default_rng, lambda held: held.spawn(1)[0].random()),
+    "SeedSequence": (np.random.SeedSequence, lambda held: np.random.default_rng(held.spawn(1)[0]).random()),
+    "cached": (lambda: functools.cache(random.Random), lambda held: held(0).random()),
+    "running": (lambda: (rng.random() for rng in [random.Random(0)] for _ in itertools.count()), next),
     "global": (lambda: from_the_module, lambda held: held()),
 }
 
@@ -155,19 +160,14 @@ class Slow(BaseProcessor):
         return {"draw": slow_draw(), "length": 1 + item["id"] % 3}
 
 
-class SlowStream(IterableDataset):
-    def __iter__(self):
-        return ({"draw": slow_draw()} for _ in range(70))
-
-
 class SlowSampler(Sampler):
     def __iter__(self):
         return (int(slow_draw() * 12) for _ in range(12))
 
 
-@pytest.mark.parametrize("case", ["stage", "handed over", "stream", "sampler", "buckets", "filling"])
+@pytest.mark.parametrize("case", ["stage", "handed over", "sampler", "buckets", "filling"])
 def test_a_loader_in_a_background_thread_and_the_trainer_keep_their_own_draws(case):
-    dataset = SlowStream() if case == "stream" else with_processor(Slow)()
+    dataset = with_processor(Slow)()
     options = {
         "sampler": {"sampler": SlowSampler(), "num_workers": 2},
         "buckets": {"bucket_by": "length", "max_tokens": 6},
@@ -185,20 +185,34 @@ def test_a_loader_in_a_background_thread_and_the_trainer_keep_their_own_draws(ca
     assert got == expected and noise == [torch.rand(()).item() for _ in noise]
 
 
-def test_a_stream_that_a_thread_feeds_is_read_in_place():
-    class Fed(IterableDataset):
-        waiting = queue.Queue(1)
+def test_a_stream_in_a_background_thread_keeps_its_state_and_leaves_the_generators_alone():
+    class Counting(IterableDataset):
+        epochs = 0
 
         def __iter__(self):
-            return iter(self.waiting.get, None)
+            self.epochs += 1
+            return iter([{"draw": self.epochs, "seed": torch.initial_seed()}])
 
-    got, stream = [], Fed()
-    thread = threading.Thread(target=lambda: got.extend(build_loader(stream, 12)), daemon=True)
+    got, loader = [], build_loader(Counting())
+    torch.manual_seed(5)
+    thread = threading.Thread(target=lambda: got.extend([*loader, *loader]))
     thread.start()
-    for record in [*RECORDS, None]:
-        stream.waiting.put(record, timeout=10)
-    thread.join(10)
-    assert got[0]["id"].tolist() == list(range(12))
+    thread.join()
+    assert [(batch["draw"], batch["seed"]) for batch in got] == [(1, 5), (2, 5)]
+
+
+def test_what_a_processor_draws_once_to_keep_comes_from_its_own_seed():
+    class Projecting(BaseProcessor):
+        def __init__(self):
+            self.rng, self.weight = random.Random(3), None
+
+        def __call__(self, item):
+            self.weight = self.weight or self.rng.random()
+            return {"weight": self.weight, "draw": self.rng.random()}
+
+    assert_seeded(make := with_processor(Projecting))
+    weights = {weight for batch in build_loader(make(), 3, num_workers=2) for weight in batch.weight.tolist()}
+    assert weights == {random.Random(3).random()}
 
 
 @pytest.mark.parametrize(("wrap", "batch_size"), [(False, 8), (False, 1), (True, 8)])

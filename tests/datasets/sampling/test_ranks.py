@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import TensorDataset
+from torch.utils.data import Subset, TensorDataset
 
 import support.users  # noqa: F401 (the ranks need its processors)
 from mmproc import ConfigError, build_dataset, build_loader
@@ -167,11 +167,19 @@ def test_without_a_process_group_a_sampler_that_may_be_a_share_has_to_be_explain
     assert ids(loader.with_options(sampler_is_split=False)) == [[5, 7]]
 
 
+@dataclass
+class Looping:
+    records: list
+
+    def __iter__(self):
+        return iter(self.records)
+
+
 def disagree_on_a_rank(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/meeting", timedelta(seconds=120), world_size=2, rank=rank)
 
-    def errors(name, prepare=lambda loader: None, count=200, epochs=1, **options):
-        dataset = build_dataset({"dataset_config": {name: {}}}, source=numbered_records(count))
+    def errors(name, prepare=lambda loader: None, source=None, wrap=lambda dataset: dataset, epochs=1, **options):
+        dataset = wrap(build_dataset({"dataset_config": {name: {}}}, source=source or numbered_records(200)))
         loader, message = build_loader(dataset, 2, **{"shuffle": True} | options), ""
         prepare(loader)
         try:
@@ -191,7 +199,21 @@ def disagree_on_a_rank(rank, folder):
 
     assert "same `seed`" in errors("seeds", seed=rank)
     assert "call set_epoch on all ranks" in errors("epochs", look(2))
-    assert "other records" in errors("sizes", count=200 + 2 * rank)
+    assert "other records" in errors("sizes", source=numbered_records(200 + 2 * rank))
+    assert "other records" in errors("orders", source=numbered_records(200)[:: 1 - 2 * rank])
+    assert "another subset" in errors("subsets", wrap=lambda dataset: Subset(dataset, range(rank, 100 + rank)))
+    own = [{"id": i} for i in range(rank, 21, 2)]
+    assert "sampler_is_split=True" in errors("split stream", source=Looping(own))
+    assert not errors("look at a stream", look(1), source=Looping(numbered_records(20)))
+    for options in (
+        {"dataset": Looping(own), "sampler_is_split": True},
+        {"dataset": numbered(21), "sampler": range(rank, 21, 2)},
+    ):
+        loader, seen = build_loader(batch_size=2, training=False, **options), []
+        for batch in loader:
+            dist.barrier()
+            seen += batch.id[batch.valid].tolist()
+        assert seen == list(range(rank, 21, 2)) and batch.valid.tolist()[0] == (rank == 0)
     assert "state on every rank" in errors("resumed", resume_alone)
     assert not errors("unshuffled", look(5), seed=rank, shuffle=False)
     assert not errors("one look", look(1))

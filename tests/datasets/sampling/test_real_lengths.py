@@ -4,9 +4,10 @@ import random
 
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Subset
 
-from mmproc import DataError, build_loader, registry
+from mmproc import ConfigError, DataError, build_loader, registry
+from mmproc.datasets import BatchSampler, Collator
 from mmproc.processors import BaseProcessor
 from support import WORDS, dataset_of, spec
 
@@ -78,3 +79,22 @@ def test_lengths_that_depend_on_the_batch_are_refused():
     dataset = dataset_of([{"id": i} for i in range(200)], processors={"p": "by_batch"})
     with pytest.raises(DataError, match=r"columns\.seeds"):
         list(build_loader(dataset, bucket_by="ids", max_tokens=30))
+
+
+def test_records_that_are_edited_in_place():
+    records = [{"text": "a b"} for _ in range(40)]
+    loader = build_loader(dataset_of(records), bucket_by="text", max_tokens=10)
+    for records[7]["text"] in ("a b", "a b c d e f"):
+        assert max(len(batch.text) * max(len(text.split()) for text in batch.text) for batch in loader) == 10
+
+
+def test_the_budget_holds_in_a_plain_data_loader_after_a_look():
+    dataset = lengthened()
+    options = {"bucket_by": "ids", "max_tokens": 30, "shuffle": True}
+    plain = DataLoader(
+        dataset, batch_sampler=BatchSampler(dataset, **options), collate_fn=Collator(dataset), num_workers=1
+    )
+    next(iter(plain))
+    assert all(len(batch) * max(batch) <= 30 for _ in range(2) for batch in lengths(plain))
+    with pytest.raises(ConfigError, match=r"through a Subset. Use build_loader"):
+        list(BatchSampler(Subset(dataset, range(50)), **options))

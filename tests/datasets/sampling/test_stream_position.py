@@ -6,6 +6,7 @@ import tarfile
 from collections import Counter
 from itertools import islice
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -45,7 +46,7 @@ def test_an_epoch_is_the_same_however_it_is_reached(tmp_path):
     for epoch in (3, 1):
         loader.set_epoch(epoch)
         assert_same(list(loader), epochs[epoch])
-    assert_same(list(islice(loader, 2)), epochs[2][:2])
+    assert_same(list(loader), epochs[2])
     batches = iter(loader)
     assert_same(next(batches), epochs[3][0])
     resumed = loader.with_options(num_workers=2)
@@ -87,3 +88,23 @@ def test_a_file_that_changes_while_it_is_read_is_an_error(tmp_path, name, count)
     with pytest.raises(RuntimeError, match=f"{name} has changed while"):
         list(batches)
     assert len(list(loader)) == count // 10
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_epoch_that_is_left_early_loses_no_record(tmp_path, workers):
+    loader = streamed(tmp_path, num_workers=workers)
+    assert [number for _ in range(10) for number in flat(islice(loader, 4))] == list(range(100)) * 2
+    list(islice(loader, 3))
+    resumed = loader.with_options()
+    resumed.load_state_dict(loader.state_dict())
+    resumed.set_epoch(11)
+    assert flat(resumed) == flat(loader) == list(range(15, 45))
+
+
+def test_a_stream_may_reuse_its_dict_and_its_buffer():
+    def records():
+        record = {"id": np.zeros((), int)}
+        for record["id"][...] in range(8):
+            yield record
+
+    assert flat(build_loader(records(), 4)) == list(range(8))

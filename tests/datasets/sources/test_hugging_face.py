@@ -3,13 +3,14 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from datasets.distributed import split_dataset_by_node
 from PIL import Image
 
 from mmproc import ConfigError, build_loader, export_dataset
 from mmproc.core.images.decoding import ImageFile
 from mmproc.core.rng import SeedContext
 from mmproc.core.stats import Stats
-from support import assert_same, chain, dataset_in, dataset_of, spec, write_photos
+from support import assert_same, chain, dataset_in, dataset_of, ids, spec, write_photos
 
 datasets = pytest.importorskip("datasets", minversion="3")
 
@@ -131,3 +132,8 @@ def test_an_undeclared_image_column_is_not_turned_into_colours(tmp_path):
     assert np.array_equal(sample.annotation, CLASSES) and sample.image.getpixel((0, 0)) == (0, 128, 0)
     export_dataset(dataset_of(rows), tmp_path / "out")
     assert np.array_equal(dataset_in(tmp_path, annotations="out")[0].annotation, CLASSES)
+
+
+def test_a_stream_that_the_library_has_split_is_not_split_again():
+    rows = split_dataset_by_node(datasets.Dataset.from_dict({"id": range(8)}).to_iterable_dataset(), 1, 2)
+    assert ids(build_loader(dataset_of(rows), 4, rank=1, world_size=2, steps_per_epoch=1)) == [[1, 3, 5, 7]]

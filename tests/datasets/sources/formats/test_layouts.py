@@ -119,9 +119,13 @@ def test_no_column_or_index_is_lost(tmp_path):
 
 
 def test_a_file_with_several_sets_of_records(tmp_path):
-    content = {"version": 1, "taxonomy": [{"name": "dance"}], "database": {"v1": {"length": 3}, "v2": {"length": 4}}}
+    content = {
+        "version": 1,
+        "taxonomy": [{"name": "dance"}],
+        "database": {"0aB7x": {"length": 3}, "9Zz3k": {"length": 4}},
+    }
     with pytest.raises(DataError, match="`records_key`"):
         read(tmp_path, "a.json", content)
-    assert read(tmp_path, "a.json", records_key="database")[1] == {"__key__": "v2", "length": 4}
+    assert read(tmp_path, "a.json", records_key="database")[1] == {"__key__": "9Zz3k", "length": 4}
     with pytest.raises(ConfigError, match="Did you mean 'database'"):
         read(tmp_path, "a.json", records_key="databse")

@@ -47,7 +47,18 @@ def test_no_size_makes_a_kernel_leave_its_arrays(checked):
         rows, columns = ((rng.choice([0, 0.375]), side - rng.choice([0, 0.5])) for side in (old_height, old_width))
         source = np.random.default_rng(seed).integers(0, 256, (old_height, old_width * channels), np.uint8)
         mirrored, method = rng.random() < 0.5, rng.choice([0, 2, 3])
-        arguments = source, channels, rows, columns, mirrored, (height, width), window, method, rng.random() < 0.3
+        arguments = (
+            source,
+            channels,
+            rows,
+            columns,
+            mirrored,
+            (height, width),
+            window,
+            method,
+            seed % 3 == 0,
+            seed % 2 == 0,
+        )
         plain, compiled = (
             module.resize(*arguments)[: window[2], : window[3] * channels] for module in (checked, kernels)
         )
