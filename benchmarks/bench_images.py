@@ -6,13 +6,25 @@ from itertools import cycle, islice
 
 import torch
 from harness import Row, dataset_from, race, ratio_row, spec
-from image_peers import BATCH, MEAN, PILLOW, STD, WORKERS, data_loader, peers, pillow_chain
+from image_peers import (
+    BATCH,
+    MEAN,
+    PILLOW,
+    STD,
+    WORKERS,
+    data_loader,
+    peers,
+    peers_on_pixels,
+    pillow_chain,
+    pillow_draft_chain,
+)
 from PIL import Image, ImageOps
 from torchvision import transforms as v1
 
 from mmproc import build_loader, registry
 from mmproc.processors import BaseProcessor
 
+DRAFT = "Pillow with `draft` + torchvision"
 JITTER = {"brightness": 0.4, "contrast": 0.4, "saturation": 0.4, "hue": 0.1}
 
 
@@ -65,13 +77,13 @@ def rows(setting):
 
 def _plain_rows(setting, folder, paths, train):
     name = "Train chain" if train else "Eval chain"
-    others = peers(paths, train)
+    others, on_pixels = peers(paths, train), peers_on_pixels(paths, train)
     contenders = {
         "mmproc": ours(folder, chain(train)),
         "processes": ours(folder, chain(train), worker_type="processes"),
         "cached": ours(folder, chain(train), cache={"dir": "cache"}),
     }
-    speeds, first_pass = race(contenders | others, len(paths), setting.rounds)
+    speeds, first_pass = race(contenders | others | on_pixels, len(paths), setting.rounds)
     fastest = max(others, key=speeds.get)
     bars = {contender: speeds[contender] for contender in ("mmproc", *others)}
     yield Row(
@@ -83,7 +95,8 @@ def _plain_rows(setting, folder, paths, train):
     yield ratio_row(
         f"{name}, the epoch that fills the cache", len(paths) / first_pass["cached"], fastest, speeds[fastest], None
     )
-    yield ratio_row(f"{name}, cached", speeds["cached"], fastest, speeds[fastest], *((5, 8) if train else (10, 20)))
+    fastest = max(on_pixels, key=speeds.get)
+    yield ratio_row(f"{name}, cached", speeds["cached"], fastest, speeds[fastest], 2)
 
 
 def _lighter_photo_row(setting):
@@ -107,9 +120,10 @@ def _large_photo_rows(setting):
         name = f"12 megapixels, {'train' if train else 'eval'} chain"
         exact, reduced = (ours(folder, chain(train, reduced_decode=on), 8) for on in (False, True))
         contenders = {"exact": exact, "reduced": reduced, PILLOW: data_loader(paths, pillow_chain(train), 8)}
+        contenders[DRAFT] = data_loader(paths, pillow_draft_chain(train), 8)
         speeds, _ = race(contenders, len(paths), setting.rounds)
         yield ratio_row(name, speeds["exact"], PILLOW, speeds[PILLOW], None)
-        yield ratio_row(f"{name}, reduced decode", speeds["reduced"], PILLOW, speeds[PILLOW], 3, 5)
+        yield ratio_row(f"{name}, reduced decode", speeds["reduced"], DRAFT, speeds[DRAFT], 1)
         gaps = torch.cat([one.image - other.image for one, other in zip(exact, reduced, strict=True)])
         levels = (gaps.abs() * 255 * torch.tensor(STD)[:, None, None]).flatten()
         error = f"mean {levels.mean():.2f}, 99% within {levels.quantile(0.99):.0f}, worst {levels.max():.0f}"

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import tracemalloc
 from itertools import cycle, islice
+from types import SimpleNamespace
 
 import numpy as np
 from harness import Row, dataset_from, one_pass, private_megabytes, seconds, spec
@@ -44,7 +45,9 @@ def epoch_over(setting, count):
 
 def planning_row(name, count, **options):
     lengths = np.random.default_rng(0).integers(1, 100, count, np.int32)
-    schedule.measure = lambda dataset, field: lengths  # Measuring is one pass over the text, and is not planning.
+    # Measuring is one pass over the text, and is not planning.
+    schedule.Lengths = lambda view, grouping: SimpleNamespace(estimates=lengths, have_varied=False)
+    schedule.lengths_may_vary = lambda view: False
 
     def plan():
         len(BatchSampler(range(count), shuffle=True, rank=0, world_size=8, **options))

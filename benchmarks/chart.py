@@ -8,8 +8,10 @@ from harness import Row
 
 def draw(rows: list[Row], path: Path) -> None:
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "mmproc", "font.size": 10})
-    figure, axes = plt.subplots(1, len(rows), figsize=(5 * len(rows), 2.8), squeeze=False, layout="constrained")
-    for axis, row in zip(axes[0], rows, strict=True):
+    lines = -(-len(rows) // 2)
+    figure = plt.figure(figsize=(10, 2.2 * lines), layout="constrained")
+    for number, row in enumerate(rows, 1):
+        axis = figure.add_subplot(lines, 2, number)
         names = sorted(row.bars, key=row.bars.get)
         colours = ["#1f6feb" if name.startswith("mmproc") else "#9aa4af" for name in names]
         axis.bar_label(axis.barh(names, [row.bars[name] for name in names], color=colours), fmt="{:,.0f}", padding=3)

@@ -96,6 +96,16 @@ class SampleRng(random.Random):
     def torch_randint(self, highest: int) -> int:
         return int((self._scalars or self._start_torch())[1].random_(0, highest + 1, generator=self._generator).item())
 
+    def torch_permutation(self, count: int) -> list[int]:
+        return torch.randperm(count, generator=self.torch_generator, device="cpu").tolist()
+
+    @property
+    def torch_generator(self) -> Any:
+        """For the `generator` argument of torch's functions."""
+        if self._scalars is None:
+            self._start_torch()
+        return self._generator
+
     def _start_torch(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Make torch's generator, and a float and an integer to draw into. Text processors never need them."""
         self._generator = None if self._seed is None else torch.Generator().manual_seed(self._seed)

@@ -15,6 +15,7 @@ from .image.chain.adapters import as_transform
 from .image.frcnn import FRCNNPreprocess
 from .image.transforms import NormalizeBGR255, ResizeShortest, TorchvisionTransforms, VILTImageProcessor
 from .image.values import GrayScaleTo3Channels
+from .image.views import MultiView
 from .parallel.affixes import PrefixProcessor, SuffixProcessor
 from .parallel.bart import BartNoiseProcessor
 from .parallel.clean import CleanProcessor
@@ -48,7 +49,7 @@ __all__ = [
     "GraphVQAAnswerProcessor", "GrayScaleTo3Channels", "HuggingFaceTokenizeProcessor", "M4CAnswerProcessor",
     "M4CCaptionProcessor", "MaskTensorProcessor", "MaskedRegionProcessor", "MaskedRobertaTokenizer",
     "MaskedTokenProcessor", "MaskedTokenTargets", "MixUpProcessor", "MultiClassFromFile",
-    "MultiHotAnswerFromVocabProcessor", "MultiSentenceBertTokenizer", "MultiSentenceRobertaTokenizer",
+    "MultiHotAnswerFromVocabProcessor", "MultiSentenceBertTokenizer", "MultiSentenceRobertaTokenizer", "MultiView",
     "NormalizeBGR255", "Padding", "PhocProcessor", "PrefixProcessor", "ResizeShortest", "RobertaTokenizer",
     "SentencePieceProcessor", "SimpleProcessor", "SimpleSentenceProcessor", "SimpleWordProcessor",
     "SoftCopyAnswerProcessor", "SuffixProcessor", "SwitchOutProcessor", "TokenDropProcessor", "TokenMaskProcessor",

@@ -156,7 +156,7 @@ class RayWorkers(Workers):
 
     def run(self, job: Job, tasks: Iterator[Task]) -> Generator[TaskResult, None, None]:
         rows = [{"task": pickle.dumps(task)} for task in tasks]
-        count = max(self._count, 1)
+        count = max(self.count, 1)
         results = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(
             _TaskRunner,
             fn_constructor_args=(_Pickled(job), _start_tally()),

@@ -111,6 +111,12 @@ class ImageFile(Deferred):
         """Return the same file without its cache and its decoded pixels."""
         return self._copy_as(ImageFile, None)
 
+    def decoded(self) -> "ImageFile":
+        """Return the same file with its pixels, for work that reads it several times. They go when that copy does."""
+        file = self._copy_as(ImageFile, None)
+        file._pixels, file.may_be_mask = self.pixels(), False
+        return file
+
     def decode(self) -> np.ndarray:
         """Read and decode the file, without using the cache."""
         data = self.read()

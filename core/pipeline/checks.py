@@ -30,6 +30,7 @@ def check_pipeline(stages: Sequence[Stage], fields: Sequence[str] | None) -> Non
             for key in read or ():
                 if (writer := writers.get(key)) and writer.padding:
                     _check_encoded_input(stage, key, writer)
+        writers = {key: writer for key, writer in writers.items() if key not in stage.used_up}
         writers.update(dict.fromkeys(targets.values(), stage))
         all_known = all_known and stage.writes is not None
     for check in family_checks:

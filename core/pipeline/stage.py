@@ -60,6 +60,7 @@ class Stage:
         self.takes_files = self.batched and bool(trait(processor, "takes_files"))
         self.reads = trait(processor, "reads")
         self.writes = trait(processor, "writes")
+        self.used_up = {self.source(key) for key in trait(processor, "uses_up")} - set(self.targets())
         self._wants_bare_value = trait(processor, "wants_bare_value")
 
     @property
@@ -108,7 +109,11 @@ class Stage:
 
     def run(self, chunk: Chunk) -> tuple[Chunk, Chunk | None]:
         """The samples that are done and kept, and those that are still to do, if memory ran short."""
-        return self._first_run(chunk) if self._is_untried else self._run(chunk)
+        done, rest = self._first_run(chunk) if self._is_untried else self._run(chunk)
+        for key in self.used_up:
+            done.columns.pop(key, None)
+            done.partial_keys.discard(key)
+        return done, rest
 
     def _first_run(self, chunk: Chunk) -> tuple[Chunk, Chunk | None]:
         """A processor may set itself up in its first call. If that involves a generator, the chunk is run again."""

@@ -66,6 +66,8 @@ class Traits:
     """It crops, flips or resizes, so boxes and masks that it does not move would no longer fit."""
     reads_unencoded: ClassVar[Sequence[str]] = ()
     """Inputs that must not come from a text encoder, though one returns a key of the same name."""
+    uses_up: ClassVar[Sequence[str]] = ()
+    """Keys of its input that are taken out of the sample, unless it returns them."""
     bare_param: ClassVar[str | None] = None
     """The param that a config means if it gives a string in place of `params`."""
     unsupported_hooks: ClassVar[Sequence[str]] = ()

@@ -160,6 +160,14 @@ class BatchMaker:
         return next(filter(None, hazards), None) or hazard_in(self.assembler.stages)
 
     @property
+    def is_built_in_image_work(self) -> bool:
+        """Whether it reads pictures, and runs none of the user's code, which could tell a process from a thread."""
+        leaves = self.view.leaves
+        stages = [*(stage for leaf in leaves for stage in leaf.stages), *self.assembler.stages]
+        is_ours = all(leaf.source is not None for leaf in leaves) and not any(stage.runs_user_code for stage in stages)
+        return is_ours and any(stage.takes_files for stage in stages)
+
+    @property
     def needs_seeding(self) -> bool:
         """Whether it seeds the global generators."""
         return any(part.needs_seeding for part in (*self.view.leaves, *self.assembler.stages))  # type: ignore[attr-defined]

@@ -8,6 +8,8 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from torch.utils.data._utils.pin_memory import pin_memory
+
 from mmproc.core.background import call_isolated
 from mmproc.core.rng import SeedContext
 from mmproc.core.stats import Stats
@@ -15,7 +17,7 @@ from mmproc.datasets.dataset import nothing_left, report_faults
 from mmproc.datasets.sampling import IndexSchedule, Ranks, StreamSchedule, Task, group_size, on_any_rank, post_steps
 from . import state
 from .assembly import BatchMaker, TaskResult
-from .workers import Workers
+from .workers import Workers, pinned
 
 
 @dataclass
@@ -32,15 +34,18 @@ class Epoch:
     """The number of steps, if it is fixed."""
     training: bool
 
-    def batches(self, tasks: Iterator[Task]) -> Generator[tuple[Any, int | None], None, None]:
+    def batches(self, tasks: Iterator[Task], pins: bool) -> Generator[tuple[Any, int | None], None, None]:
         progress, is_padded = self.progress, self.job.assembler.pad_to is not None
         fallback_tasks = islice(self._fallback_tasks(), progress.fallback_tasks, None)
         needs_every_step = self.ranks.world_size > 1 or self.steps is not None
         self._most_steps = self._compare_steps()
-        with closing(self.workers.run(self.job, islice(tasks, progress.step, self.steps))) as results:
+        made = self.workers.run(self.job, islice(tasks, progress.step, self.steps))
+        pins_ahead = pins and self.workers.count > 0  # Without workers, nothing may be done ahead.
+        with closing(made), closing(pinned(made) if pins_ahead else made) as results:
             while self._takes_step(has_own=(result := next(results, None)) is not None):
                 batch, stats, valid_rows = result or TaskResult(None, Stats())
                 is_masked = is_padded if batch is not None else not self.training
+                needs_pinning = pins and (batch is None or not pins_ahead)
                 if batch is None and needs_every_step:
                     batch = self._fallback_batch(fallback_tasks)
                 progress.step += 1
@@ -48,7 +53,7 @@ class Epoch:
                 if stats.faults:
                     report_faults(stats.faults, progress.stats.skipped.total(), self.job.view.max_faults)
                 if batch is not None:
-                    yield batch, valid_rows if is_masked else None
+                    yield pin_memory(batch) if needs_pinning else batch, valid_rows if is_masked else None
         if self.steps and not self.training and next(tasks, None) is not None:
             message = f"steps_per_epoch={self.steps} ended this evaluation before the data did"
             warnings.warn(f"{message}. If it is training, pass training=True.", stacklevel=3)

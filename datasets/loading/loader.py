@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import SequentialSampler
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from mmproc.core.errors import ConfigError
 from mmproc.core.rng import SeedContext
@@ -28,7 +27,7 @@ from mmproc.datasets.sampling import (
 from . import state
 from .assembly import BatchAssembler, BatchMaker
 from .epoch import Epoch
-from .workers import Workers, choose_workers
+from .workers import ThreadsWhileIdle, Workers, can_fork_workers, choose_workers
 
 _WARN_IF_KEPT_UNDER = 0.1
 
@@ -86,7 +85,7 @@ class Loader:
         self.workers = choose_workers(self._job().thread_hazard(), *worker_options)
         self._running: tuple[Any, Workers] | None = None
         self._progress = state.Progress()
-        self._begun = self._resumed = self._announced = False
+        self._begun = self._resumed = self._announced = self._is_trainer_busy = False
         self._loops = self._given = 0
         self._position: StreamPosition | None = None
         self._last_in_stream: state.Progress | None = None
@@ -179,12 +178,12 @@ class Loader:
         check = self._plan_check(progress, layout=self._running and self._running[0][0])
         seeding = SeedContext(self.seed, progress.epoch)
         epoch = Epoch(job, workers, self._schedule, seeding, self._ranks, progress, self.steps_per_epoch, self.training)
-        with closing(epoch.batches(self._tasks(progress))) as batches:
+        with closing(epoch.batches(self._tasks(progress), self.pin_memory)) as batches:
             for batch, valid_count in batches:
                 self.valid_count = valid_count
                 self._given += 1
                 self._compare_ranks(check, is_finished=False)
-                yield pin_memory(batch) if self.pin_memory else batch
+                yield batch
                 if loop != self._loops:
                     raise RuntimeError(
                         "this loop over the loader has been replaced by a later one, or the loader was closed"
@@ -234,12 +233,21 @@ class Loader:
     def _start_workers(self) -> tuple[BatchMaker, Workers]:
         """Reuses the last epoch's Workers, unless the indices, the ranks or the kind that is needed have changed."""
         layout, job = self._schedule.refresh(), self._job()
-        self.workers = choose_workers(job.thread_hazard(), *self._worker_options)
-        conditions = layout, self._ranks, self.workers.kind, job.needs_seeding
+        self.workers = choice = choose_workers(job.thread_hazard() or self._note_busy_trainer(), *self._worker_options)
+        may_change = choice.kind == "threads" and choice.is_auto and job.is_built_in_image_work and can_fork_workers()
+        conditions = layout, self._ranks, choice.kind, job.needs_seeding, may_change
         if self._running is None or self._running[0] != conditions:
             self._stop_workers()
-            self._running = conditions, self.workers.start(job.needs_seeding)
+            workers = ThreadsWhileIdle(choice.count, choice.prefetch) if may_change else choice.start(job.needs_seeding)
+            self._running = conditions, workers
         return job, self._running[1]
+
+    def _note_busy_trainer(self) -> str | None:
+        """The reason for processes, if threads have ever had to hand over to them."""
+        self._is_trainer_busy |= (
+            isinstance(workers := self._running and self._running[1], ThreadsWhileIdle) and workers.has_changed
+        )
+        return "the trainer keeps the interpreter busy" if self._is_trainer_busy else None
 
     def _stop_workers(self) -> None:
         if self._running is not None:

@@ -1,10 +1,13 @@
 """Running tasks in order: in this thread, in threads, or in processes. The results are the same."""
 
+import multiprocessing
 import os
+import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, wait
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain, islice
@@ -15,20 +18,25 @@ from typing import Any
 
 import torch
 from threadpoolctl import ThreadpoolController
+from torch.utils.data._utils.pin_memory import pin_memory
 
 from mmproc.core import buffers
 from mmproc.core.background import in_background
 from mmproc.core.errors import ConfigError, suggest
+from mmproc.core.structured.tree import walk
 from mmproc.datasets.sampling import Task
 from .assembly import Job, TaskResult
 from .process_pool import SECONDS_TO_STOP, ProcessPool
+
+_MIN_BUSY_SECONDS, _BUSY_SHARE = 0.05, 0.15
+"""A trainer is busy once it has used this much CPU time between batches, and this share of the epoch so far."""
 
 
 class Workers:
     """Does each task in the caller's thread, when its result is asked for."""
 
     def __init__(self, count: int = 0, prefetch: int = 0) -> None:
-        self._count, self._prefetch = count, prefetch
+        self.count, self._prefetch = count, prefetch
         self._pool = buffers.BufferPool(max_idle=count * prefetch + 3)
 
     def do(self, job: Job, task: Task) -> TaskResult:
@@ -77,7 +85,7 @@ class Threads(Workers):
         self.close()
         queue, pending = SimpleQueue[Any](), deque[Future[TaskResult]]()
         arguments = partial(self.do, job), queue, self._openmp
-        threads = [Thread(target=_work, args=arguments, name="mmproc", daemon=True) for _ in range(self._count)]
+        threads = [Thread(target=_work, args=arguments, name="mmproc", daemon=True) for _ in range(self.count)]
         for thread in threads:
             thread.start()
         stop = self._stop = Finalize(None, _stop_threads, (threads, queue, pending), exitpriority=0)
@@ -90,7 +98,7 @@ class Threads(Workers):
                 queue.put((future, task))
 
         try:
-            submit(self._count * self._prefetch)
+            submit(self.count * self._prefetch)
             while pending:
                 submit(1)
                 pending[0].exception()  # It stays in `pending` until it is done.
@@ -152,7 +160,7 @@ class Processes(Workers):
     def run(self, job: Job, tasks: Iterator[Task]) -> Generator[TaskResult, None, None]:
         if not (self._persistent and self._running and self._running.is_usable):
             self.close()
-        pool = self._running = self._running or ProcessPool(job, self._count, self._context)
+        pool = self._running = self._running or ProcessPool(job, self.count, self._context)
         try:
             yield from pool.run(tasks, self._prefetch)
         except (Exception, KeyboardInterrupt):
@@ -168,6 +176,49 @@ class Processes(Workers):
         self._running = None
 
 
+class ThreadsWhileIdle(Threads):
+    """Hands over to processes once the trainer's thread proves busy.
+
+    A thread gives up the GIL several times for each picture, and then waits for a busy trainer to give it back.
+    """
+
+    def __init__(self, count: int, prefetch: int) -> None:
+        super().__init__(count, prefetch)
+        self._processes, self.has_changed = Processes(count, prefetch, "fork", persistent=False), False
+
+    def run(self, job: Job, tasks: Iterator[Task]) -> Generator[TaskResult, None, None]:
+        began, busy, is_changing = time.perf_counter(), 0.0, False
+
+        def until_change() -> Iterator[Task]:
+            while not is_changing and (task := next(tasks, None)) is not None:
+                yield task
+
+        with closing(super().run(job, until_change())) as results:
+            for result in results:
+                before = time.thread_time()
+                yield result
+                busy += time.thread_time() - before
+                if not is_changing and busy > max(_MIN_BUSY_SECONDS, _BUSY_SHARE * (time.perf_counter() - began)):
+                    is_changing = self.has_changed = self._fits_in_shared_memory(result.value)
+        if is_changing:
+            for task in islice(tasks, 1):
+                yield from self._processes.run(job, chain([task], tasks))
+
+    def _fits_in_shared_memory(self, batch: Any) -> bool:
+        size = sum(value.nbytes for value in walk(batch) if isinstance(value, torch.Tensor))
+        return shutil.disk_usage("/dev/shm").free > 4 * size * self.count * (self._prefetch + 3)
+
+    def close(self) -> None:
+        super().close()
+        self._processes.close()
+
+
+def can_fork_workers() -> bool:
+    """Whether processes start at once and need nothing pickled, and the room in shared memory can be told."""
+    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    return method == "fork" and not multiprocessing.current_process().daemon and os.path.isdir("/dev/shm")
+
+
 @dataclass
 class WorkerChoice:
     """How a loader does its work, and why."""
@@ -178,6 +229,7 @@ class WorkerChoice:
     prefetch: int = 2
     context: Any = None
     persistent: bool = False
+    is_auto: bool = True
 
     def start(self, needs_seeding: bool = False) -> Workers:
         """`needs_seeding` says that the job seeds the global generators."""
@@ -211,4 +263,23 @@ def choose_workers(
     if wanted == "processes" or (wanted == "auto" and context is not None):
         hazard = "they were asked for"
     kind, reason = ("processes", hazard) if hazard else ("threads", "every stage is safe in threads")
-    return WorkerChoice(kind, count, reason, prefetch, context, persistent)
+    return WorkerChoice(kind, count, reason, prefetch, context, persistent, wanted == "auto")
+
+
+def pinned(results: Iterator[TaskResult]) -> Generator[TaskResult, None, None]:
+    """The results, pinned by a thread that works one batch ahead. torch's allocator reuses the pinned memory."""
+    device = torch.accelerator.current_device_index()
+
+    def pin(result: TaskResult | Exception) -> TaskResult:
+        if isinstance(result, Exception):
+            raise result
+        torch.accelerator.set_device_index(device)  # Or the thread would open a context on the first device.
+        return result._replace(value=pin_memory(result.value))
+
+    def or_error() -> Iterator[TaskResult | Exception]:
+        try:
+            yield from results
+        except Exception as error:  # It must wait its turn, after the batch before it.
+            yield error
+
+    yield from Threads(1, 1).run(pin, or_error())  # type: ignore[arg-type]

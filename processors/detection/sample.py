@@ -16,6 +16,8 @@ from mmproc.core.images.decoding import ImageFile
 from mmproc.core.rng import SampleRng
 from mmproc.processors.arrays import as_boxes, as_tensor, normalized
 from mmproc.processors.image.chain.own_steps import PILLOW_BILINEAR, by_short_side
+from mmproc.processors.image.fused import kernels
+from mmproc.processors.image.fused.compiling import compile_now
 from mmproc.processors.image.fused.geometry import AnyImage
 from mmproc.processors.image.fused.lazy_image import EagerImage, LazyPillowImage, open_file
 from mmproc.processors.image.fused.output import LookupTable, PendingTensor
@@ -23,6 +25,11 @@ from mmproc.processors.image.values import array_to_image, checked_image, grey_o
 
 _PER_BOX = {"labels": torch.int64, "area": torch.float32, "iscrowd": torch.int64, "attributes": torch.int64}
 """The fields that have a row for each box, and their dtypes when they are empty lists."""
+
+
+def compile_kernels() -> None:
+    """Compile them now, so that forked workers need not."""
+    compile_now([kernels.resize, kernels.WRITE_PLANES[4]])
 
 
 class DetectionSample:
@@ -60,7 +67,7 @@ class DetectionSample:
             return image.value
         if not self._pointwise:
             return image.to_image()
-        return PendingTensor(image, LookupTable.of(self._pointwise, image.materialize().shape[2])).tensor()
+        return PendingTensor(image, LookupTable.of(self._pointwise, image.channels)).tensor()
 
     def mirror(self) -> None:
         """Flip the image and the boxes horizontally."""

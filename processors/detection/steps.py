@@ -29,9 +29,10 @@ class DetectionStep(BaseProcessor):
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
         # Imported here because torchvision and the kernels take a second or two to load.
-        from .sample import DetectionSample
+        from .sample import DetectionSample, compile_kernels
 
         self._sample_type = DetectionSample
+        compile_kernels()
 
     def apply(self, sample: "DetectionSample") -> None:
         """Apply this step to `sample`, a DetectionSample, in place."""

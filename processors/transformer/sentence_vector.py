@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from mmproc.core.dependencies import digest
@@ -32,6 +33,7 @@ class Encoder:
         self._read_pooling()
         self._engine = Engine(tokenizer_in(folder), TokenizerOptions())
         self.model = self._read_model()
+        self._watched: tuple[Any, ...] = None, [], [], []
         settings = read_settings(folder / "sentence_bert_config.json")
         self._lower_case = settings.get("do_lower_case", False)
         # RoBERTa's positions start after its padding id.
@@ -78,8 +80,13 @@ class Encoder:
 
     def weights_digest(self) -> str:
         """Covers a few values of each weight, which shows whether the model was trained or replaced in memory."""
-        flat = [weight.detach().reshape(-1) for weight in self.model.parameters()]
-        return digest((self.model.training, torch.cat([each[:: len(each) // 8 + 1].cpu() for each in flat]).tolist()))
+        model, weights, places, views = self._watched
+        if model is not self.model or places != [weight.data_ptr() for weight in weights]:
+            weights = list(self.model.parameters())
+            flat = [weight.detach().reshape(-1).view(torch.uint8).numpy() for weight in weights]
+            views = [each[:: len(each) // 32 * 4 + 4] for each in flat]
+            self._watched = self.model, weights, [weight.data_ptr() for weight in weights], views
+        return digest((self.model.training, np.concatenate(views).tobytes()))
 
     @torch.no_grad()
     def __call__(self, texts: list[str], limit: int) -> torch.Tensor:

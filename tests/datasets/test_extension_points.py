@@ -4,16 +4,13 @@ import gzip
 import io
 import json
 import tarfile
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from torchvision import transforms
-from torchvision.transforms.functional import invert, to_tensor
 
-from mmproc import build_loader, build_processor, export_dataset, registry
+from mmproc import build_loader, export_dataset, registry
 from mmproc.core.chunk import Chunk
 from mmproc.core.deferred import Deferred
 from mmproc.core.images.decoding import ImageFile
@@ -23,9 +20,7 @@ from mmproc.datasets.dataset.views import unwrap
 from mmproc.datasets.loading.assembly import BatchAssembler, BatchMaker
 from mmproc.datasets.sampling.schedule import Task
 from mmproc.processors import BaseProcessor
-from mmproc.processors.image.chain.operations import OPERATIONS, Operation
-from mmproc.processors.image.fused.geometry import FusedOp
-from support import assert_same, chain, dataset_in, dataset_of, noise, numbered, spec
+from support import assert_same, dataset_in, dataset_of, numbered
 
 
 class Pictures(Deferred):
@@ -54,26 +49,6 @@ def test_a_list_of_pictures_is_loaded_only_when_it_is_read_and_can_be_cached(pho
     records = [{"text": "A", "pages": Pictures(photos / "img/0.jpg", photos / "img/3.jpg")}]
     dataset = dataset_of(records, processors={"a": "simple_word", "b": "widths"}, cache={"dir": str(photos / "cache")})
     assert dataset[0] == dataset[0] == {"text": "a", "pages": [70, 67]} and Pictures.loads == 1
-
-
-def test_a_colour_step_can_stand_in_the_middle_of_a_fused_run(photos, monkeypatch):
-    @dataclass(frozen=True)
-    class Invert(FusedOp):
-        random = True
-
-        def apply(self, image, rng):
-            if rng.torch_uniform() < 1:
-                image.map_pixels(np.invert, invert)
-
-    monkeypatch.setitem(OPERATIONS, "RandomInvert", Operation(False, lambda step, on_tensor: Invert()))
-    steps = spec("Resize", size=30), spec("RandomInvert", p=1), spec("CenterCrop", size=40), "ToTensor"
-    processor, picture = build_processor(chain(*steps)), noise(50, 70)
-    assert str(processor.plan) == "fused: Resize, RandomInvert, CenterCrop, ToTensor"
-    inverted = transforms.RandomInvert(1)(transforms.Resize(30)(picture))
-    assert_same(processor(picture), to_tensor(transforms.CenterCrop(40)(inverted)))
-    on_tensor = build_processor(chain("ToTensor", spec("RandomInvert", p=1)))
-    assert_same(on_tensor(picture), invert(to_tensor(picture)))
-    assert_same(build_processor(chain(spec("RandomInvert", p=1)))(to_tensor(picture)), invert(to_tensor(picture)))
 
 
 def test_a_row_of_a_batch_may_be_made_of_several_samples():

@@ -3,6 +3,7 @@
 import enum
 import inspect
 from collections.abc import Callable, Collection, Iterator
+from copy import deepcopy
 from dataclasses import dataclass, fields
 from importlib import import_module
 from importlib.util import find_spec
@@ -19,6 +20,7 @@ from mmproc.core.storage import PathLike
 from mmproc.processors.arrays import ValueProcessor
 from .adapters import OnImage, ProcessorTransform, as_transform
 from .base import Chain
+from .libraries import LIBRARIES, LibraryStep
 from .operations import OPERATIONS, V1, V2, native_name, transform_classes
 
 _TEXT_PARAMS = {"format", "labels_getter", "clamping_mode", "mode", "value"}
@@ -30,7 +32,7 @@ _PILLOW_CODES = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "bo
 class StepSpec:
     """One entry of a transform list."""
 
-    type: str = param("A torchvision transform, `v2.` and one, a registered processor, or a torchaudio transform.")
+    type: str = param("A torchvision transform, a registered processor, or `library.Name` of another library.")
     params: dict[str, Any] | list[Any] | None = param("Keyword or positional arguments.", None)
 
 
@@ -81,6 +83,8 @@ class StepBuilder:
         return OnImage(step) if self.with_targets and not isinstance(step, v2.Transform | OnImage) else step
 
     def _build(self, spec: StepSpec) -> Callable[..., Any]:
+        if spec.type.partition(".")[0] in LIBRARIES and spec.type not in registry.processors():
+            return self._build_from_library(spec)
         cls = self._native_class(spec.type)
         if cls is None and spec.type in registry.processors():
             return self._build_processor(spec)
@@ -94,6 +98,25 @@ class StepBuilder:
             raise ConfigError(f"{spec.type} would leave `boxes` and `masks` behind. Use torchvision's steps with them.")
         return as_transform(processor, processor.key if isinstance(processor, ValueProcessor | Chain) else self.key)
 
+    def _build_from_library(self, spec: StepSpec) -> LibraryStep:
+        library, _, name = spec.type.partition(".")
+        kind = LIBRARIES[library]
+        if name not in (makers := kind.makers()):
+            raise ConfigError(f"{library} has no transform {name!r}.{suggest(name, makers)}")
+        with config_path("params"):
+            params = _checked(makers[name], spec.params or {}, kind.defaults.get(name, {}))
+            arguments = {key: _with_tuples(value) for key, value in params.items()}
+            if "transforms" in params:
+                with config_path("transforms"):
+                    inner = self._build_each(params["transforms"])
+                    if not all(isinstance(each, kind) for each in inner):
+                        raise ConfigError(f"must all be steps of {library}")
+                arguments["transforms"] = [each.step for each in inner]  # type: ignore[attr-defined]
+            step = kind(spec.type, _constructed(makers[name], arguments, params))
+        if self.with_targets and step.moves_pixels:
+            raise ConfigError(f"{spec.type} would leave `boxes` and `masks` behind. Use torchvision's steps with them.")
+        return step
+
     def _native_class(self, name: str) -> type | None:
         if name.startswith("v2."):
             return V2.get(name.removeprefix("v2."))
@@ -103,13 +126,7 @@ class StepBuilder:
         return V1.get(name) or V2.get(name)
 
     def _build_native(self, cls: type, params: dict[str, Any] | list[Any]) -> Any:
-        known = _parameters(cls)
-        if isinstance(params, list):
-            params = _named(params, known, cls.__name__)
-        check_keys(params, known)
-        for name, parameter in known.items():
-            if parameter.default is parameter.empty and name not in params:
-                raise ConfigError(f"is required by {cls.__name__}", name)
+        params = _checked(cls, params, {})
         arguments = dict(params)
         # torchaudio's arguments need no translating, and many of them are text.
         for name, value in params.items() if cls.__module__.startswith("torchvision.") else ():
@@ -117,10 +134,10 @@ class StepBuilder:
                 arguments[name] = self._argument(name, value)
         if cls.__name__ in OPERATIONS and OPERATIONS[cls.__name__].has_size:
             _check_sizes(arguments)
-        try:
-            return cls(**arguments)
-        except (TypeError, ValueError, IndexError, RuntimeError) as error:
-            raise ConfigError(f"{cls.__name__} refuses {params}: {error}") from None
+        step = _constructed(cls, arguments, params)
+        if native_name(step):
+            _check_settings(step)
+        return step
 
     def _argument(self, name: str, value: Any) -> Any:
         """Check a torchvision argument, and convert what YAML cannot express: nested steps, enums and dtypes."""
@@ -167,7 +184,32 @@ def _audio_class(name: str) -> type:
     return audio[name]
 
 
-def _parameters(cls: type) -> dict[str, inspect.Parameter]:
+def _checked(make: Callable[..., Any], params: dict[str, Any] | list[Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """The `params` by name, with none that `make` does not take and none missing that it needs."""
+    known = _parameters(make)
+    params = deepcopy(defaults) | (_named(params, known, make.__name__) if isinstance(params, list) else params)
+    check_keys(params, known)
+    for name, parameter in known.items():
+        if parameter.default is parameter.empty and name not in params:
+            raise ConfigError(f"is required by {make.__name__}", name)
+    return params
+
+
+def _constructed(make: Callable[..., Any], arguments: dict[str, Any], params: dict[str, Any]) -> Any:
+    try:
+        return make(**arguments)
+    except Exception as error:  # Libraries refuse with any type, assertions too.
+        raise ConfigError(f"{make.__name__} refuses {params}: {error}") from None
+
+
+def _with_tuples(value: Any) -> Any:
+    """These libraries take ranges and colours as tuples, which YAML lacks."""
+    if isinstance(value, dict):
+        return {key: _with_tuples(item) for key, item in value.items()}
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
+
+
+def _parameters(cls: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     parameters = inspect.signature(cls).parameters
     return {name: p for name, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
@@ -197,3 +239,31 @@ def _check_sizes(arguments: dict[str, Any]) -> None:
         raise ConfigError(f"must be one or two whole numbers above 0, got {size!r}", "size")
     if max_size is not None and sides and not (type(max_size) is int and len(sides) == 1 and max_size > sides[0]):
         raise ConfigError(f"must be a whole number above a single `size`, got {max_size!r} with {size!r}", "max_size")
+
+
+def _check_settings(step: Any) -> None:
+    """Refuse what torchvision would refuse only when it first applies the step, which may be far into training."""
+    bins, fill = getattr(step, "num_magnitude_bins", 2), getattr(step, "fill", None)
+    interpolation = getattr(step, "interpolation", None)
+    rules = {
+        "bits": (
+            getattr(step, "bits", 8) in range(9) and type(getattr(step, "bits", 8)) is int,
+            "a whole number up to 8",
+        ),
+        "num_output_channels": (getattr(step, "num_output_channels", 1) in (1, 3), "1 or 3"),
+        "num_magnitude_bins": (type(bins) is int and bins > 1, "a whole number above 1"),
+        "magnitude": (
+            getattr(step, "magnitude", 0) in range(-bins, bins) if type(bins) is int else True,
+            f"a whole number below {bins}",
+        ),
+        "num_ops": (type(getattr(step, "num_ops", 0)) is int, "a whole number"),
+        "fill": (not isinstance(fill, list | tuple) or 1 <= len(fill) <= 4, "a number, or one for each channel"),
+        "interpolation": (
+            not hasattr(step, "fill")
+            or getattr(interpolation, "value", interpolation) not in ("lanczos", "box", "hamming"),
+            "nearest, bilinear or bicubic",
+        ),
+    }
+    for name, (holds, wanted) in rules.items():
+        if not holds:
+            raise ConfigError(f"must be {wanted}, got {getattr(step, name)!r}", name)

@@ -11,8 +11,18 @@ import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from mmproc.processors.image.fused.geometry import CenterCrop, Flip, FusedOp, RandomCrop, RandomResizedCrop, Resize
-from mmproc.processors.image.fused.kernels import BICUBIC, BILINEAR, NEAREST
+from mmproc.processors.image.fused import augment, policies
+from mmproc.processors.image.fused.functional import Library
+from mmproc.processors.image.fused.geometry import (
+    CenterCrop,
+    Flip,
+    FusedOp,
+    RandomCrop,
+    RandomResizedCrop,
+    Resize,
+    Unchanged,
+)
+from mmproc.processors.image.fused.kernels import BICUBIC, BILINEAR, LANCZOS, NEAREST
 from mmproc.processors.image.fused.lazy_image import Resampling
 from mmproc.processors.image.values import GrayScaleTo3Channels
 from . import own_steps
@@ -70,13 +80,68 @@ def _random_resized_crop(step: Any, on_tensor: bool) -> FusedOp | None:
 
 
 def _random_crop(step: Any, on_tensor: bool) -> FusedOp | None:
-    padding = _sides(step.padding, is_v2 := isinstance(step, v2.Transform))
+    padding = _sides(step.padding, is_v2 := _is_v2(step))
     is_plain = min(padding) >= 0 and step.fill == 0 and step.padding_mode == "constant"
     return RandomCrop(tuple(step.size), padding, step.pad_if_needed, is_v2) if is_plain else None
 
 
 def _flip(horizontal: bool, step: Any, on_tensor: bool) -> FusedOp:
-    return Flip(torch.tensor(float(step.p)).item(), horizontal)  # torchvision compares in float32.
+    return Flip(_chance(step), horizontal)
+
+
+def _chance(step: Any) -> float:
+    return torch.tensor(float(step.p)).item()  # torchvision compares in float32.
+
+
+def _row(make: Callable[[Any, Library], FusedOp | None], deterministic: bool = False) -> Operation:
+    """The row of a step that `make(step, library)` fuses. A step with a `p` does its work only sometimes."""
+
+    def fuse(step: Any, on_tensor: bool) -> FusedOp | None:
+        # v2 may have a fill for each type of input.
+        op = None if isinstance(getattr(step, "fill", 0), dict) else make(step, Library(_is_v2(step), on_tensor))
+        return policies.Sometimes((op,), _chance(step)) if op and hasattr(step, "p") else op
+
+    return Operation(deterministic, fuse)
+
+
+def _call(name: str, *attributes: str, deterministic: bool = False) -> Operation:
+    """The row of a step that calls torchvision's function `name` with these of its attributes."""
+    return _row(lambda step, library: augment.Call(library, name, _values(step, *attributes)), deterministic)
+
+
+def _values(step: Any, *names: str) -> tuple[Any, ...]:
+    return tuple(tuple(value) if isinstance(value := getattr(step, name), list) else value for name in names)
+
+
+def _options(step: Any, *names: str) -> dict[str, Any]:
+    return {name: getattr(step, name) for name in ("interpolation", "fill", *names)}
+
+
+def _pad(step: Any, library: Library) -> FusedOp | None:
+    padding = [step.padding] if isinstance(step.padding, int) else list(step.padding)
+    return augment.Call(library, "pad", (padding, step.fill, step.padding_mode)) if min(padding) >= 0 else None
+
+
+def _erasing(step: Any, on_tensor: bool) -> FusedOp | None:
+    value = [step.value] if isinstance(step.value, int | float) else step.value
+    values = None if value is None or isinstance(value, str) else tuple(map(float, value))
+    low, high = torch.log(torch.tensor(step.ratio)).tolist()
+    return augment.RandomErasing(_chance(step), tuple(step.scale), (low, high), values) if on_tensor else None
+
+
+def _container(make: Callable[[Any, tuple[FusedOp, ...]], FusedOp]) -> Operation:
+    """The row of a step that `make(step, ops)` fuses, if all its `transforms` can be."""
+
+    def fuse(step: Any, on_tensor: bool) -> FusedOp | None:
+        ops = [(row := operation_of(inner)).fuse and row.fuse(inner, on_tensor) for inner in step.transforms]
+        fused = tuple(op for op in ops if op and not isinstance(op, own_steps.GreyOrRGB))
+        return make(step, fused) if len(fused) == len(ops) else None
+
+    return Operation(False, fuse)
+
+
+def _is_v2(step: Any) -> bool:
+    return isinstance(step, v2.Transform)
 
 
 def _itself(step: Any, on_tensor: bool) -> FusedOp | None:
@@ -84,6 +149,9 @@ def _itself(step: Any, on_tensor: bool) -> FusedOp | None:
 
 
 _PLAIN = Operation()
+_TO_RGB = Operation(
+    fuse=lambda step, on_tensor: augment.Rgb(Library(True, on_tensor)), per_pixel=True, only_copies=True
+)
 _CONVERSION = Operation(per_pixel=True, values="converted", needs_tensor=True)
 
 OPERATIONS: dict[str | type, Operation] = {
@@ -94,6 +162,37 @@ OPERATIONS: dict[str | type, Operation] = {
     "RandomResizedCrop": Operation(False, _random_resized_crop, has_size=True),
     "RandomHorizontalFlip": Operation(False, partial(_flip, True), only_copies=True),
     "RandomVerticalFlip": Operation(False, partial(_flip, False), only_copies=True),
+    "Pad": _row(_pad, deterministic=True),
+    "Grayscale": _call("rgb_to_grayscale", "num_output_channels", deterministic=True),
+    "RandomGrayscale": _row(lambda step, library: augment.Greyed(library)),
+    "ColorJitter": _row(
+        lambda s, library: augment.ColorJitter(library, _values(s, "brightness", "contrast", "saturation", "hue"))
+    ),
+    "GaussianBlur": _row(lambda step, library: augment.GaussianBlur(library, *_values(step, "kernel_size", "sigma"))),
+    "RandomSolarize": _call("solarize", "threshold"),
+    "RandomPosterize": _call("posterize", "bits"),
+    "RandomInvert": _call("invert"),
+    "RandomEqualize": _call("equalize"),
+    "RandomAutocontrast": _call("autocontrast"),
+    "RandomAdjustSharpness": _call("adjust_sharpness", "sharpness_factor"),
+    "RandomRotation": _row(
+        lambda s, library: augment.RandomRotation(library, _options(s, "expand", "center"), tuple(s.degrees))
+    ),
+    "RandomAffine": _row(
+        lambda s, library: augment.RandomAffine(
+            library, _options(s, "center"), *_values(s, "degrees", "translate", "scale", "shear")
+        )
+    ),
+    "RandomPerspective": _row(lambda s, library: augment.Perspective(library, _options(s), s.distortion_scale)),
+    "RandomErasing": Operation(False, _erasing),
+    "RandAugment": _row(lambda step, library: policies.RandAugment(library, step)),
+    "TrivialAugmentWide": _row(lambda step, library: policies.TrivialAugment(library, step)),
+    "AutoAugment": _row(lambda step, library: policies.AutoAugment(library, step)),
+    "Compose": _container(lambda step, ops: policies.InTurn(ops)),
+    "RandomApply": _container(lambda step, ops: policies.Sometimes(ops, _chance(step))),
+    "RandomChoice": _container(lambda step, ops: policies.RandomChoice(ops, step.p and tuple(step.p), _is_v2(step))),
+    "RandomOrder": _container(lambda step, ops: policies.RandomOrder(ops, _is_v2(step))),
+    "Identity": Operation(fuse=lambda step, _: Unchanged(), only_copies=True),
     "FiveCrop": Operation(has_size=True),
     "TenCrop": Operation(has_size=True),
     "ToTensor": Operation(makes_tensor=True, values="0 to 1", takes_arrays=True),
@@ -103,18 +202,17 @@ OPERATIONS: dict[str | type, Operation] = {
     "ToDtype": _CONVERSION,
     "ConvertImageDtype": _CONVERSION,
     "Normalize": Operation(per_pixel=True, values="normalized", needs_tensor=True),
-    "RGB": Operation(per_pixel=True),
+    "RGB": _TO_RGB,
     "ToPureTensor": Operation(per_pixel=True),
     "LinearTransformation": Operation(values="unknown"),
     "Lambda": Operation(False, values="unknown"),
-    **dict.fromkeys(("Pad", "Grayscale", "Identity"), _PLAIN),
     **dict.fromkeys(("ClampBoundingBoxes", "ConvertBoundingBoxFormat", "SanitizeBoundingBoxes"), _PLAIN),
     # our own steps and processors, by their class
     own_steps.ResizeShortest: Operation(fuse=_itself),
     own_steps.GreyOrRGB: Operation(fuse=_itself),
     own_steps.NormalizeBGR255: Operation(per_pixel=True, values="normalized"),
     own_steps.PadToSquare: _PLAIN,
-    GrayScaleTo3Channels: Operation(per_pixel=True),
+    GrayScaleTo3Channels: _TO_RGB,
 }
 
 
@@ -125,15 +223,15 @@ def operation_of(step: Any) -> Operation:
     return OPERATIONS.get(key) or Operation(deterministic=False, values="kept" if name else "unknown")
 
 
-_METHODS = {"nearest": NEAREST, "nearest-exact": NEAREST, "bilinear": BILINEAR, "bicubic": BICUBIC}
+_METHODS = {"nearest": NEAREST, "nearest-exact": NEAREST, "bilinear": BILINEAR, "bicubic": BICUBIC, "lanczos": LANCZOS}
 
 
 def _resampling(step: Any, on_tensor: bool) -> Resampling | None:
-    is_v2 = isinstance(step, v2.Transform)
+    is_v2 = _is_v2(step)
     name = getattr(step.interpolation, "value", step.interpolation)
     method = _METHODS.get(name, name if name in _METHODS.values() else None)
     # Only here does torch resize uint8 tensors with Pillow's method.
-    if method is None or (on_tensor and not (is_v2 and step.antialias and method != NEAREST)):
+    if method is None or (on_tensor and not (is_v2 and step.antialias and method in (BILINEAR, BICUBIC))):
         return None
     return Resampling(method, on_tensor, is_v2, step.interpolation, step.antialias)
 

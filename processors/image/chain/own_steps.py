@@ -1,6 +1,6 @@
 """The steps of MMF's image processors that torchvision lacks. Each runs on its own, or as part of a fused pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,9 @@ from torchvision.transforms import InterpolationMode
 from mmproc.core.errors import DataError
 from mmproc.core.rng import SampleRng
 from mmproc.processors.arrays import normalized, size_error
+from mmproc.processors.image.fused.compiling import Kernel
 from mmproc.processors.image.fused.geometry import AnyImage, FusedOp
-from mmproc.processors.image.fused.kernels import BILINEAR
+from mmproc.processors.image.fused.kernels import BILINEAR, resize
 from mmproc.processors.image.fused.lazy_image import Resampling
 from mmproc.processors.image.values import grey_or_rgb
 
@@ -61,6 +62,9 @@ class ResizeShortest(OwnStep, FusedOp):
     def apply(self, image: AnyImage, rng: Any) -> None:
         size = rng.python.choice(self.sizes) if self.random else self.sizes[0]
         image.resize(by_short_side(image.height, image.width, size, self.max_size, int), PILLOW_BILINEAR)
+
+    def kernels(self) -> Iterable[Kernel]:
+        return [resize]
 
     def __call__(self, image: Any) -> Any:
         return self.apply_eagerly(image, SampleRng())

@@ -1,7 +1,7 @@
 """Planning a chain once: which steps fuse, and whether its value ranges make sense."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from mmproc.core.images.decoding import ImageFile
 from mmproc.core.images.masks import as_mask
 from mmproc.core.processor import KEEP
 from mmproc.core.rng import SampleRng, seed_rngs
+from mmproc.processors.image.fused.augment import RandomErasing
 from mmproc.processors.image.fused.geometry import FusedOp
 from mmproc.processors.image.fused.output import ImageColumn, materialized
 from mmproc.processors.image.values import array_to_image, checked_image
@@ -120,7 +121,7 @@ class Plan:
         self.thread_safe = all(part.thread_safe for part in self.parts)
         self.uses_global_rngs = any(part.uses_global_rngs for part in self.parts)
         self.may_change_input = any(map(may_change_input, steps))
-        self._fused_steps = [step for step in steps if self._fuse and native_name(step)]
+        self._fused_steps = list(_with_nested(steps)) if self._fuse else []
         self._settings = [{k: list(v) if type(v) is list else v for k, v in vars(s).items()} for s in self._fused_steps]
         self._steps = list(steps)
 
@@ -134,21 +135,24 @@ class Plan:
 
     def run_batch(self, columns: dict[str, Column], seeds: list[int] | None) -> dict[str, Any]:
         """Run the steps on each sample of `columns`, seeded by its entry in `seeds`, and return the new columns."""
-        size = len(columns[self.key])
-        rng = None if self.deterministic else SampleRng()
+        size, rng, keep = len(columns[self.key]), SampleRng(), []
         images = ImageColumn(size)
         results: dict[str, Any] = {key: [] for key in columns} | {self.key: images}
-        keep = []
         for position in range(size):
-            if seeds and self.uses_global_rngs:
-                seed_rngs(seeds[position])
-            elif seeds and rng:
-                rng.reseed(seeds[position])
-            result = self._run({key: column[position] for key, column in columns.items()}, rng)
+            item = {key: column[position] for key, column in columns.items()}
+            result = self.run_seeded(item, rng, seeds[position] if seeds else None)
             keep.append(result is not None)
             for key, column in results.items():
                 column.append(result and result[key])
         return results | {self.key: images.column(), KEEP: keep}
+
+    def run_seeded(self, item: dict[str, Any], rng: SampleRng, seed: int | None) -> dict[str, Any] | None:
+        """Run the steps on one sample, with the numbers of `seed`. `rng` must not be used with another plan."""
+        if seed is not None and self.uses_global_rngs:
+            seed_rngs(seed)
+        elif seed is not None and not self.deterministic:
+            rng.reseed(seed)
+        return self._run(item, rng)
 
     def _run(self, item: dict[str, Any], rng: SampleRng | None) -> dict[str, Any] | None:
         """Run the steps on one sample. The image in the result may still be a PendingTensor."""
@@ -164,12 +168,19 @@ class Plan:
         return self.targets.unwrap(value) if self.targets else {self.key: value}
 
 
+def _with_nested(steps: Iterable[Any]) -> Iterator[Any]:
+    """torchvision's steps among `steps`, and those inside its containers."""
+    for step in filter(native_name, steps):
+        yield step
+        yield from _with_nested(getattr(step, "transforms", ()))
+
+
 class _RunBuilder:
     """Collects the steps of one fused run, and tracks which of `FusedOp.needs` they still satisfy."""
 
     def __init__(self) -> None:
         self.steps: list[tuple[Any, FusedOp | None]] = []
-        self._is_tensor = False
+        self._is_tensor = self._has_erased = False
         self._unchanged = {"levels", "zero", "nothing"}
 
     def try_add(self, step: Any) -> bool:
@@ -177,8 +188,11 @@ class _RunBuilder:
         operation = operation_of(step)
         op = operation.fuse and operation.fuse(step, self._is_tensor)
         joins_table = operation.per_pixel if self._is_tensor else operation.makes_tensor
-        if not (op.needs in self._unchanged if op else joins_table):
+        if op and (op.needs not in self._unchanged or (self._has_erased and not isinstance(op, RandomErasing))):
+            op = None
+        if not (op or joins_table):
             return False
+        self._has_erased |= isinstance(op, RandomErasing)
         self.steps.append((step, op))
         self._is_tensor |= operation.makes_tensor
         if operation.values == "normalized":

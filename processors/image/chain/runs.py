@@ -1,6 +1,7 @@
 """The parts of a plan: a step that runs as it is, or a run of known steps as one fused pass."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
@@ -12,11 +13,15 @@ from mmproc.core.errors import DataError
 from mmproc.core.images.decoding import ImageFile
 from mmproc.core.processor import is_built_in, trait
 from mmproc.core.rng import SampleRng
+from mmproc.processors.image.fused.augment import Patch, RandomErasing
+from mmproc.processors.image.fused.compiling import compile_now
 from mmproc.processors.image.fused.geometry import FusedOp, Resize
+from mmproc.processors.image.fused.kernels import WRITE_PLANES
 from mmproc.processors.image.fused.lazy_image import LazyImage, LazyPillowImage, open_file
 from mmproc.processors.image.fused.output import LookupTable, PendingTensor
 from mmproc.processors.image.values import array_to_image, suits_kernels
 from .adapters import ProcessorTransform, unwrapped
+from .libraries import LibraryStep
 from .operations import native_name, operation_of
 from .own_steps import NormalizeBGR255, OwnStep
 
@@ -29,7 +34,9 @@ class PlainStep:
         inner = unwrapped(step)
         self._native, operation = native_name(inner), operation_of(inner)
         self._takes_arrays, self._needs_tensor = operation.takes_arrays or not self._native, operation.needs_tensor
-        self.name = self._native or (repr(inner) if isinstance(inner, ProcessorTransform) else type(inner).__name__)
+        self.name = self._native or (
+            repr(inner) if isinstance(inner, ProcessorTransform | LibraryStep) else type(inner).__name__
+        )
         if isinstance(inner, ProcessorTransform):
             self.deterministic = bool(trait(inner.processor, "deterministic"))
             self.thread_safe = self.deterministic and bool(trait(inner.processor, "thread_safe"))
@@ -76,11 +83,17 @@ class FusedRun:
 
     def __init__(self, steps: list[tuple[Any, FusedOp | None]], reduced_decode: bool) -> None:
         self._steps = [(PlainStep(step), op) for step, op in steps]
-        self._ops = [op for _, op in steps if op]
+        self._ops = [op for _, op in steps if op and not isinstance(op, RandomErasing)]
+        # Each with the number of per-pixel steps before it.
+        self._erasings = [
+            (op, sum(earlier is None for _, earlier in steps[:position]))
+            for position, (_, op) in enumerate(steps)
+            if isinstance(op, RandomErasing)
+        ]
         self._per_pixel: list[Callable[[Any], Any]] = [step for step, op in steps if op is None]
         self._reduced_decode = reduced_decode
-        self._tables: dict[int, LookupTable] = {}
-        self.deterministic = not any(op.random for op in self._ops)
+        self._tables: dict[tuple[int, int], LookupTable] = {}
+        self.deterministic = not any(op and op.random for _, op in steps)
         # If the steps only crop, flip and copy, Pillow does them faster than its pixels can be copied out.
         self._faster_than_pillow = any(not operation_of(step).only_copies for step, _ in steps)
 
@@ -90,6 +103,10 @@ class FusedRun:
         storable = not reduced_decode or any(isinstance(op, Resize) for op in fixed)
         self._fixed = fixed if storable else []
         self._recipe = repr((self._fixed, reduced_decode))
+        compile_now(kernel for op in self._ops for kernel in op.kernels())
+        if self._per_pixel:
+            with suppress(Exception):  # The steps may be meant for grey pictures. Their faults show when they run.
+                compile_now([WRITE_PLANES[self._table(3, len(self._per_pixel)).dtype.itemsize]])
 
     def __str__(self) -> str:
         return f"fused: {', '.join(step.name for step, _ in self._steps)}"
@@ -112,7 +129,18 @@ class FusedRun:
             op.apply(image, rng)
         if not self._per_pixel:
             return image.to_image()
-        return PendingTensor(image, self._table(image.materialize().shape[2]))
+        patches = [patch for op, before in self._erasings if (patch := self._patch(op, before, image, rng))]
+        return PendingTensor(image, self._table(image.channels, len(self._per_pixel)), patches)
+
+    def _patch(self, op: RandomErasing, before: int, image: LazyImage, rng: Any) -> Patch | None:
+        """What `op` erases, with the values that the later per-pixel steps make of it."""
+        table = self._table(image.channels, before)
+        if (patch := op.patch(len(table.bits), image, rng)) is None or not patch[4].numel():
+            return None
+        values = patch[4].to(table.dtype, copy=True)
+        for step in self._per_pixel[before:]:
+            values = step(values)
+        return (*patch[:4], values)
 
     def _fixed_part(self, file: ImageFile) -> np.ndarray:
         image = open_file(file, self._reduced_decode)
@@ -127,8 +155,10 @@ class FusedRun:
             value = op.apply_eagerly(value, rng) if op and op.random else step.run(value, rng)
         return value
 
-    def _table(self, channels: int) -> LookupTable:
-        if channels not in self._tables:
-            reversals = sum(isinstance(step, NormalizeBGR255) and step.to_bgr255 for step in self._per_pixel)
-            self._tables[channels] = LookupTable.of(self._per_pixel, channels, reversals % 2 == 1)
-        return self._tables[channels]
+    def _table(self, channels: int, count: int) -> LookupTable:
+        """The table of the first `count` per-pixel steps."""
+        if (channels, count) not in self._tables:
+            steps = self._per_pixel[:count]
+            reversals = sum(isinstance(step, NormalizeBGR255) and step.to_bgr255 for step in steps)
+            self._tables[channels, count] = LookupTable.of(steps, channels, reversals % 2 == 1)
+        return self._tables[channels, count]

@@ -5,12 +5,15 @@ They take their generator as an argument, so they can run in threads.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from mmproc.core.rng import SampleRng
 from mmproc.processors.arrays import size_error
 from mmproc.processors.image.values import array_to_image
+from .compiling import Kernel
+from .kernels import resize
 from .lazy_image import EagerImage, LazyImage, Resampling
 
 AnyImage = LazyImage | EagerImage
@@ -29,11 +32,23 @@ class FusedOp:
         """Change `image` in place, taking any random numbers from `rng`."""
         raise NotImplementedError
 
+    def kernels(self) -> Iterable[Kernel]:
+        """The kernels that it may use. They are compiled when its chain is built, and so not in each worker."""
+        return ()
+
     def apply_eagerly(self, value: Any, rng: SampleRng | None) -> Any:
         """Return the result for `value`, a PIL image, tensor or array, using `rng` and torchvision's functions."""
         image = EagerImage(array_to_image(value))
         self.apply(image, rng)
         return image.value
+
+
+@dataclass(frozen=True)
+class Unchanged(FusedOp):
+    needs = "nothing"
+
+    def apply(self, image: AnyImage, rng: SampleRng) -> None:
+        """Do nothing."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +70,9 @@ class Resize(FusedOp):
         if not short:
             raise size_error(f"a {width}×{height} image is too thin for Resize with max_size {self.max_size}")
         image.resize((long, short) if width <= height else (short, long), self.how)
+
+    def kernels(self) -> Iterable[Kernel]:
+        return [resize]
 
 
 @dataclass(frozen=True)
@@ -115,6 +133,9 @@ class RandomResizedCrop(FusedOp):
     def apply(self, image: AnyImage, rng: SampleRng) -> None:
         image.crop(*self._box(image.height, image.width, rng))
         image.resize((self.size[0], self.size[1]), self.how)
+
+    def kernels(self) -> Iterable[Kernel]:
+        return [resize]
 
     def _box(self, full_height: int, full_width: int, rng: SampleRng) -> tuple[int, int, int, int]:
         for _ in range(10):

@@ -1,42 +1,37 @@
-"""Compiled pixel loops. They release the GIL, and importing this module compiles or loads them.
+"""Compiled pixel loops. They resize, and write a picture into its batch.
 
 Images are uint8 arrays of shape (height, width × channels) with contiguous rows. Resizing repeats the integer
 arithmetic of the library it stands in for, so it gives the same bits.
 """
 
-from collections.abc import Callable
-from typing import Any
+import math
 
 import numba
 import numpy as np
 from numba import types
 
+from .compiling import Kernel, inlined, kernel
 from .simd import LANES, TILE, WEIGHT_BITS, blend_lanes, transpose_tile
 
-NEAREST, BILINEAR, BICUBIC = 0, 2, 3
+NEAREST, LANCZOS, BILINEAR, BICUBIC = range(4)
+RADII = (0.5, 3.0, 1.0, 2.0)
+"""How far each filter reaches."""
 _IMAGE = types.Array(types.uint8, 2, "A", readonly=True)
-_BUFFER = types.uint8[:, ::1]
-_STARTS = types.intp[::1]
-_WEIGHTS = types.int32[:, ::1]
 _PAIR = types.UniTuple(types.intp, 2)
 _BOX = types.UniTuple(types.intp, 4)
 _SPAN = types.UniTuple(types.float64, 2)
 
 
-def _compiled(*signatures: Any) -> Callable[[Callable[..., Any]], Any]:
-    def compile_once(function: Callable[..., Any]) -> Any:
-        try:
-            return numba.njit(list(signatures), nogil=True, cache=True)(function)
-        except (RuntimeError, OSError):
-            # Neither the install nor the user's cache folder is writable.
-            return numba.njit(list(signatures), nogil=True)(function)
-
-    return compile_once
+@inlined
+def _sinc(x: float) -> float:
+    return math.sin(x * math.pi) / (x * math.pi) if x else 1.0
 
 
-@numba.njit(inline="always")
+@inlined
 def _filter_weight(distance: float, method: int) -> float:
     x = abs(distance)
+    if method == LANCZOS:
+        return _sinc(x) * _sinc(x / 3) if x < 3.0 else 0.0
     if method != BICUBIC:
         return max(0.0, 1.0 - x)
     if x < 1.0:
@@ -44,7 +39,7 @@ def _filter_weight(distance: float, method: int) -> float:
     return (((x - 5.0) * x + 8.0) * x - 4.0) * -0.5 if x < 2.0 else 0.0
 
 
-@_compiled((types.intp, _SPAN, types.intp, types.intp, types.boolean))
+@numba.njit
 def _axis_weights(
     old: int, span: tuple[float, float], new: int, method: int, as_torch: bool
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -59,7 +54,7 @@ def _axis_weights(
         return starts, np.full((new, 1), 1 << WEIGHT_BITS, np.int32)
 
     stretch = max(scale, 1.0)
-    reach = stretch * (2.0 if method == BICUBIC else 1.0)
+    reach = stretch * RADII[method]
     # Every position gets the same number of taps, which keeps the inner loop predictable.
     taps = min(int(np.ceil(2.0 * reach)), old)
     exact = np.zeros((new, taps))
@@ -89,13 +84,13 @@ def _axis_weights(
     return starts, weights
 
 
-@_compiled(_BUFFER(types.intp, types.intp))
+@numba.njit
 def _buffer(rows: int, columns: int) -> np.ndarray:
     """Scratch space of at least this size, and never smaller than the vector operations need."""
     return np.empty((max(rows, LANES), max(columns, LANES)), np.uint8)
 
 
-@_compiled(types.void(_IMAGE, types.uint8[:, :]))
+@numba.njit
 def _transpose(source: np.ndarray, target: np.ndarray) -> None:
     rows, columns = source.shape
     # The last tile of a row or column steps back to overlap its neighbour, so none crosses an edge.
@@ -106,7 +101,7 @@ def _transpose(source: np.ndarray, target: np.ndarray) -> None:
             transpose_tile(source, y, x, target, x, y)
 
 
-@_compiled(types.void(_IMAGE, _STARTS, _WEIGHTS, _BUFFER))
+@numba.njit
 def _blend_rows(source: np.ndarray, starts: np.ndarray, weights: np.ndarray, target: np.ndarray) -> None:
     columns = source.shape[1]
     for i in range(len(starts)):
@@ -114,14 +109,14 @@ def _blend_rows(source: np.ndarray, starts: np.ndarray, weights: np.ndarray, tar
             blend_lanes(source, starts[i] - starts[0], min(column, columns - LANES), weights, target, i)
 
 
-@_compiled(_BUFFER(_IMAGE, _STARTS, _WEIGHTS))
+@numba.njit
 def _resize_vertically(source: np.ndarray, starts: np.ndarray, weights: np.ndarray) -> np.ndarray:
     target = _buffer(len(starts), source.shape[1])
     _blend_rows(source, starts, weights, target)
     return target
 
 
-@_compiled(_BUFFER(_IMAGE, types.intp, _STARTS, _WEIGHTS))
+@numba.njit
 def _resize_horizontally(source: np.ndarray, channels: int, starts: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Turn each strip of rows on its side, where this pass is a blend of whole rows too."""
     rows, columns = source.shape
@@ -137,7 +132,7 @@ def _resize_horizontally(source: np.ndarray, channels: int, starts: np.ndarray, 
     return target
 
 
-@_compiled(_BUFFER(_IMAGE))
+@numba.njit
 def _enlarged(source: np.ndarray) -> np.ndarray:
     target = _buffer(source.shape[0], source.shape[1])
     for y in range(source.shape[0]):
@@ -146,9 +141,7 @@ def _enlarged(source: np.ndarray) -> np.ndarray:
     return target
 
 
-@_compiled(
-    _BUFFER(_IMAGE, types.intp, _SPAN, _SPAN, types.boolean, _PAIR, _BOX, types.intp, types.boolean, types.boolean)
-)
+@kernel(_IMAGE, types.intp, _SPAN, _SPAN, types.boolean, _PAIR, _BOX, types.intp, types.boolean, types.boolean)
 def resize(
     source: np.ndarray,
     channels: int,
@@ -186,13 +179,7 @@ def resize(
     return _resize_vertically(_resize_horizontally(used, channels, xs, x_weights), ys, y_weights)
 
 
-@_compiled(
-    *(
-        types.void(_IMAGE, types.intp, types.boolean, bits[:, ::1], bits[:, :, ::1])
-        for bits in (types.uint8, types.uint16, types.uint32, types.uint64)
-    )
-)
-def write_planes(source: np.ndarray, channels: int, mirror: bool, table: np.ndarray, target: np.ndarray) -> None:
+def _write_planes(source: np.ndarray, channels: int, mirror: bool, table: np.ndarray, target: np.ndarray) -> None:
     """Fill `target` (planes, height, width) with each level's entry in `table` (planes, 256)."""
     planes, height, width = target.shape
     step = -channels if mirror else channels
@@ -204,3 +191,10 @@ def write_planes(source: np.ndarray, channels: int, mirror: bool, table: np.ndar
             for x in range(width):
                 # Unsigned, so that Numba leaves out its handling of negative indices.
                 row[x] = values[levels[np.uintp(first + x * step)]]
+
+
+WRITE_PLANES = {
+    bits.bitwidth // 8: Kernel((_IMAGE, types.intp, types.boolean, bits[:, ::1], bits[:, :, ::1]), _write_planes)
+    for bits in (types.uint8, types.uint16, types.uint32, types.uint64)
+}
+"""By the bytes in an entry of the table."""

@@ -15,6 +15,7 @@ from mmproc.core.images.jpeg import Jpeg
 from mmproc.core.images.pillow import MAX_PIXELS
 from mmproc.processors.arrays import size_error
 from . import kernels
+from .colour_kernels import look_up
 
 _PILLOW = tuple(map(int, Image.__version__.split(".")[:2]))
 _MIN_OVERSAMPLING = 1.5
@@ -33,10 +34,13 @@ class Resampling(NamedTuple):
 
 
 class LazyImage:
-    """uint8 `pixels` [height, width, channels], with a deferred resize, then a crop, and then a horizontal flip."""
+    """uint8 `pixels` [height, width, channels], with a deferred resize, crop, lookup table and flip, in that order."""
+
+    greatest_value = 255
 
     def __init__(self, pixels: np.ndarray) -> None:
         self._start_from(pixels)
+        self._levels: np.ndarray | None = None
         self.mirrored = False
 
     def _start_from(self, pixels: np.ndarray) -> None:
@@ -51,12 +55,15 @@ class LazyImage:
         self.left += self.width - left - width if self.mirrored else left
         self.height, self.width = height, width
 
-    def pad(self, left: int, top: int, right: int, bottom: int) -> None:
-        """Pad with zeros by `left`, `top`, `right` and `bottom` pixels."""
-        pixels = self.materialize()
-        _check_size(self.height + top + bottom, self.width + left + right)
-        padded = np.zeros((self.height + top + bottom, self.width + left + right, pixels.shape[2]), np.uint8)
-        padded[top:, right if self.mirrored else left :][: self.height, : self.width] = pixels
+    def pad(self, left: int, top: int, right: int, bottom: int, fill: Any = 0, mode: Any = "constant") -> None:
+        """Pad by `left`, `top`, `right` and `bottom` pixels, with the colour `fill` or by NumPy's `mode`."""
+        pixels, (left, right) = self.materialize(), (right, left) if self.mirrored else (left, right)
+        _check_size(height := self.height + top + bottom, width := self.width + left + right)
+        if mode != "constant":
+            self._start_from(np.pad(pixels, ((top, bottom), (left, right), (0, 0)), mode))
+            return
+        padded = filled(height, width, pixels.shape[2], fill)
+        padded[top : top + self.height, left : left + self.width] = pixels
         self._start_from(padded)
 
     def mirror(self) -> None:
@@ -67,13 +74,33 @@ class LazyImage:
         """Flip top and bottom."""
         self._start_from(np.flipud(self.materialize()))
 
-    def map_pixels(self, function: Callable[[np.ndarray], np.ndarray], eager: Callable[[Any], Any]) -> None:
-        """Replace the uint8 [height, width, 1 or 3] pixels by `function` of them, which must not change its input.
+    @property
+    def channels(self) -> int:
+        return int(self._moved().shape[2])
 
-        A horizontal flip may still be deferred, so the function must treat left and right alike. `eager` is
-        torchvision's function for the same step, which an EagerImage uses instead.
-        """
-        self._start_from(function(self.materialize()))
+    def map_levels(self, table: np.ndarray) -> None:
+        """Replace each level by its entry in `table` [1 or channels, 256]. Tables that follow each other are folded."""
+        self._levels = table if self._levels is None else _folded(self._levels, table)
+
+    def contiguous(self) -> np.ndarray:
+        """Like `materialize`, in the layout that kernels take."""
+        return np.ascontiguousarray(self.materialize())
+
+    def replace(self, pixels: np.ndarray, is_upright: bool = False) -> None:
+        """Go on with `pixels`, made from those of `materialize`. If `is_upright`, they are flipped already."""
+        self._start_from(pixels)
+        self.mirrored &= not is_upright
+
+    def call(self, function: Callable[[Any], Any], on_tensor: bool) -> None:
+        """Apply one of torchvision's functions, to a uint8 tensor or to a PIL image."""
+        if on_tensor:
+            planes = np.empty((self.channels, self.height, self.width), np.uint8)
+            self.write(np.tile(np.arange(256, dtype=np.uint8), (len(planes), 1)), planes)
+            pixels = function(torch.from_numpy(planes)).permute(1, 2, 0).contiguous().numpy()
+        else:
+            pixels = np.atleast_3d(function(self.to_image()))
+        self._levels = None
+        self.replace(pixels, is_upright=True)
 
     def resize(self, size: tuple[int, int], how: Resampling) -> None:
         """Resize to `size`, a height and width, with the resampling `how`."""
@@ -90,7 +117,17 @@ class LazyImage:
 
     def materialize(self) -> np.ndarray:
         """Do the deferred work except for the horizontal flip, and return the [height, width, channels] pixels."""
+        pixels = self._moved()
+        if self._levels is not None:
+            self._pixels = look_up(np.ascontiguousarray(pixels).reshape(-1), self._levels).reshape(pixels.shape)
+            self._levels = None
+        return self._pixels
+
+    def _moved(self) -> np.ndarray:
+        """Do the deferred resize and crop."""
         pixels, height, width = self._pixels, self.height, self.width
+        if self._resize is None and (height, width) == pixels.shape[:2]:
+            return pixels
         if self._resize is None:
             self._start_from(pixels[self.top : self.top + height, self.left : self.left + width])
         else:
@@ -103,14 +140,14 @@ class LazyImage:
 
     def to_image(self) -> Image.Image:
         """Do all deferred work, and return a PIL image."""
-        pixels = np.ascontiguousarray(self.materialize())
+        pixels = self.contiguous()
         image = Image.fromarray(pixels) if pixels.shape[2] == 3 else Image.fromarray(pixels[..., 0]).copy()
         return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.mirrored else image
 
     def write(self, table: np.ndarray, target: np.ndarray) -> None:
         """Fill `target` [planes, height, width] with each pixel value's entry in `table` [planes, 256]."""
-        pixels = self.materialize()
-        kernels.write_planes(_as_rows(pixels), pixels.shape[2], self.mirrored, table, target)
+        pixels, table = self._moved(), table if self._levels is None else _folded(self._levels, table)
+        kernels.WRITE_PLANES[table.itemsize](_as_rows(pixels), pixels.shape[2], self.mirrored, table, target)
 
 
 class LazyPillowImage(LazyImage):
@@ -120,13 +157,20 @@ class LazyPillowImage(LazyImage):
         super().__init__(np.empty((image.height, image.width, 0), np.uint8))
         self._image: Image.Image | None = image
 
-    def materialize(self) -> np.ndarray:
+    def to_image(self) -> Image.Image:
+        image = self._image
+        if image is None or self._levels is not None:
+            return super().to_image()
+        image = image.crop((self.left, self.top, self.left + self.width, self.top + self.height))
+        return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.mirrored else image
+
+    def _moved(self) -> np.ndarray:
         if (image := self._image) is not None:
             self._image = None
             if image.size != (self.width, self.height):
                 image = image.crop((self.left, self.top, self.left + self.width, self.top + self.height))
             self._start_from(np.asarray(image).reshape(self.height, self.width, -1))
-        return super().materialize()
+        return super()._moved()
 
 
 class LazyJpeg(LazyImage):
@@ -145,7 +189,12 @@ class LazyJpeg(LazyImage):
         self._shrink, self._rows, self._columns = 1, slice(0, self.height), slice(0, self.width)
 
     def resize(self, size: tuple[int, int], how: Resampling) -> None:
-        if self._jpeg is None or self._resize is not None or size == (self.height, self.width):
+        if (
+            self._jpeg is None
+            or self._resize is not None
+            or self._levels is not None
+            or size == (self.height, self.width)
+        ):
             super().resize(size, how)
             return
         max_shrink = min(self.height / size[0], self.width / size[1]) / _MIN_OVERSAMPLING if self._may_reduce else 1
@@ -158,21 +207,22 @@ class LazyJpeg(LazyImage):
         self.top = self.left = 0
         self._plan_resize(rows, columns, size, how)
 
-    def materialize(self) -> np.ndarray:
+    def _moved(self) -> np.ndarray:
         if (jpeg := self._jpeg) is not None:
             self._jpeg = None
             rows = None if self._file.cache else min(self._rows.start + self._rows_used(), self._rows.stop)
             pixels = self._file.cached(f"1/{self._shrink}", lambda: self._file.decode_jpeg(jpeg, self._shrink, rows))
             self._pixels = pixels[self._rows, self._columns]
-        return super().materialize()
+        return super()._moved()
 
     def _rows_used(self) -> int:
         if self._resize is None:
             return self.top + self.height
-        (first, last), _, _, size, _ = self._resize
+        (first, last), _, _, size, how = self._resize
         scale = (last - first) / size[0]
-        # The bicubic filter, which is the widest, has a radius of 2.
-        return math.ceil(float(first + (self.top + self.height) * scale + 2 * max(scale, 1)))
+        return math.ceil(
+            float(first + (self.top + self.height) * scale + max(kernels.RADII[how.method], 2) * max(scale, 1))
+        )
 
 
 class EagerImage:
@@ -204,8 +254,18 @@ class EagerImage:
     def flip_vertically(self) -> None:
         self.value = v2_functional.vertical_flip(self.value)
 
-    def map_pixels(self, function: Callable[[np.ndarray], np.ndarray], eager: Callable[[Any], Any]) -> None:
-        self.value = eager(self.value)
+    @property
+    def channels(self) -> int:
+        return int(v2_functional.get_num_channels(self.value))
+
+    @property
+    def greatest_value(self) -> float:
+        if not isinstance(self.value, torch.Tensor):
+            return 255
+        return 1.0 if self.value.is_floating_point() else torch.iinfo(self.value.dtype).max
+
+    def call(self, function: Callable[[Any], Any], on_tensor: bool) -> None:
+        self.value = function(self.value)
 
     def resize(self, size: tuple[int, int], how: Resampling) -> None:
         resize = (v2_functional if how.is_v2 else v1_functional).resize
@@ -217,6 +277,20 @@ def _pillow_starts_vertically(old: tuple[int, ...], new: tuple[int, int]) -> boo
     if _PILLOW >= (13, 0):
         return old[0] - new[0] > max(0, 2 * (old[1] - new[1]))
     return _PILLOW >= (12, 2) and old[0] > 100 * old[1] and new[0] < old[0]
+
+
+def filled(height: int, width: int, channels: int, colour: Any) -> np.ndarray:
+    """A picture of one `colour`. NumPy copies whole rows many times faster than it repeats three bytes."""
+    rows = np.empty((height, width * channels), np.uint8)
+    rows[:] = np.tile(np.broadcast_to(np.array(colour, np.uint8), channels), width) if np.any(colour) else 0
+    return rows.reshape(height, width, channels)
+
+
+def _folded(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """One lookup table for `first` and then `second`. Each has a row for all channels, or one for each."""
+    if len(first) == 1:
+        return second.take(first[0], axis=1)
+    return np.stack([row.take(levels) for row, levels in zip(np.broadcast_to(second, first.shape), first, strict=True)])
 
 
 def _as_rows(pixels: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """The end of a fused run: looking each pixel's value up in a table, and writing it straight into the batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from torchvision import tv_tensors
 from mmproc.core import buffers
 from mmproc.core.chunk import Column
 from mmproc.core.deferred import resolved
+from .augment import Patch
 from .lazy_image import LazyImage
 
 _BITS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
@@ -46,6 +47,8 @@ class PendingTensor(NamedTuple):
 
     image: LazyImage
     table: LookupTable
+    patches: Sequence[Patch] = ()
+    """Written over the result."""
 
     @property
     def layout(self) -> tuple[tuple[int, int, int], torch.dtype]:
@@ -56,11 +59,13 @@ class PendingTensor(NamedTuple):
         """Write the result into `target`, an array of its shape with the dtype of the table's `bits`."""
         if not self.table.reverses_channels:
             self.image.write(self.table.bits, target)
-            return
-        for plane in range(3):
+        for plane in range(3 * self.table.reverses_channels):
             channel = LazyImage(self.image.materialize()[..., 2 - plane, None])
             channel.mirrored = self.image.mirrored
             channel.write(self.table.bits[plane : plane + 1], target[plane : plane + 1])
+        for top, left, height, width, values in self.patches:
+            bits = values.as_subclass(torch.Tensor).contiguous().view(_BITS[target.itemsize]).numpy()
+            target[:, top : top + height, left : left + width] = bits
 
     def tensor(self) -> torch.Tensor:
         """Return the result as a new tensor."""

@@ -3,8 +3,10 @@ import multiprocessing
 import os
 import random
 import threading
+import time
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
@@ -18,7 +20,7 @@ SAFE = {
     "image_processor": chain(*CROP, "ToTensor"),
     "vector": spec("fasttext_sentence_vector", model_file=str(TINY_MODEL)),
 }
-JITTER = spec("RandomChoice", transforms=[spec("ColorJitter", hue=0.3), "RandomInvert"])
+JITTER = spec("RandomChoice", transforms=["AugMix", "RandomInvert"])
 UNSAFE = {"image_processor": chain(*CROP, JITTER, "ToTensor"), "draw": {"type": "draw_from_all"}}
 WORKERS = [{}, {"num_workers": 2}, {"num_workers": 2, "worker_type": "processes"}]
 WORKERS.append(WORKERS[-1] | {"persistent_workers": True})
@@ -231,3 +233,36 @@ def test_a_wrapper_that_overrides_getitem_is_not_unwrapped(parent, args):
             return [self[index] for index in indices]
 
     assert ids(build_loader(Own(*args), 2)) == [[100, 101]]
+
+
+@pytest.mark.parametrize(("worker_type", "is_busy"), [("auto", True), ("auto", False), ("threads", True)])
+def test_image_work_moves_to_processes_beside_a_busy_trainer(photos, worker_type, is_busy):
+    dataset = dataset_in(photos, processors={"p": chain(spec("RandomResizedCrop", size=8), "ToTensor")})
+    loader, batches, children = build_loader(dataset, 1, num_workers=2, worker_type=worker_type), [], set()
+    earlier = set(psutil.Process().children())
+    for _ in range(2):
+        for batch in loader:
+            until = time.thread_time() + 0.03 * is_busy
+            while time.thread_time() < until:
+                pass
+            batches.append(batch)
+            children |= set(psutil.Process().children()) - earlier
+    alone = build_loader(dataset, 1)
+    assert_same(batches, [*alone, *alone])
+    moves = is_busy and worker_type == "auto"
+    assert len(children) == 4 * moves and ("processes, because the trainer" in str(loader.workers)) == moves
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_batches_are_pinned_off_the_trainers_thread_and_errors_keep_their_turn(monkeypatch, workers):
+    for name, value in (("is_available", True), ("current_device_index", 0), ("set_device_index", None)):
+        monkeypatch.setattr(torch.accelerator, name, lambda *_, value=value: value)
+    on_main = threading.main_thread()
+    monkeypatch.setattr(
+        torch.Tensor, "pin_memory", lambda t, *_: t + (100 if threading.current_thread() is on_main else 200)
+    )
+    dataset = numbered(8, fail=spec("fail_at", id=3, error="KeyError"))
+    got = []
+    with pytest.raises(KeyError):
+        got.extend(batch.id.item() for batch in build_loader(dataset, 1, num_workers=workers, pin_memory=True))
+    assert got == [number + (200 if workers else 100) for number in range(3)]

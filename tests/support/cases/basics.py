@@ -21,4 +21,5 @@ CASES = [
     Case(chain(spec("Resize", size=8), "ToTensor", "GrayScale", NORMALIZE), PICTURES, in_chain=True),
     Case(chain(CROP, "RandomHorizontalFlip", "ToTensor"), PICTURES),
     Case(chain(CROP, spec("ColorJitter", brightness=0.5)), PICTURES),
+    Case(chain(CROP, "AugMix"), PICTURES),
 ]

@@ -40,6 +40,9 @@ CASES = [
     Case(spec("transformer_bbox"), [{"bbox": floats(n, 4), "image_width": 4, "image_height": 3} for n in (0, 2)]),
     Case(spec("copy", max_length=3), [{"blob": floats(n, 2).numpy()} for n in (0, 2, 5)]),
     Case(spec("masked_region", mask_probability=0.5), [{"image_feature": floats(n, 3)} for n in (0, 9, 20)]),
+    Case(
+        spec("multi_view", views={"a": {"count": 2, "transforms": [spec("RandomCrop", size=5), "ToTensor"]}}), PICTURES
+    ),
     Case(spec("vilt_image_processor", size=[6, 5]), PICTURES, in_chain=True),
     *(Case(spec("ResizeShortest", min_size=size, max_size=14), PICTURES, in_chain=True) for size in (6, [5, 7, 9])),
     Case(spec("NormalizeBGR255", **MEAN_STD, to_bgr255=True, pad_size=6), PLANES, in_chain=True),

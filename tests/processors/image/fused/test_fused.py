@@ -159,10 +159,10 @@ def test_a_pil_image_passed_directly_keeps_its_mode(mode):
 
 
 def test_the_plan_shows_what_fuses():
-    steps = [spec("Resize", size=8), spec("ColorJitter", hue=0.1), "RandomHorizontalFlip", "ToTensor", NORMALIZE]
+    steps = [spec("Resize", size=8), "AugMix", "RandomHorizontalFlip", "ToTensor", NORMALIZE]
     assert str(build_processor(chain(*steps)).plan).splitlines() == [
         "fused: Resize",
-        "as it is: ColorJitter",
+        "as it is: AugMix",
         "fused: RandomHorizontalFlip, ToTensor, Normalize",
     ]
     steps = ["v2.ToImage", spec("v2.RandomResizedCrop", size=8), spec("v2.ToDtype", dtype="float16", scale=True)]

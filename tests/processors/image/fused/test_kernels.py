@@ -7,7 +7,7 @@ import numba
 import numpy as np
 import pytest
 
-from mmproc.processors.image.fused import kernels
+from mmproc.processors.image.fused import compiling, filter_kernels, kernels
 from mmproc.processors.image.fused.simd import LANES, TILE, WEIGHT_BITS
 
 
@@ -27,15 +27,46 @@ def blend_lanes(source, row, column, weights, target, to_row):
 
 
 @pytest.fixture
-def checked(monkeypatch):
-    monkeypatch.setattr(numba, "njit", lambda *args, **options: lambda function: function)
-    module = importlib.util.module_from_spec(kernels.__spec__)
-    kernels.__spec__.loader.exec_module(module)
-    module.transpose_tile, module.blend_lanes = transpose_tile, blend_lanes
-    return module
+def as_python(monkeypatch):
+    """Gives a copy of a module of kernels that Numba has not touched."""
+
+    def load(compiled):
+        with monkeypatch.context() as patch:
+            patch.setattr(numba, "njit", lambda function: function)
+            patch.setattr(compiling, "inlined", lambda function: function)
+            patch.setattr(compiling, "Kernel", lambda signature, function: function)
+            module = importlib.util.module_from_spec(compiled.__spec__)
+            compiled.__spec__.loader.exec_module(module)
+        module.transpose_tile, module.blend_lanes = transpose_tile, blend_lanes
+        module.f32, module.i32, module.index = np.float32, int, unsigned
+        return module
+
+    return load
 
 
-def test_no_size_makes_a_kernel_leave_its_arrays(checked):
+def unsigned(number):
+    assert number >= 0
+    return int(number)
+
+
+def test_no_size_makes_a_filter_leave_its_arrays(as_python):
+    plain = as_python(filter_kernels)
+    for seed in range(60):
+        rng = random.Random(seed)
+        height, width, channels = rng.randint(1, 6), rng.randint(1, 6), rng.choice([1, 3])
+        # Levels below 16 keep the sums of Python's uint8 from overflowing.
+        pixels = np.random.default_rng(seed).integers(0, 16, (height, width, channels), np.uint8)
+        sizes = 2 * rng.randrange(width) + 1, 2 * rng.randrange(height) + 1
+        np.testing.assert_array_equal(*(each.gaussian_blur(pixels, *sizes, 3.0) for each in (plain, filter_kernels)))
+        np.testing.assert_array_equal(*(each.smooth(pixels) for each in (plain, filter_kernels)))
+        matrix, targets = tuple(rng.uniform(-0.5, 1.5) for _ in range(8)), np.zeros((2, 5, 7, channels), np.uint8)
+        for module, target in zip((plain, filter_kernels), targets, strict=True):
+            (module.warp_bilinear if seed % 3 else module.warp_bicubic)(pixels, seed % 2 == 0, matrix, target)
+        np.testing.assert_array_equal(*targets)
+
+
+def test_no_size_makes_a_kernel_leave_its_arrays(as_python):
+    checked = as_python(kernels)
     for seed in range(400):
         rng = random.Random(seed)
         old_height, old_width, height, width = (
@@ -46,7 +77,7 @@ def test_no_size_makes_a_kernel_leave_its_arrays(checked):
         # A reduced decode gives spans that start and end inside a pixel.
         rows, columns = ((rng.choice([0, 0.375]), side - rng.choice([0, 0.5])) for side in (old_height, old_width))
         source = np.random.default_rng(seed).integers(0, 256, (old_height, old_width * channels), np.uint8)
-        mirrored, method = rng.random() < 0.5, rng.choice([0, 2, 3])
+        mirrored, method = rng.random() < 0.5, rng.choice([0, 1, 2, 3])
         arguments = (
             source,
             channels,
@@ -66,6 +97,6 @@ def test_no_size_makes_a_kernel_leave_its_arrays(checked):
 
         table = np.arange(768, dtype=np.uint16).reshape(3, 256)
         written = np.zeros((2, 3, min(window[2], 2), window[3]), np.uint16)
-        checked.write_planes(plain, channels, mirrored, table, written[0])
-        kernels.write_planes(plain, channels, mirrored, table, written[1])
+        checked.WRITE_PLANES[2](plain, channels, mirrored, table, written[0])
+        kernels.WRITE_PLANES[2](plain, channels, mirrored, table, written[1])
         np.testing.assert_array_equal(*written)

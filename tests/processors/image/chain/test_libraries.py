@@ -1,0 +1,109 @@
+"""Steps of albumentations, Kornia and timm."""
+
+import random
+import sys
+
+import albumentations
+import kornia
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from timm.data import rand_augment_transform
+from torchvision.transforms.v2 import functional
+
+from mmproc import ConfigError, DataError, build_loader, build_processor
+from support import assert_same, chain, dataset_of, noise, spec
+
+IMAGE = noise(24, 32)
+NOISE = spec("albumentations.GaussNoise", std_range=[0.1, 0.2], p=1)
+RANDOM = {
+    "albumentations": [NOISE, "ToTensor"],
+    "nested": [spec("albumentations.OneOf", transforms=[NOISE, spec("albumentations.Rotate", p=1)], p=1), "ToTensor"],
+    "kornia": [spec("kornia.RandomPlasmaBrightness", p=1.0), "ToTensor"],
+    "timm": [
+        spec("timm.RandomResizedCropAndInterpolation", size=9),
+        spec("timm.rand_augment_transform", config_str="rand-m9"),
+        "ToTensor",
+    ],
+    "timm on a tensor": ["ToTensor", spec("timm.RandomErasing", probability=1, mode="pixel")],
+}
+
+
+@pytest.mark.parametrize("name", RANDOM)
+def test_they_are_seeded_for_each_sample(name):
+    def epochs(size, **options):
+        loader = build_loader(
+            dataset_of([{"image": IMAGE}] * 6, processors={"p": chain(*RANDOM[name])}), size, **options
+        )
+        return torch.cat([batch.image for _ in range(2) for batch in loader])
+
+    alone = epochs(6)
+    assert len(alone.unique(dim=0)) == 12 and alone.equal(epochs(2, num_workers=2))
+
+
+def test_they_give_their_librarys_pixels_in_the_type_that_they_were_given():
+    planes = functional.pil_to_tensor(IMAGE)
+    torch.manual_seed(0)
+    by_kornia = kornia.augmentation.RandomInvert(p=1.0)(planes / 255)[0].mul(255).round().byte()
+    random.seed(0), np.random.seed(0)
+    by_timm = rand_augment_transform("rand-m9-n3", {})(IMAGE)
+    expected = [
+        (
+            spec("albumentations.ToSepia", p=1),
+            Image.fromarray(albumentations.ToSepia(p=1)(image=np.array(IMAGE))["image"]),
+        ),
+        (spec("kornia.RandomInvert", p=1.0), functional.to_pil_image(by_kornia)),
+        (spec("timm.rand_augment_transform", config_str="rand-m9-n3"), by_timm),
+    ]
+    for step, picture in expected:
+        for value, wanted in ((IMAGE, picture), (planes, functional.pil_to_tensor(picture))):
+            processor = build_processor(chain(step))
+            random.seed(0), np.random.seed(0)
+            assert_same(processor(value), wanted)
+
+
+@pytest.mark.parametrize("name", ["albumentations.Normalize", "kornia.Normalize"])
+def test_a_normalised_picture_is_a_tensor(name):
+    result = build_processor(chain(spec(name, mean=[0.5] * 3, std=[0.25] * 3)))(IMAGE)
+    assert_same(result, (functional.pil_to_tensor(IMAGE) / 255 - 0.5) / 0.25, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        ("os.system", "unknown transform"),
+        ("albumentations.load", "albumentations has no transform 'load'"),
+        ("timm.create_model", "timm has no transform"),
+        ("kornia.io.load_image", "kornia has no transform"),
+        ("albumentations.HorizontalFlipp", "Did you mean 'HorizontalFlip'"),
+        (spec("albumentations.Blur", blur_limt=3), r"transforms\.0\.params\.blur_limt: .*'blur_limit'"),
+        (spec("albumentations.Blur", p=7), r"transforms\.0\.params: Blur refuses"),
+        (spec("albumentations.OneOf", transforms=["ToTensor"]), "must all be steps of albumentations"),
+    ],
+)
+def test_nothing_else_can_be_named(step, message):
+    with pytest.raises(ConfigError, match=message):
+        build_processor(chain(step))
+
+
+def test_only_steps_that_move_no_pixel_go_with_boxes():
+    for step in (
+        "albumentations.HorizontalFlip",
+        "kornia.RandomHorizontalFlip",
+        spec("timm.auto_augment_transform", config_str="v0"),
+    ):
+        with pytest.raises(ConfigError, match="would leave `boxes` and `masks` behind"):
+            build_processor(chain(step, boxes="boxes"))
+    result = build_processor(chain(NOISE, "kornia.RandomInvert", boxes="boxes"))(
+        {"image": IMAGE, "boxes": [[1, 2, 3, 4]]}
+    )
+    assert result["boxes"].tolist() == [[1, 2, 3, 4]] and result["image"].tobytes() != IMAGE.tobytes()
+
+
+def test_a_step_in_the_wrong_place_and_a_missing_library(monkeypatch):
+    with pytest.raises(DataError, match="Put ToTensor before it"):
+        build_processor(chain("timm.RandomErasing"))(IMAGE)
+    monkeypatch.setitem(sys.modules, "albumentations", None)
+    with pytest.raises(ConfigError, match=r'pip install -e ".\[albumentations\]"'):
+        build_processor(chain("albumentations.Blur"))
