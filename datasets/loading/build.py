@@ -73,7 +73,7 @@ def build_loader(
         steps_per_epoch: Cut or fill each epoch to this many batches. It gives a stream a length.
         training: Whether a step with no samples gets others, and not a filler. Default: the dataset's, else `shuffle`.
         batch_processors: A block of further batch processors, which run after the dataset's own.
-        worker_type: `auto` takes threads if every stage is safe in them, and otherwise processes.
+        worker_type: `auto` takes threads if every stage is safe in them and they prove fast, and otherwise processes.
         multiprocessing_context: How processes start, as in torch. Giving one asks for processes.
         prefetch_factor: How many batches each worker makes ahead.
         persistent_workers: Keep processes between epochs. They then miss changes to your processors and globals.

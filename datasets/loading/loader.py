@@ -27,7 +27,8 @@ from mmproc.datasets.sampling import (
 from . import state
 from .assembly import BatchAssembler, BatchMaker
 from .epoch import Epoch
-from .workers import ThreadsWhileIdle, Workers, can_fork_workers, choose_workers
+from .handover import ThreadsFirst, can_hand_over
+from .workers import Workers, choose_workers
 
 _WARN_IF_KEPT_UNDER = 0.1
 
@@ -85,7 +86,7 @@ class Loader:
         self.workers = choose_workers(self._job().thread_hazard(), *worker_options)
         self._running: tuple[Any, Workers] | None = None
         self._progress = state.Progress()
-        self._begun = self._resumed = self._announced = self._is_trainer_busy = False
+        self._begun = self._resumed = self._announced = self._has_handed_over = False
         self._loops = self._given = 0
         self._position: StreamPosition | None = None
         self._last_in_stream: state.Progress | None = None
@@ -233,21 +234,23 @@ class Loader:
     def _start_workers(self) -> tuple[BatchMaker, Workers]:
         """Reuses the last epoch's Workers, unless the indices, the ranks or the kind that is needed have changed."""
         layout, job = self._schedule.refresh(), self._job()
-        self.workers = choice = choose_workers(job.thread_hazard() or self._note_busy_trainer(), *self._worker_options)
-        may_change = choice.kind == "threads" and choice.is_auto and job.is_built_in_image_work and can_fork_workers()
+        self.workers = choice = choose_workers(
+            job.thread_hazard() or self._reason_against_threads(), *self._worker_options
+        )
+        may_change = choice.kind == "threads" and choice.is_auto and job.is_built_in_image_work and can_hand_over()
         conditions = layout, self._ranks, choice.kind, job.needs_seeding, may_change
         if self._running is None or self._running[0] != conditions:
             self._stop_workers()
-            workers = ThreadsWhileIdle(choice.count, choice.prefetch) if may_change else choice.start(job.needs_seeding)
+            workers = ThreadsFirst(choice.count, choice.prefetch) if may_change else choice.start(job.needs_seeding)
             self._running = conditions, workers
         return job, self._running[1]
 
-    def _note_busy_trainer(self) -> str | None:
+    def _reason_against_threads(self) -> str | None:
         """The reason for processes, if threads have ever had to hand over to them."""
-        self._is_trainer_busy |= (
-            isinstance(workers := self._running and self._running[1], ThreadsWhileIdle) and workers.has_changed
+        self._has_handed_over |= (
+            isinstance(workers := self._running and self._running[1], ThreadsFirst) and workers.has_handed_over
         )
-        return "the trainer keeps the interpreter busy" if self._is_trainer_busy else None
+        return "threads spent too long waiting" if self._has_handed_over else None
 
     def _stop_workers(self) -> None:
         if self._running is not None:

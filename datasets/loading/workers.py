@@ -1,13 +1,10 @@
 """Running tasks in order: in this thread, in threads, or in processes. The results are the same."""
 
-import multiprocessing
 import os
-import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, wait
-from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain, islice
@@ -23,13 +20,9 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from mmproc.core import buffers
 from mmproc.core.background import in_background
 from mmproc.core.errors import ConfigError, suggest
-from mmproc.core.structured.tree import walk
 from mmproc.datasets.sampling import Task
 from .assembly import Job, TaskResult
 from .process_pool import SECONDS_TO_STOP, ProcessPool
-
-_MIN_BUSY_SECONDS, _BUSY_SHARE = 0.05, 0.15
-"""A trainer is busy once it has used this much CPU time between batches, and this share of the epoch so far."""
 
 
 class Workers:
@@ -174,49 +167,6 @@ class Processes(Workers):
         if self._running is not None:
             self._running.close()
         self._running = None
-
-
-class ThreadsWhileIdle(Threads):
-    """Hands over to processes once the trainer's thread proves busy.
-
-    A thread gives up the GIL several times for each picture, and then waits for a busy trainer to give it back.
-    """
-
-    def __init__(self, count: int, prefetch: int) -> None:
-        super().__init__(count, prefetch)
-        self._processes, self.has_changed = Processes(count, prefetch, "fork", persistent=False), False
-
-    def run(self, job: Job, tasks: Iterator[Task]) -> Generator[TaskResult, None, None]:
-        began, busy, is_changing = time.perf_counter(), 0.0, False
-
-        def until_change() -> Iterator[Task]:
-            while not is_changing and (task := next(tasks, None)) is not None:
-                yield task
-
-        with closing(super().run(job, until_change())) as results:
-            for result in results:
-                before = time.thread_time()
-                yield result
-                busy += time.thread_time() - before
-                if not is_changing and busy > max(_MIN_BUSY_SECONDS, _BUSY_SHARE * (time.perf_counter() - began)):
-                    is_changing = self.has_changed = self._fits_in_shared_memory(result.value)
-        if is_changing:
-            for task in islice(tasks, 1):
-                yield from self._processes.run(job, chain([task], tasks))
-
-    def _fits_in_shared_memory(self, batch: Any) -> bool:
-        size = sum(value.nbytes for value in walk(batch) if isinstance(value, torch.Tensor))
-        return shutil.disk_usage("/dev/shm").free > 4 * size * self.count * (self._prefetch + 3)
-
-    def close(self) -> None:
-        super().close()
-        self._processes.close()
-
-
-def can_fork_workers() -> bool:
-    """Whether processes start at once and need nothing pickled, and the room in shared memory can be told."""
-    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    return method == "fork" and not multiprocessing.current_process().daemon and os.path.isdir("/dev/shm")
 
 
 @dataclass

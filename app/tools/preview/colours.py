@@ -15,8 +15,10 @@ from mmproc.processors.detection.steps import DetectionNormalize, DetectionStep,
 from mmproc.processors.image.chain import own_steps
 from mmproc.processors.image.chain.adapters import ProcessorTransform, unwrapped
 from mmproc.processors.image.chain.base import Chain
+from mmproc.processors.image.chain.libraries import LibraryStep
 from mmproc.processors.image.chain.operations import native_name, operation_of
 from mmproc.processors.image.frcnn import FRCNNPreprocess
+from mmproc.processors.image.views import MultiView
 from mmproc.processors.video.clips import VideoNormalize, VideoToTensor
 
 
@@ -29,6 +31,8 @@ class Colours:
     bgr: bool = False
     is_float: bool = True
     is_normalised: bool = False
+    are_views: bool = False
+    """Its first axis counts the views of one picture."""
     doubt: str = ""
     """The reason why the scaling is uncertain. Empty if it is known."""
 
@@ -79,9 +83,19 @@ def after(colours: Colours, step: Any) -> Colours:
     if isinstance(step, own_steps.NormalizeBGR255):
         colours = colours.reversed().normalised(0, 1 / 255) if step.to_bgr255 else colours
         return colours.normalised(step.mean, step.std)
+    if isinstance(step, LibraryStep):
+        return (
+            changed_by(step.name) if colours.is_float or "Normalize" in step.name or "create" in step.name else colours
+        )
     if isinstance(step, own_steps.OwnStep):
         return colours
     return _after_processor(colours, step.processor if isinstance(step, ProcessorTransform) else step)
+
+
+def of_views(processor: MultiView) -> dict[str, Colours]:
+    """The scaling of each group of views."""
+    groups = processor.transforms.items()
+    return {name: replace(_after_one_of(UINT8_RANGE, [steps]), are_views=True) for name, steps in groups}
 
 
 def _after_processor(colours: Colours, processor: Any) -> Colours:

@@ -16,8 +16,9 @@ from mmproc.processors.image.chain.adapters import OnImage
 from mmproc.processors.image.chain.base import Chain
 from mmproc.processors.image.chain.operations import native_name
 from mmproc.processors.image.frcnn import FRCNNPreprocess
+from mmproc.processors.image.views import MultiView
 from mmproc.processors.regions.boxes import BBoxProcessor, TransformerBboxProcessor
-from .colours import UINT8_RANGE, Colours, after, changed_by, colours_of, runs_built_in_code
+from .colours import UINT8_RANGE, Colours, after, changed_by, colours_of, of_views, runs_built_in_code
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,8 @@ class FieldRoles:
         result = "masked" if isinstance(stage.processor, MaskTensorProcessor) else key
         if result and start and (target := stage.target(result)):
             self.colours[target] = after(start, stage.processor)
+        if isinstance(stage.processor, MultiView):
+            self.colours |= {stage.target(name) or name: each for name, each in of_views(stage.processor).items()}
         for own_key, boxes in _boxes_written(stage, key).items():
             if target := stage.target(own_key):
                 self.boxes[target] = _renamed(boxes, stage.outputs)

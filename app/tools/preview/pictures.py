@@ -61,10 +61,12 @@ def frames_of(value: Any, colours: Colours | None) -> Frames | None:
         value, colours = np.asarray(value, np.float32)[None], None
     if not isinstance(value, torch.Tensor | np.ndarray) or (planes := _planes(value, colours is not None)) is None:
         return None
-    notes = []
+    notes, unit = [], "Frames"
+    if colours and colours.are_views and value.ndim == 4:
+        planes, unit = torch.as_tensor(value), "Views"
     if len(planes) > 1:
         chosen = np.unique(np.linspace(0, len(planes) - 1, FRAMES).round().astype(int)).tolist()
-        notes.append(f"Frames {', '.join(map(str, chosen))} of {len(planes):,}.")
+        notes.append(f"{unit} {', '.join(map(str, chosen))} of {len(planes):,}.")
         planes = planes[chosen]
     as_uint8, note = _as_uint8(planes, colours or colours_of(planes))
     pixels = as_uint8.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).contiguous().numpy()

@@ -131,6 +131,7 @@ def invert(image: LazyImage, as_torch: bool) -> None:
 @_using(colour.look_up)
 def solarize(image: LazyImage, as_torch: bool, threshold: float) -> bool:
     if 0 <= threshold <= 255:
+        threshold = float(np.float32(threshold)) if as_torch else threshold
         image.map_levels(np.where(threshold > _LEVELS, _LEVELS, ~_LEVELS))
     return 0 <= threshold <= 255
 
@@ -175,7 +176,7 @@ def gaussian_blur(image: LazyImage, as_torch: bool, size: list[int], sigmas: lis
 def pad(image: LazyImage, as_torch: bool, padding: list[int], fill: Any, padding_mode: str) -> bool:
     sides, levels = (padding * 4)[:4], np.ravel(0 if fill is None else fill)
     is_plain = padding_mode == "constant" or max(sides) < min(image.height, image.width)
-    is_colour = len(levels) in (1, image.channels) and 0 <= levels.min() <= levels.max() <= 255
+    is_colour = len(levels) in (1, 1 if as_torch else image.channels) and 0 <= levels.min() <= levels.max() <= 255
     if fits := is_plain and is_colour:
         image.pad(sides[0], sides[1], sides[2], sides[3], levels, padding_mode)
     return bool(fits)

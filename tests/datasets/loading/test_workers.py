@@ -4,6 +4,7 @@ import os
 import random
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -12,6 +13,8 @@ import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from mmproc import ConfigError, MMProcError, ProcessorError, build_loader, build_processor, registry
+from mmproc.processors import BaseProcessor
+from mmproc.processors.image.chain.runs import FusedRun
 from support import TINY_MODEL, assert_same, chain, dataset_in, dataset_of, differ, ids, noise, numbered, spec
 from support.users import FussyError
 
@@ -235,22 +238,24 @@ def test_a_wrapper_that_overrides_getitem_is_not_unwrapped(parent, args):
     assert ids(build_loader(Own(*args), 2)) == [[100, 101]]
 
 
-@pytest.mark.parametrize(("worker_type", "is_busy"), [("auto", True), ("auto", False), ("threads", True)])
-def test_image_work_moves_to_processes_beside_a_busy_trainer(photos, worker_type, is_busy):
-    dataset = dataset_in(photos, processors={"p": chain(spec("RandomResizedCrop", size=8), "ToTensor")})
-    loader, batches, children = build_loader(dataset, 1, num_workers=2, worker_type=worker_type), [], set()
-    earlier = set(psutil.Process().children())
+@pytest.mark.parametrize("case", ["default", "threads asked for", "no shared memory", "a user's stage"])
+def test_image_work_moves_to_processes_if_threads_have_to_wait(photos, monkeypatch, case):
+    registry.register_processor("mine")(type("Mine", (BaseProcessor,), {"thread_safe": True}))
+    run = FusedRun.run
+    monkeypatch.setattr(FusedRun, "run", lambda *args: time.sleep(0.02) or run(*args))
+    if case == "no shared memory":
+        monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=1000))
+    steps = chain(spec("RandomResizedCrop", size=8), spec("ColorJitter", hue=0.1), "ToTensor")
+    dataset = dataset_in(photos, processors={"p": steps, "mine": "mine" if case == "a user's stage" else None})
+    options = {"num_samples": 36, "num_workers": 2, "worker_type": "threads" if "threads" in case else "auto"}
+    loader, batches, earlier, children = build_loader(dataset, 2, **options), [], psutil.Process().children(), set()
     for _ in range(2):
         for batch in loader:
-            until = time.thread_time() + 0.03 * is_busy
-            while time.thread_time() < until:
-                pass
             batches.append(batch)
-            children |= set(psutil.Process().children()) - earlier
-    alone = build_loader(dataset, 1)
+            children.update(psutil.Process().children())
+    alone, moves = loader.with_options(num_workers=0), case == "default"
     assert_same(batches, [*alone, *alone])
-    moves = is_busy and worker_type == "auto"
-    assert len(children) == 4 * moves and ("processes, because the trainer" in str(loader.workers)) == moves
+    assert bool(children - set(earlier)) == moves == ("processes, because threads spent" in str(loader.workers))
 
 
 @pytest.mark.parametrize("workers", [0, 2])

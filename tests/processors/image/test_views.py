@@ -89,3 +89,4 @@ def test_the_ready_configs_are_wholly_fused(tmp_path, mmproc, name, shapes):
     assert {key: tuple(value.shape) for key, value in next(iter(loader)).items()} == shapes
     assert loader.workers.kind == "threads" and "as it is" not in str(dataset.pipeline)
     assert mmproc("preview", name, override, "--out", tmp_path / "page.html")[0] == 0
+    assert ("Views 0, " in (tmp_path / "page.html").read_text()) == (name != "supervised")
