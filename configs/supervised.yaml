@@ -1,4 +1,4 @@
-# A folder per class under train and val, with RandAugment, erasing, and MixUp and CutMix on half of the training batches each.
+# A folder per class under train and val, with RandAugment, erasing, and either MixUp or CutMix on each training batch.
 num_classes: 1000
 dataset_config:
   supervised:
@@ -27,5 +27,4 @@ dataset_config:
                 - *normalize
                 - {type: RandomErasing, params: {p: 0.25, value: random}}
         batch_processors:
-          mixup: {type: mixup, params: {alpha: 0.8, probability: 0.5, num_classes: "${num_classes}"}}
-          cutmix: {type: cutmix, params: {alpha: 1.0, probability: 0.5, num_classes: "${num_classes}"}}
+          mix: {type: mixup_or_cutmix, params: {alpha: 0.8, cutmix_alpha: 1.0, num_classes: "${num_classes}"}}

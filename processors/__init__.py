@@ -7,7 +7,7 @@ from .answers.vqa import GraphVQAAnswerProcessor, MultiHotAnswerFromVocabProcess
 from .answers.vqa import SoftCopyAnswerProcessor, VQAAnswerProcessor
 from .batch.fields import AsTupleProcessor
 from .batch.masking import MaskTensorProcessor
-from .batch.mixing import CutMixProcessor, MixUpProcessor
+from .batch.mixing import CutMixProcessor, MixUpOrCutMixProcessor, MixUpProcessor
 from .detection.chains import DetectionCompose, DetectionRandomSelect, DETRImageAndTargetProcessor
 from .detection.steps import DetectionNormalize, DetectionRandomHorizontalFlip, DetectionRandomResize
 from .detection.steps import DetectionRandomSizeCrop, DetectionToTensor
@@ -48,7 +48,8 @@ __all__ = [
     "FastTextSentenceVectorProcessor", "FilterTooLongProcessor", "FilterTooShortProcessor", "GloVeProcessor",
     "GraphVQAAnswerProcessor", "GrayScaleTo3Channels", "HuggingFaceTokenizeProcessor", "M4CAnswerProcessor",
     "M4CCaptionProcessor", "MaskTensorProcessor", "MaskedRegionProcessor", "MaskedRobertaTokenizer",
-    "MaskedTokenProcessor", "MaskedTokenTargets", "MixUpProcessor", "MultiClassFromFile",
+    "MaskedTokenProcessor", "MaskedTokenTargets", "MixUpOrCutMixProcessor",
+    "MixUpProcessor", "MultiClassFromFile",
     "MultiHotAnswerFromVocabProcessor", "MultiSentenceBertTokenizer", "MultiSentenceRobertaTokenizer", "MultiView",
     "NormalizeBGR255", "Padding", "PhocProcessor", "PrefixProcessor", "ResizeShortest", "RobertaTokenizer",
     "SentencePieceProcessor", "SimpleProcessor", "SimpleSentenceProcessor", "SimpleWordProcessor",

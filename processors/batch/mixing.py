@@ -9,6 +9,8 @@ from mmproc.core.errors import ConfigError, DataError
 from mmproc.core.processor import BatchProcessor, param, registry
 from .fields import find_tensor, result_like, valid_rows
 
+Mixed = tuple[torch.Tensor, float]
+
 
 class Mixer(BatchProcessor):
     """The base of MixUp and CutMix. It mixes each row with the one before it, and their targets by the same weight."""
@@ -41,7 +43,7 @@ class Mixer(BatchProcessor):
             valid = valid_rows(item, len(values)).nonzero()[:, 0]
             partners = torch.arange(len(values), device="cpu")
             partners[valid] = valid.roll(1)
-            values, weight = self._mix(values, partners.to(values.device), _beta(params.alpha, generator), generator)
+            values, weight = self._mix(values, partners.to(values.device), generator)
             targets = targets[partners].lerp_(targets, weight)
             self.count("samples", len(valid))
         return {key: values, target_key: targets}
@@ -66,10 +68,8 @@ class Mixer(BatchProcessor):
         """Raise an error if `values`, the field `key`, cannot be mixed."""
         raise NotImplementedError
 
-    def _mix(
-        self, values: torch.Tensor, partners: torch.Tensor, share: float, generator: torch.Generator
-    ) -> tuple[torch.Tensor, float]:
-        """Mix each row with its partner. Return the result and the fraction that each row kept, about `share`."""
+    def _mix(self, values: torch.Tensor, partners: torch.Tensor, generator: torch.Generator) -> Mixed:
+        """Mix each row with its partner. Return the result and the fraction that each row kept."""
         raise NotImplementedError
 
 
@@ -98,9 +98,8 @@ class MixUpProcessor(Mixer):
         if not values.is_floating_point():
             raise DataError(f"{key!r} must be a float tensor to be blended, not {values.dtype}")
 
-    def _mix(
-        self, values: torch.Tensor, partners: torch.Tensor, share: float, generator: torch.Generator
-    ) -> tuple[torch.Tensor, float]:
+    def _mix(self, values: torch.Tensor, partners: torch.Tensor, generator: torch.Generator) -> Mixed:
+        share = _beta(self.params.alpha, generator)
         return torch.index_select(values, 0, partners, out=result_like(values)).lerp_(values, share), share
 
 
@@ -112,14 +111,34 @@ class CutMixProcessor(Mixer):
         if values.ndim < 3 or 0 in values.shape[-2:]:
             raise DataError(f"{key!r} must have the shape [batch, ..., height, width], not {list(values.shape)}")
 
-    def _mix(
-        self, values: torch.Tensor, partners: torch.Tensor, share: float, generator: torch.Generator
-    ) -> tuple[torch.Tensor, float]:
-        height, width = values.shape[-2:]
-        columns, rows = (_box_side(length, share, generator) for length in (width, height))
-        mixed = values.clone() if (out := result_like(values)) is None else out.copy_(values)
-        mixed[..., rows, columns] = values[..., rows, columns][partners]
-        return mixed, 1 - (rows.stop - rows.start) * (columns.stop - columns.start) / (height * width)
+    def _mix(self, values: torch.Tensor, partners: torch.Tensor, generator: torch.Generator) -> Mixed:
+        return _cut_and_paste(values, partners, self.params.alpha, generator)
+
+
+@registry.register_processor("mixup_or_cutmix")
+class MixUpOrCutMixProcessor(MixUpProcessor, CutMixProcessor):
+    """In training, applies either MixUp or CutMix to each batch, as the usual ImageNet recipes do."""
+
+    class Params(Mixer.Params):
+        cutmix_alpha: float = param("CutMix's `alpha`. The param `alpha` is MixUp's.", 1.0, minimum=1e-6)
+        cutmix_share: float = param("The share of the mixed batches that get CutMix.", 0.5, minimum=0, maximum=1)
+
+    def _check(self, key: str, values: torch.Tensor) -> None:
+        MixUpProcessor._check(self, key, values)
+        CutMixProcessor._check(self, key, values)
+
+    def _mix(self, values: torch.Tensor, partners: torch.Tensor, generator: torch.Generator) -> Mixed:
+        if _uniform(generator) < self.params.cutmix_share:
+            return _cut_and_paste(values, partners, self.params.cutmix_alpha, generator)
+        return super()._mix(values, partners, generator)
+
+
+def _cut_and_paste(values: torch.Tensor, partners: torch.Tensor, alpha: float, generator: torch.Generator) -> Mixed:
+    (height, width), share = values.shape[-2:], _beta(alpha, generator)
+    columns, rows = (_box_side(length, share, generator) for length in (width, height))
+    mixed = values.clone() if (out := result_like(values)) is None else out.copy_(values)
+    mixed[..., rows, columns] = values[..., rows, columns][partners]
+    return mixed, 1 - (rows.stop - rows.start) * (columns.stop - columns.start) / (height * width)
 
 
 def _box_side(length: int, share: float, generator: torch.Generator) -> slice:

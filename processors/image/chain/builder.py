@@ -14,7 +14,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from mmproc.core.config import check_keys, convert, yaml_advice
-from mmproc.core.errors import ConfigError, config_path, suggest
+from mmproc.core.errors import ConfigError, config_path, nearest, suggest
 from mmproc.core.processor import BaseProcessor, build_processor, declares_params, is_built_in, param, registry, trait
 from mmproc.core.storage import PathLike
 from mmproc.processors.arrays import ValueProcessor
@@ -137,6 +137,8 @@ class StepBuilder:
         step = _constructed(cls, arguments, params)
         if native_name(step):
             _check_settings(step)
+        if self.with_targets and isinstance(step, v2.RandAugment | v2.TrivialAugmentWide | v2.AutoAugment | v2.AugMix):
+            raise ConfigError(f"torchvision's {cls.__name__} cannot move `boxes` or `masks`")
         return step
 
     def _argument(self, name: str, value: Any) -> Any:
@@ -179,7 +181,11 @@ def _audio_class(name: str) -> type:
     audio = transform_classes(import_module("torchaudio.transforms")) if find_spec("torchaudio") else {}
     if name not in audio:
         names = [*V1, *V2, *(f"v2.{name}" for name in V2), *registry.processors(), *audio]
-        advice = "" if audio else " An audio step needs torchaudio, which is not installed: pip install torchaudio"
+        advice = (
+            ""
+            if audio or nearest(name, names, 0.8)
+            else " An audio step needs torchaudio, which is not installed: pip install torchaudio"
+        )
         raise ConfigError(f"unknown transform {name!r}.{suggest(name, names)}{advice}")
     return audio[name]
 
@@ -244,12 +250,14 @@ def _check_sizes(arguments: dict[str, Any]) -> None:
 def _check_settings(step: Any) -> None:
     """Refuse what torchvision would refuse only when it first applies the step, which may be far into training."""
     bins, fill = getattr(step, "num_magnitude_bins", 2), getattr(step, "fill", None)
-    interpolation = getattr(step, "interpolation", None)
+    interpolation, is_choice = getattr(step, "interpolation", None), native_name(step) == "RandomChoice"
     rules = {
         "bits": (
             getattr(step, "bits", 8) in range(9) and type(getattr(step, "bits", 8)) is int,
-            "a whole number up to 8",
+            "a whole number from 0 to 8",
         ),
+        "transforms": (not is_choice or len(step.transforms) > 0, "at least one step"),
+        "p": (not is_choice or step.p is None or len(step.p) == len(step.transforms), "one number for each step"),
         "num_output_channels": (getattr(step, "num_output_channels", 1) in (1, 3), "1 or 3"),
         "num_magnitude_bins": (type(bins) is int and bins > 1, "a whole number above 1"),
         "magnitude": (

@@ -77,6 +77,8 @@ class AlbumentationsStep(LibraryStep):
 
     def __call__(self, image: Any) -> Any:
         is_tensor = isinstance(image, torch.Tensor)
+        if is_tensor and image.dtype in (torch.bfloat16, torch.float16):  # OpenCV has neither.
+            return self(image.float()).to(image.dtype)
         pixels = np.ascontiguousarray(_one_picture(image).permute(1, 2, 0).numpy()) if is_tensor else np.array(image)
         # Its transforms hold generators of their own. They follow torch's, which is seeded for each sample.
         self.step.set_random_seed(int(torch.randint(1 << 31, (), device="cpu")))
@@ -94,7 +96,9 @@ class KorniaStep(LibraryStep):
     @staticmethod
     def makers() -> dict[str, Callable[..., Any]]:
         library = import_extra("kornia.augmentation", "kornia", "A step of Kornia")
-        return _subclasses(library, library.AugmentationBase2D, library.auto.PolicyAugmentBase)
+        return _subclasses(library, library.AugmentationBase2D) | _subclasses(
+            library.auto, library.auto.PolicyAugmentBase
+        )
 
     @property
     def moves_pixels(self) -> bool:
@@ -105,7 +109,7 @@ class KorniaStep(LibraryStep):
         planes = _one_picture(image) if is_tensor else functional.pil_to_tensor(array_to_image(image))
         result = self.step(functional.to_dtype(planes, torch.float32, scale=True)[None])[0].detach()
         if planes.is_floating_point() or type(self.step).__name__ == "Normalize":
-            return result
+            return result.to(planes.dtype) if planes.is_floating_point() else result
         levels = result.clamp(0, 1).mul(255).round().byte()
         return levels if is_tensor else functional.to_pil_image(levels)
 

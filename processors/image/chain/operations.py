@@ -3,7 +3,7 @@
 import enum
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -64,6 +64,8 @@ class Operation:
     """It accepts a NumPy array, so an array is not converted to a PIL image first."""
     needs_tensor: bool = False
     """A PIL image as its input is an error."""
+    v1_needs: Literal["tensor", "levels", None] = None
+    """What the step fails without in v1, though perhaps only for some of its draws."""
     has_size: bool = False
     """Its `size` param is checked when the chain is built."""
 
@@ -80,7 +82,7 @@ def _random_resized_crop(step: Any, on_tensor: bool) -> FusedOp | None:
 
 
 def _random_crop(step: Any, on_tensor: bool) -> FusedOp | None:
-    padding = _sides(step.padding, is_v2 := _is_v2(step))
+    padding = _sides(step.padding, is_v2 := is_v2_step(step))
     is_plain = min(padding) >= 0 and step.fill == 0 and step.padding_mode == "constant"
     return RandomCrop(tuple(step.size), padding, step.pad_if_needed, is_v2) if is_plain else None
 
@@ -98,7 +100,7 @@ def _row(make: Callable[[Any, Library], FusedOp | None], deterministic: bool = F
 
     def fuse(step: Any, on_tensor: bool) -> FusedOp | None:
         # v2 may have a fill for each type of input.
-        op = None if isinstance(getattr(step, "fill", 0), dict) else make(step, Library(_is_v2(step), on_tensor))
+        op = None if isinstance(getattr(step, "fill", 0), dict) else make(step, Library(is_v2_step(step), on_tensor))
         return policies.Sometimes((op,), _chance(step)) if op and hasattr(step, "p") else op
 
     return Operation(deterministic, fuse)
@@ -107,6 +109,10 @@ def _row(make: Callable[[Any, Library], FusedOp | None], deterministic: bool = F
 def _call(name: str, *attributes: str, deterministic: bool = False) -> Operation:
     """The row of a step that calls torchvision's function `name` with these of its attributes."""
     return _row(lambda step, library: augment.Call(library, name, _values(step, *attributes)), deterministic)
+
+
+def _on_levels(row: Operation) -> Operation:
+    return replace(row, v1_needs="levels")
 
 
 def _values(step: Any, *names: str) -> tuple[Any, ...]:
@@ -140,7 +146,8 @@ def _container(make: Callable[[Any, tuple[FusedOp, ...]], FusedOp]) -> Operation
     return Operation(False, fuse)
 
 
-def _is_v2(step: Any) -> bool:
+def is_v2_step(step: Any) -> bool:
+    """Whether `step` is one of torchvision's v2 transforms."""
     return isinstance(step, v2.Transform)
 
 
@@ -170,9 +177,9 @@ OPERATIONS: dict[str | type, Operation] = {
     ),
     "GaussianBlur": _row(lambda step, library: augment.GaussianBlur(library, *_values(step, "kernel_size", "sigma"))),
     "RandomSolarize": _call("solarize", "threshold"),
-    "RandomPosterize": _call("posterize", "bits"),
+    "RandomPosterize": _on_levels(_call("posterize", "bits")),
     "RandomInvert": _call("invert"),
-    "RandomEqualize": _call("equalize"),
+    "RandomEqualize": _on_levels(_call("equalize")),
     "RandomAutocontrast": _call("autocontrast"),
     "RandomAdjustSharpness": _call("adjust_sharpness", "sharpness_factor"),
     "RandomRotation": _row(
@@ -184,14 +191,16 @@ OPERATIONS: dict[str | type, Operation] = {
         )
     ),
     "RandomPerspective": _row(lambda s, library: augment.Perspective(library, _options(s), s.distortion_scale)),
-    "RandomErasing": Operation(False, _erasing),
-    "RandAugment": _row(lambda step, library: policies.RandAugment(library, step)),
-    "TrivialAugmentWide": _row(lambda step, library: policies.TrivialAugment(library, step)),
-    "AutoAugment": _row(lambda step, library: policies.AutoAugment(library, step)),
+    "RandomErasing": Operation(False, _erasing, v1_needs="tensor"),
+    "RandAugment": _on_levels(_row(lambda step, library: policies.RandAugment(library, step))),
+    "TrivialAugmentWide": _on_levels(_row(lambda step, library: policies.TrivialAugment(library, step))),
+    "AutoAugment": _on_levels(_row(lambda step, library: policies.AutoAugment(library, step))),
     "Compose": _container(lambda step, ops: policies.InTurn(ops)),
     "RandomApply": _container(lambda step, ops: policies.Sometimes(ops, _chance(step))),
-    "RandomChoice": _container(lambda step, ops: policies.RandomChoice(ops, step.p and tuple(step.p), _is_v2(step))),
-    "RandomOrder": _container(lambda step, ops: policies.RandomOrder(ops, _is_v2(step))),
+    "RandomChoice": _container(
+        lambda step, ops: policies.RandomChoice(ops, step.p and tuple(step.p), is_v2_step(step))
+    ),
+    "RandomOrder": _container(lambda step, ops: policies.RandomOrder(ops, is_v2_step(step))),
     "Identity": Operation(fuse=lambda step, _: Unchanged(), only_copies=True),
     "FiveCrop": Operation(has_size=True),
     "TenCrop": Operation(has_size=True),
@@ -227,7 +236,7 @@ _METHODS = {"nearest": NEAREST, "nearest-exact": NEAREST, "bilinear": BILINEAR, 
 
 
 def _resampling(step: Any, on_tensor: bool) -> Resampling | None:
-    is_v2 = _is_v2(step)
+    is_v2 = is_v2_step(step)
     name = getattr(step.interpolation, "value", step.interpolation)
     method = _METHODS.get(name, name if name in _METHODS.values() else None)
     # Only here does torch resize uint8 tensors with Pillow's method.

@@ -23,7 +23,7 @@ from mmproc.processors.image.fused.geometry import FusedOp
 from mmproc.processors.image.fused.output import ImageColumn, materialized
 from mmproc.processors.image.values import array_to_image, checked_image
 from .adapters import SampleDropped, unwrapped
-from .operations import native_name, operation_of
+from .operations import is_v2_step, native_name, operation_of
 from .runs import FusedRun, PlainStep, may_change_input
 
 
@@ -213,10 +213,13 @@ def _fused_parts(steps: list[Any], reduced_decode: bool) -> list[FusedRun | Plai
 
 
 def _check_value_range(steps: list[Any]) -> None:
-    """Refuse a Normalize meant for 0 to 1 on values that still run to 255."""
-    is_float, unscaled_at = False, None
+    """Refuse a Normalize meant for 0 to 1 on values that still run to 255, and 8-bit steps on floats."""
+    is_float, unscaled_at, is_fraction = False, None, False
     for position, step in enumerate(map(unwrapped, steps)):
         values = operation_of(step).values
+        if is_fraction and operation_of(step).v1_needs == "levels" and not is_v2_step(step):
+            raise ConfigError(f"{native_name(step)} works on 8-bit pictures. Put it before ToTensor.", position)
+        is_fraction = values == "0 to 1" or (is_fraction and values in ("kept", "normalized"))
         if values in ("0 to 1", "unknown") or (values == "normalized" and not native_name(step)):
             is_float, unscaled_at = True, None
         elif values == "converted" and isinstance(step.dtype, torch.dtype):

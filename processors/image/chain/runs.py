@@ -22,7 +22,7 @@ from mmproc.processors.image.fused.output import LookupTable, PendingTensor
 from mmproc.processors.image.values import array_to_image, suits_kernels
 from .adapters import ProcessorTransform, unwrapped
 from .libraries import LibraryStep
-from .operations import native_name, operation_of
+from .operations import is_v2_step, native_name, operation_of
 from .own_steps import NormalizeBGR255, OwnStep
 
 
@@ -34,6 +34,7 @@ class PlainStep:
         inner = unwrapped(step)
         self._native, operation = native_name(inner), operation_of(inner)
         self._takes_arrays, self._needs_tensor = operation.takes_arrays or not self._native, operation.needs_tensor
+        self._needs_tensor |= operation.v1_needs == "tensor" and not is_v2_step(inner)
         self.name = self._native or (
             repr(inner) if isinstance(inner, ProcessorTransform | LibraryStep) else type(inner).__name__
         )

@@ -63,7 +63,10 @@ def test_a_killed_worker_is_an_error_and_the_next_epoch_is_whole(persistent):
 
 
 @pytest.mark.parametrize("kind", ["threads", "processes"])
-def test_ctrl_c_on_a_hung_stage(kind):
+def test_ctrl_c_on_a_hung_stage(kind, request):
+    # A shell starts its background jobs with SIGINT ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     release = threading.Event()
 
     @registry.register_processor("hang")
@@ -71,7 +74,7 @@ def test_ctrl_c_on_a_hung_stage(kind):
         thread_safe = True
 
         def __call__(self, item):
-            return {"waited": item["id"] == 9 and release.wait(100)}
+            return {"waited": item["id"] == 9 and release.wait(30)}
 
     before, began = in_use(), time.monotonic()
     loader = build_loader(dataset_of(RECORDS, processors={"p": "hang"}), 4, num_workers=2, worker_type=kind)

@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision.transforms import v2
 
-from mmproc import ConfigError, DataError, ProcessorError, build_loader, registry
+from mmproc import ConfigError, DataError, ProcessorError, build_loader, build_processor, registry
 from mmproc.datasets import Collator
 from mmproc.processors import BatchProcessor
 from support import ROOT, assert_same, dataset_of, differ, make, spec
@@ -185,3 +185,16 @@ def test_the_self_supervised_example_learns():
     with torch.random.fork_rng([]):
         before, after = runpy.run_path(str(ROOT / "examples" / "self_supervised.py"))["main"]()
     assert before > 0.4 and after < 0.05
+
+
+def test_each_batch_gets_mixup_or_cutmix_and_never_both():
+    images = torch.arange(2.0)[:, None, None, None].expand(2, 1, 32, 32)
+    mixer, blended = build_processor(spec("mixup_or_cutmix", num_classes=2, cutmix_share=0.25)), 0
+    torch.manual_seed(0)
+    for _ in range(200):
+        mixed = mixer({"image": images, "targets": torch.arange(2)})
+        levels = set(mixed["image"][0].unique().tolist())
+        assert len(levels) == 1 or levels == {0, 1}
+        assert mixed["image"][0].mean().item() == pytest.approx(mixed["targets"][0, 1].item(), abs=1e-5)
+        blended += not levels <= {0, 1}
+    assert 130 < blended < 170

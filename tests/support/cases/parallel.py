@@ -33,5 +33,6 @@ CASES = [
     Case(spec("mask_tensor", block=[-1, 2, 2]), BATCHES, on_batches=True),
     Case(spec("mixup", num_classes=3), BATCHES, on_batches=True),
     Case(spec("cutmix", num_classes=3), BATCHES, on_batches=True),
+    Case(spec("mixup_or_cutmix", num_classes=3), BATCHES, on_batches=True),
     Case(spec("as_tuple", fields=["image", "targets"]), BATCHES, on_batches=True),
 ]

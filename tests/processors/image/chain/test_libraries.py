@@ -107,3 +107,10 @@ def test_a_step_in_the_wrong_place_and_a_missing_library(monkeypatch):
     monkeypatch.setitem(sys.modules, "albumentations", None)
     with pytest.raises(ConfigError, match=r'pip install -e ".\[albumentations\]"'):
         build_processor(chain("albumentations.Blur"))
+
+
+@pytest.mark.parametrize("name", ["kornia.RandAugment", "kornia.TrivialAugment", "albumentations.HorizontalFlip"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_floats_keep_their_dtype(name, dtype):
+    step = {"type": name, "params": {"n": 2, "m": 9} if name == "kornia.RandAugment" else {}}
+    assert build_processor(chain(step))(torch.rand(3, 16, 16).to(dtype)).dtype == dtype

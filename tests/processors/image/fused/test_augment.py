@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from mmproc import ConfigError, build_loader, build_processor
+from mmproc import ConfigError, DataError, build_loader, build_processor
 from support import NORMALIZE, assert_same, chain, dataset_of, noise, spec
 
 
@@ -82,7 +82,7 @@ def both(steps, image, seed):
         random.seed(seed)
         try:
             results.append((processor(image), torch.rand(()).item(), random.random()))
-        except (ValueError, RuntimeError, TypeError, OSError):
+        except (ValueError, RuntimeError, TypeError, OSError, IndexError):
             results.append(None)
     ours, theirs = results
     assert (ours and ours[1:]) == (theirs and theirs[1:]), (seed, image, steps)
@@ -224,3 +224,26 @@ def test_a_step_inside_a_container_may_be_edited():
 def test_a_param_that_torchvision_refuses_is_refused_when_built(step, path):
     with pytest.raises(ConfigError, match=rf"transforms\.0\.params\.transforms\.0\.params\.?{path}: "):
         build_processor(chain(spec("RandomApply", transforms=[step], p=0.01)))
+
+
+@pytest.mark.parametrize(
+    ("steps", "options", "message"),
+    [
+        (["ToTensor", "RandAugment"], {}, r"transforms.1: RandAugment works on 8-bit"),
+        ([{"type": "RandomChoice", "params": {"transforms": []}}], {}, "at least one step"),
+        (
+            [{"type": "RandomChoice", "params": {"transforms": ["RandomInvert"], "p": [1, 2]}}],
+            {},
+            "one number for each",
+        ),
+        (["RandAugment"], {"boxes": "boxes"}, "cannot move `boxes`"),
+    ],
+)
+def test_steps_that_would_fail_later_are_refused_at_once(steps, options, message):
+    with pytest.raises(ConfigError, match=message):
+        build_processor(chain(*steps, **options))
+
+
+def test_erasing_a_pil_image_names_the_mend():
+    with pytest.raises(DataError, match="Put ToTensor"):
+        build_processor(chain("RandomErasing"))(Image.new("RGB", (8, 8)))
