@@ -145,11 +145,12 @@ def check(
     batch_size: BatchSize = 64,
     workers: WorkerCount = 2,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    pack: Annotated[int | None, typer.Option(min=1, help="Also say how full rows of this many tokens are.")] = None,
 ) -> None:
     """Go through the whole dataset and list every fault. The exit status is 1 if there is one."""
     from mmproc.commands.check import check_dataset
 
-    if not check_dataset(_select(config, overrides, dataset, split), batch_size, workers, as_json):
+    if not check_dataset(_select(config, overrides, dataset, split), batch_size, workers, as_json, pack):
         raise typer.Exit(1)
 
 

@@ -101,14 +101,14 @@ class Chunk:
             if absent:
                 self.partial_keys.add(key)
 
-    def resolved(self) -> "Chunk":
-        """This chunk, with the files that no stage has read loaded."""
+    def resolved(self, load: Callable[[Any], Any] = resolved) -> "Chunk":
+        """This chunk, after `load` has read the files that no stage has."""
         keys = [key for key, column in self.columns.items() if has_deferred(column)]
         intact = []
         for position, index in enumerate(self.indices if keys else ()):
             try:
                 for key in keys:
-                    self.columns[key][position] = resolved(self.columns[key][position])
+                    self.columns[key][position] = load(self.columns[key][position])
                 intact.append(position)
             except Exception as error:
                 self.skip_or_raise(error, self.describe(index))

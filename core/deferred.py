@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+import torch
 from xxhash import xxh3_128_digest
 
 from .storage import PathLike, storage
@@ -29,6 +30,24 @@ class Deferred:
     def for_lengths(self) -> "Deferred":
         """The same value for measuring lengths, where a stage is likely to ask for no more than its size."""
         return self
+
+
+class DeferredTensor(Deferred):
+    """A tensor whose `shape` is known before its values, so that those can be written straight into a batch."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def load(self) -> None:
+        """Do all the work that may fail, so that `write` cannot."""
+
+    def write(self, target: torch.Tensor) -> None:
+        """Fill `target`, which has its shape and dtype."""
+        raise NotImplementedError
+
+    def resolve(self) -> torch.Tensor:
+        self.write(tensor := torch.empty(self.shape, dtype=self.dtype, device="cpu"))
+        return tensor
 
 
 def resolved(value: Any) -> Any:

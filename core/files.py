@@ -40,6 +40,9 @@ def under(data_dir: PathLike | None, name: PathLike) -> Path:
 class SealedFolder(str):
     """A bundle's `data_dir`. Files are looked for in it alone, so that none elsewhere can take their place."""
 
+    trusts_remote_code = False
+    """Whether the caller, and not just the bundle's config, lets a model's Python files run."""
+
 
 def places_of(name: PathLike, data_dir: PathLike | None, further: Iterable[PathLike] = ()) -> list[Path]:
     """As given, under `data_dir`, then in the `further` folders."""

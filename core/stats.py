@@ -26,6 +26,7 @@ class MarkedTokens(NamedTuple):
         limit: The most tokens that a result may have.
         added: How many special tokens count towards the limit too.
         name: Tells apart the kinds of text that one processor splits, such as `src` and `tgt`.
+        trained: The positions of those that have a label, if only some do.
     """
 
     tokens: Sequence[str]
@@ -34,6 +35,7 @@ class MarkedTokens(NamedTuple):
     limit: int | None = None
     added: int = 0
     name: str = ""
+    trained: Collection[int] = ()
 
 
 @dataclass

@@ -11,6 +11,7 @@ from .batch.mixing import CutMixProcessor, MixUpOrCutMixProcessor, MixUpProcesso
 from .detection.chains import DetectionCompose, DetectionRandomSelect, DETRImageAndTargetProcessor
 from .detection.steps import DetectionNormalize, DetectionRandomHorizontalFlip, DetectionRandomResize
 from .detection.steps import DetectionRandomSizeCrop, DetectionToTensor
+from .image.buckets import AspectBucket
 from .image.chain.adapters import as_transform
 from .image.frcnn import FRCNNPreprocess
 from .image.transforms import NormalizeBGR255, ResizeShortest, TorchvisionTransforms, VILTImageProcessor
@@ -23,6 +24,8 @@ from .parallel.filters import FilterTooLongProcessor, FilterTooShortProcessor
 from .parallel.huggingface import HuggingFaceTokenizeProcessor
 from .parallel.noise import SwitchOutProcessor, TokenDropProcessor, TokenMaskProcessor, UpperCaseProcessor
 from .parallel.sentencepiece import SentencePieceProcessor
+from .pretrained.chat import ChatProcessor
+from .pretrained.hf_processor import HuggingFaceProcessor
 from .regions.boxes import BBoxProcessor, TransformerBboxProcessor
 from .regions.features import CopyProcessor, MaskedRegionProcessor
 from .text.evalai import EvalAIAnswerProcessor
@@ -40,23 +43,22 @@ from .video.clips import TruncateOrPad, VideoCenterCrop, VideoNormalize, VideoPa
 from .video.clips import VideoRandomCrop, VideoRandomHorizontalFlip, VideoResize, VideoToTensor
 
 __all__ = [
-    "KEEP", "ArgMaxPredictionProcessor", "AsTupleProcessor", "BBoxProcessor", "BartNoiseProcessor", "BaseProcessor",
-    "BatchProcessor", "BertTokenizer", "CaptionProcessor", "CleanProcessor", "Columns", "CopyProcessor",
-    "CutMixProcessor", "DETRImageAndTargetProcessor", "DetectionCompose", "DetectionNormalize",
-    "DetectionRandomHorizontalFlip", "DetectionRandomResize", "DetectionRandomSelect", "DetectionRandomSizeCrop",
-    "DetectionToTensor", "EvalAIAnswerProcessor", "FRCNNPreprocess", "FastTextProcessor",
+    "KEEP", "ArgMaxPredictionProcessor", "AsTupleProcessor", "AspectBucket", "BBoxProcessor", "BartNoiseProcessor",
+    "BaseProcessor", "BatchProcessor", "BertTokenizer", "CaptionProcessor", "ChatProcessor", "CleanProcessor",
+    "Columns", "CopyProcessor", "CutMixProcessor", "DETRImageAndTargetProcessor", "DetectionCompose",
+    "DetectionNormalize", "DetectionRandomHorizontalFlip", "DetectionRandomResize", "DetectionRandomSelect",
+    "DetectionRandomSizeCrop", "DetectionToTensor", "EvalAIAnswerProcessor", "FRCNNPreprocess", "FastTextProcessor",
     "FastTextSentenceVectorProcessor", "FilterTooLongProcessor", "FilterTooShortProcessor", "GloVeProcessor",
-    "GraphVQAAnswerProcessor", "GrayScaleTo3Channels", "HuggingFaceTokenizeProcessor", "M4CAnswerProcessor",
-    "M4CCaptionProcessor", "MaskTensorProcessor", "MaskedRegionProcessor", "MaskedRobertaTokenizer",
-    "MaskedTokenProcessor", "MaskedTokenTargets", "MixUpOrCutMixProcessor",
-    "MixUpProcessor", "MultiClassFromFile",
-    "MultiHotAnswerFromVocabProcessor", "MultiSentenceBertTokenizer", "MultiSentenceRobertaTokenizer", "MultiView",
-    "NormalizeBGR255", "Padding", "PhocProcessor", "PrefixProcessor", "ResizeShortest", "RobertaTokenizer",
-    "SentencePieceProcessor", "SimpleProcessor", "SimpleSentenceProcessor", "SimpleWordProcessor",
-    "SoftCopyAnswerProcessor", "SuffixProcessor", "SwitchOutProcessor", "TokenDropProcessor", "TokenMaskProcessor",
-    "TorchvisionTransforms", "Traits", "TransformerBboxProcessor", "TransformerSentenceVectorProcessor",
-    "TruncateOrPad", "UNITERTextTokenizer", "UpperCaseProcessor", "VILTImageProcessor", "VILTTextTokenizer",
-    "VQAAnswerProcessor", "VideoCenterCrop", "VideoNormalize", "VideoPad", "VideoRandomCrop",
-    "VideoRandomHorizontalFlip", "VideoResize", "VideoToTensor", "VideoTransforms", "VinVLTextTokenizer", "Vocab",
-    "VocabProcessor", "as_transform", "param",
+    "GraphVQAAnswerProcessor", "GrayScaleTo3Channels", "HuggingFaceProcessor", "HuggingFaceTokenizeProcessor",
+    "M4CAnswerProcessor", "M4CCaptionProcessor", "MaskTensorProcessor", "MaskedRegionProcessor",
+    "MaskedRobertaTokenizer", "MaskedTokenProcessor", "MaskedTokenTargets", "MixUpOrCutMixProcessor", "MixUpProcessor",
+    "MultiClassFromFile", "MultiHotAnswerFromVocabProcessor", "MultiSentenceBertTokenizer",
+    "MultiSentenceRobertaTokenizer", "MultiView", "NormalizeBGR255", "Padding", "PhocProcessor", "PrefixProcessor",
+    "ResizeShortest", "RobertaTokenizer", "SentencePieceProcessor", "SimpleProcessor", "SimpleSentenceProcessor",
+    "SimpleWordProcessor", "SoftCopyAnswerProcessor", "SuffixProcessor", "SwitchOutProcessor", "TokenDropProcessor",
+    "TokenMaskProcessor", "TorchvisionTransforms", "Traits", "TransformerBboxProcessor",
+    "TransformerSentenceVectorProcessor", "TruncateOrPad", "UNITERTextTokenizer", "UpperCaseProcessor",
+    "VILTImageProcessor", "VILTTextTokenizer", "VQAAnswerProcessor", "VideoCenterCrop", "VideoNormalize", "VideoPad",
+    "VideoRandomCrop", "VideoRandomHorizontalFlip", "VideoResize", "VideoToTensor", "VideoTransforms",
+    "VinVLTextTokenizer", "Vocab", "VocabProcessor", "as_transform", "param",
 ]  # fmt: skip

@@ -9,6 +9,8 @@ from typing import Any
 from mmproc import Stats
 from mmproc.core.stats import TokenCounts
 from mmproc.core.writing import atomic_write
+from mmproc.datasets.loading.packed_rows import PackFill
+from mmproc.processors.pretrained.chat import ChatCounts
 from mmproc.tools.check import build_lenient, check
 from mmproc.tools.preview.page import render_page
 from mmproc.tools.preview.survey import run_survey
@@ -18,10 +20,10 @@ from .common import Selected, with_progress
 _MAX_REPEATED_ADVICE_LENGTH = 120
 
 
-def check_dataset(data: Selected, batch_size: int, workers: int, as_json: bool) -> bool:
+def check_dataset(data: Selected, batch_size: int, workers: int, as_json: bool, pack: int | None) -> bool:
     """Check the dataset and print the report. Return True if there are no faults."""
     view = build_lenient(*data)
-    stats, tokens = check(view, batch_size, workers, partial(with_progress, "batches"))
+    stats, tokens = check(view, batch_size, workers, partial(with_progress, "batches"), pack)
     print(json.dumps(_as_json(stats, tokens), indent=2) if as_json else _as_text(stats, tokens))
     return not stats.faults
 
@@ -53,7 +55,13 @@ def _as_json(stats: Stats, tokens: dict[str, TokenCounts]) -> dict[str, Any]:
         "faults_by_cause": stats.skipped,
         "tokens": {member: vars(counts) | counts.shares() for member, counts in tokens.items()},
         "counters": stats.counters,
+        "statistics": {member: _statistic_as_json(statistic) for member, statistic in stats.custom.items()},
     }
+
+
+def _statistic_as_json(statistic: Any) -> Any:
+    is_ours = isinstance(statistic, ChatCounts | PackFill)
+    return vars(statistic) | {"share": statistic.share} if is_ours else str(statistic)
 
 
 def write_preview(

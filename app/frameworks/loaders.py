@@ -15,7 +15,7 @@ _SAMPLING = ("shuffle", "drop_last", "num_samples", "weights", "sampler", "batch
 
 EACH_ONCE = {name: _DEFAULTS[name] for name in _SAMPLING}
 """These options override those meant for training, so that the loader gives every sample once."""
-IN_ORDER = EACH_ONCE | {name: _DEFAULTS[name] for name in ("bucket_by", "bucket_edges", "max_tokens")}
+IN_ORDER = EACH_ONCE | {name: _DEFAULTS[name] for name in ("bucket_by", "bucket_edges", "max_tokens", "pack")}
 """These options give every sample once, in the dataset's order."""
 
 

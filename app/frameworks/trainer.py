@@ -11,6 +11,9 @@ from mmproc.core.plugins import import_extra
 from mmproc.core.structured import Padded
 from mmproc.datasets import Collator, Loader, build_loader
 from mmproc.datasets.dataset import unwrap
+from mmproc.datasets.loading.packed_rows import PACKING_KEYS
+from mmproc.processors.pretrained.base import Pretrained
+from mmproc.processors.pretrained.packable import NEED_ONE_ROW_FOR_FLASH, model_refusal
 from .loaders import IN_ORDER, checked_options, with_fixed_length
 
 import_extra("transformers", "trainer", "mmproc.frameworks.trainer")
@@ -69,8 +72,26 @@ class Trainer(transformers.Trainer):
             "drop_last": args.dataloader_drop_last,
             "seed": args.seed if args.data_seed is None else args.data_seed,
         }
+        if self.loader_options.get("pack"):
+            self._check_packing()
         loader = self._loader(self.train_dataset, options | self.loader_options | {"training": True})
         return _ModelInputs(with_fixed_length(loader), self)
+
+    def _check_packing(self) -> None:
+        """The loader knows only the processor's model, and this one may be another."""
+        config = getattr(self.accelerator.unwrap_model(self.model), "config", None)
+        if not isinstance(config, transformers.PreTrainedConfig):
+            return
+        members = [member for leaf in unwrap(self.train_dataset).leaves for member in leaf.processors.values()]
+        is_checked = any(isinstance(member, Pretrained) and member.params.packable for member in members)
+        if not is_checked and (refusal := model_refusal(config.to_dict())):
+            raise ConfigError(f"{refusal}.", "loader_options", "pack")
+        is_flash = "flash" in str(config._attn_implementation)
+        if is_flash and self._train_batch_size > 1 and config.model_type in NEED_ONE_ROW_FOR_FLASH:
+            advice = "Set per_device_train_batch_size=1, and raise `pack`."
+            raise ConfigError(
+                f"this model takes one packed row under flash attention. {advice}", "loader_options", "pack"
+            )
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -145,6 +166,7 @@ class _ModelInputs(PreparedLoader):
         super().__init__(loader, trainer.accelerator, device_placement=True)
         trainer._set_signature_columns_if_needed()
         self._named, self._keeps_all = set(trainer._signature_columns), not trainer.args.remove_unused_columns
+        self._always_kept = PACKING_KEYS if loader.pack else ()
         model = trainer.accelerator.unwrap_model(trainer.model)
         base = getattr(model, "get_base_model", lambda: model)()
         own = inspect.signature(base.forward).parameters
@@ -174,7 +196,7 @@ class _ModelInputs(PreparedLoader):
             inputs = {
                 k: v
                 for k, v in self._as_tensors(fields).items()
-                if k in self._named or (self._keeps_all and k != "valid")
+                if k in self._named or k in self._always_kept or (self._keeps_all and k != "valid")
             }
             if not inputs:
                 raise DataError(

@@ -6,13 +6,13 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 from PIL import Image
 from xxhash import xxh3_128_digest
 
-from mmproc.core.deferred import Deferred, file_key
+from mmproc.core.deferred import Deferred, file_key, resolved
 from mmproc.core.errors import BadSample, DataError
 from mmproc.core.storage import storage
 from .jpeg import Jpeg, means_lost_pixels
@@ -85,6 +85,19 @@ class ImageFile(Deferred):
     def pixels(self) -> np.ndarray:
         """Return the pixels as uint8 [height, width, 3]. The array may be shared, so do not change it."""
         return self._pixels if self._pixels is not None else self.cached("", self.decode)
+
+    def size(self) -> tuple[int, int]:
+        """The height and width of `pixels`, from the header alone where that is reliable."""
+        if self._pixels is None and not self.stated_size:
+            with suppress(Exception), self._stream() as stream, Image.open(stream) as image:  # Decoding names a fault.
+                if image.format in ("JPEG", "MPO", "PNG", "WEBP") and 0 < image.width * image.height <= MAX_PIXELS:
+                    is_turned = self.params.orientation and orientation_of(image) > 4
+                    return image.size if is_turned else (image.height, image.width)
+        height, width, _ = self.pixels().shape
+        return height, width
+
+    def _stream(self) -> BinaryIO:
+        return io.BytesIO(self.source) if isinstance(self.source, bytes) else storage.open(self.source)
 
     def content_key(self) -> bytes | None:
         key = xxh3_128_digest(self.source) if isinstance(self.source, bytes) else file_key(self.source)
@@ -192,6 +205,32 @@ class ImageFile(Deferred):
 
     def _damaged(self, cause: str) -> BadSample:
         return BadSample(f"cannot decode the image {self}: {cause}", "damaged image")
+
+
+class ImageFiles(Deferred):
+    """A list of pictures, each an ImageFile that is decoded only when it is read, or a picture in memory."""
+
+    __slots__ = ("files",)
+
+    def __init__(self, files: list[Any]) -> None:
+        self.files = files
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self.files))
+
+    @property
+    def held_bytes(self) -> int:  # type: ignore[override]
+        return sum(getattr(file, "held_bytes", 0) for file in self.files)
+
+    def resolve(self) -> list[Any]:
+        return list(map(resolved, self.files))
+
+    def content_key(self) -> bytes | None:
+        keys = [file.content_key() if isinstance(file, ImageFile) else None for file in self.files]
+        return xxh3_128_digest(b"".join(filter(None, keys))) if all(keys) else None
+
+    def for_lengths(self) -> "ImageFiles":
+        return ImageFiles([file.for_lengths() if isinstance(file, ImageFile) else file for file in self.files])
 
 
 def _orientation_in(data: bytes) -> int:

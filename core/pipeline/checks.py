@@ -1,6 +1,6 @@
 """Refusing a pipeline whose stages do not fit together, when its dataset is built."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from mmproc.core.errors import ConfigError, DataError, config_path, suggest
 from mmproc.core.processor import keys_read, trait
@@ -19,7 +19,7 @@ def check_pipeline(stages: Sequence[Stage], fields: Sequence[str] | None) -> Non
     writers: dict[str, Stage | None] = dict.fromkeys(fields or ())
     for stage in stages:
         with config_path(stage.name):
-            read, targets = _sources(stage, writers, all_known), _targets(stage)
+            read, targets = _sources(stage, writers, all_known), _targets(stage, writers)
             for own_key, key in targets.items():
                 if (writer := writers.get(key)) and read is not None and key not in read:
                     raise ConfigError(
@@ -35,6 +35,15 @@ def check_pipeline(stages: Sequence[Stage], fields: Sequence[str] | None) -> Non
         all_known = all_known and stage.writes is not None
     for check in family_checks:
         check(stages, fields or ())
+
+
+def _without_unread_alternatives(stage: Stage, targets: dict[str, str], present: Collection[str]) -> dict[str, str]:
+    """A chain on `image` or `images` declares both, and returns only the one that it got."""
+    for keys in (keys for keys in stage.reads or () if not isinstance(keys, str) and set(keys) <= targets.keys()):
+        chosen = next((key for key in keys if (key in stage.inputs if stage.inputs else key in present)), keys[0])
+        if stage.takes_files:
+            targets = {key: target for key, target in targets.items() if key == chosen or key not in keys}
+    return targets
 
 
 def _check_encoded_input(stage: Stage, key: str, encoder: Stage) -> None:
@@ -69,13 +78,14 @@ def _sources(stage: Stage, present: Iterable[str], all_known: bool) -> list[str]
         return None
 
 
-def _targets(stage: Stage) -> dict[str, str]:
+def _targets(stage: Stage, present: Collection[str]) -> dict[str, str]:
     """For each key that the processor is known to return: where it goes in the sample."""
     for key in stage.outputs:
         if stage.writes is not None and key not in stage.writes:
             raise ConfigError(f"the processor returns no {key!r}.{suggest(key, stage.writes)}", "outputs", key)
     targets = {key: stage.target(key) for key in stage.writes or stage.outputs}
     kept = {key: target for key, target in targets.items() if target is not None}
+    kept = _without_unread_alternatives(stage, kept, present)
     if len(set(kept.values())) < len(kept):
         raise ConfigError(f"two results would go to the same key: {kept}", "outputs")
     return kept

@@ -104,6 +104,8 @@ def opens_files(stage: Stage, chunk: Chunk) -> bool:
     """Whether it is a built-in that would open images or arrays, and whose results can be named beforehand."""
     if not (stage.is_built_in and stage.reads and (stage.writes or stage.takes_files)):
         return False
+    if trait(stage.processor, "defers_results"):
+        return False
     return stage.takes_files or any(has_deferred(chunk.columns[key]) for key in stage.sources(chunk.columns))
 
 

@@ -12,6 +12,7 @@ from mmproc.core.chunk import Chunk, Column, columns_of, entries
 from mmproc.core.deferred import has_deferred, resolved
 from mmproc.core.errors import BadSample, ProcessorError, raise_with_context
 from mmproc.core.held_rngs import HeldRng, HeldRngs
+from mmproc.core.layout import BatchLayout
 from mmproc.core.processor import KEEP, Columns, Padding, checked_columns, dependencies_of, keys_read, trait
 from mmproc.core.reachable import attributes
 from mmproc.core.registry import is_built_in
@@ -60,7 +61,9 @@ class Stage:
         self.takes_files = self.batched and bool(trait(processor, "takes_files"))
         self.reads = trait(processor, "reads")
         self.writes = trait(processor, "writes")
-        self.used_up = {self.source(key) for key in trait(processor, "uses_up")} - set(self.targets())
+        self._also_reads = trait(processor, "also_reads")
+        used_up = [key for key in trait(processor, "uses_up") if not self.inputs or key in self.inputs]
+        self.used_up = set(map(self.source, used_up)) - set(self.targets())
         self._wants_bare_value = trait(processor, "wants_bare_value")
 
     @property
@@ -87,6 +90,12 @@ class Stage:
         padding = trait(self.processor, "padding")
         return padding and Padding(tuple(self.targets(padding.keys)), padding.length and self.target(padding.length))
 
+    @property
+    def batch_layout(self) -> BatchLayout | None:
+        """The processor's layout, under the keys that the sample has for its results."""
+        layout = trait(self.processor, "batch_layout")
+        return layout and layout.renamed(self.target)
+
     def source(self, key: str) -> str:
         """The sample's key for this key of the processor's input."""
         return self.inputs.get(key, key) if self.inputs else key
@@ -105,7 +114,8 @@ class Stage:
             return [key for key in keys if key in self.inputs.values()]
         if self.reads is None:
             return list(keys)
-        return [key for key in keys if any(key == w if isinstance(w, str) else key in w for w in self.reads)]
+        wanted = [*self.reads, *self._also_reads]
+        return [key for key in keys if any(key == w if isinstance(w, str) else key in w for w in wanted)]
 
     def run(self, chunk: Chunk) -> tuple[Chunk, Chunk | None]:
         """The samples that are done and kept, and those that are still to do, if memory ran short."""

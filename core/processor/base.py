@@ -10,6 +10,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from mmproc.core.config import parse_params, resolved_config, to_plain
+from mmproc.core.deferred import resolved
 from mmproc.core.errors import DataError
 from mmproc.core.registry import is_built_in
 from mmproc.core.stats import Statistic, running_stage
@@ -89,7 +90,7 @@ class BaseProcessor(Traits):
         result = self.process_batch(Columns({key: [value] for key, value in item.items()}, 1))
         if KEEP in result and not result[KEEP][0]:
             return None
-        return {key: column[0] for key, column in result.items() if key != KEEP}
+        return {key: resolved(column[0]) for key, column in result.items() if key != KEEP}
 
     def count(self, name: str, amount: int = 1) -> None:
         """Add `amount` to the counter `name`, which `loader.stats.counters` lists as `member.name`."""

@@ -6,6 +6,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any, ClassVar, NamedTuple
 
+from mmproc.core.layout import BatchLayout
 from mmproc.core.registry import is_built_in
 from mmproc.core.stats import MarkedTokens, TokenCounts
 from mmproc.core.storage import PathLike
@@ -37,10 +38,14 @@ class Traits:
     """Several threads may call it at once, and it uses no global generator."""
     reads: Reads | None = None
     """The keys that it needs. Of a tuple, it needs the first that is present."""
+    also_reads: Sequence[str] = ()
+    """The keys that it reads if they are there, and can do without."""
     writes: Sequence[str] | None = None
     """The keys that it returns."""
     takes_files: bool = False
     """Its batch path decodes image files itself. Unless `writes` says more, it returns the keys that it reads."""
+    defers_results: bool = False
+    """Its batch path reads at most the headers of those files, and gives `Deferred` values that do the rest."""
     cache_key: Any = None
     """Plain values that stand for all that its result depends on, besides its input, params, files and source file.
     Results are stored and used again only if this is set."""
@@ -58,6 +63,8 @@ class Traits:
     # These describe how it is called and what its results mean, so subclasses inherit them.
 
     padding: Padding | None = None
+    batch_layout: BatchLayout | None = None
+    """How a loader joins, buckets and packs its results, if stacking them is not all."""
     wants_bare_value: ClassVar[bool] = False
     """It is called on the image itself, not on `{"image": ...}`."""
     runs_by_default: ClassVar[bool] = True

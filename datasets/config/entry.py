@@ -10,9 +10,10 @@ from mmproc.core.images.pillow import DEFAULT_DECODING, DecodeParams
 
 @dataclass
 class FieldSpec:
-    column: str | int | None = param("The column. By default, the one named like the field.", None)
-    dtype: str | None = param("`image`, `mask`, `npy`, `str`, `json`, or a tensor type such as `int64`.", None)
+    column: str | int | None = param("The column, or `a.b` inside one. By default, the one named like the field.", None)
+    dtype: str | None = param("`image`, `images`, `mask`, `npy`, `str`, `json`, or a type such as `int64`.", None)
     pattern: str | None = param("A text with `{}` for the value, such as `{:012d}.jpg`.", None)
+    default: Any = param("The value where the column is absent, null or empty.", ...)
 
 
 @dataclass

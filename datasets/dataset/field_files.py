@@ -3,6 +3,7 @@
 import io
 import os
 from dataclasses import dataclass
+from math import isnan
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,11 @@ import torch
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
-from mmproc.core.images.decoding import ImageFile, PixelCache
+from mmproc.core.images.decoding import ImageFile, ImageFiles, PixelCache
 from mmproc.core.images.masks import MaskFile, as_mask
 from mmproc.core.images.pillow import DecodeParams, upright_rgb
 from mmproc.core.structured.tensors import from_array
-from mmproc.datasets.sources.dtypes import ArrayFile
+from mmproc.datasets.sources.dtypes import ArrayFile, from_json
 from mmproc.datasets.sources.opening import portable
 
 
@@ -42,6 +43,9 @@ class FieldFiles:
             raise ValueError("it names no file")
         return value
 
+    def images(self, value: Any) -> ImageFiles:
+        return ImageFiles(list(map(self.image, listed(value))))
+
     def image_or_mask(self, value: Any) -> Any:
         if isinstance(value, Image.Image) and value.mode[0] in "PIF":
             return value
@@ -65,6 +69,18 @@ class FieldFiles:
         if not (isinstance(value, str | os.PathLike) and value):
             raise ValueError("it names no file")
         return ArrayFile(joined(self.data_root, os.fspath(value)))
+
+
+def listed(value: Any) -> list[Any]:
+    """The pictures that `value` names: none, one, or a list, which a table's cell holds as JSON."""
+    if isinstance(value, ImageFiles):
+        return value.files
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+        value = from_json(value)
+    if isinstance(value, list | tuple):
+        return list(value)
+    is_nothing = value is None or (isinstance(value, str) and not value) or (isinstance(value, float) and isnan(value))
+    return [] if is_nothing else [value]
 
 
 def _as_file(value: Any) -> Any:

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from string import Formatter
@@ -16,16 +17,13 @@ from mmproc.core.images.decoding import ImageFile, PixelCache
 from mmproc.core.processor import parse_specs
 from mmproc.core.storage import storage
 from mmproc.datasets.config.entry import Entry, FieldSpec
-from mmproc.datasets.sources.dtypes import TENSOR_TYPES, as_dtype, as_text, stated_size
-from mmproc.datasets.sources.limits import check_content
-from mmproc.datasets.sources.objects import part_name
+from mmproc.datasets.sources.dtypes import TENSOR_TYPES, as_dtype, as_text, from_json, stated_size
 from mmproc.datasets.sources.opening import find_folder, portable
-from mmproc.datasets.sources.parsing import parse_json
-from mmproc.datasets.sources.records import Record, Source, folded
-from .field_files import FieldFiles, joined
+from mmproc.datasets.sources.records import Record, Source
+from .columns import ColumnPath, Head, find_column
+from .field_files import FieldFiles, joined, listed
 
 _ALIASES = {"int": "int64", "long": "int64", "float": "float32", "double": "float64", "string": "str"}
-Head = list[tuple[str, Record]]
 
 
 class Fields:
@@ -34,7 +32,7 @@ class Fields:
     def __init__(self, entry: Entry, source: Source, cache: PixelCache | None = None, has_folder: bool = True) -> None:
         """If `has_folder` is false, the paths in records are relative to the working directory."""
         head = source.head()
-        self._columns: dict[str, str] | None = None
+        self._columns: dict[str, ColumnPath] | None = None
         taken_as_images = [(spec.inputs or {}).get("image") for spec in parse_specs(entry.processors).values()]
         self.dtypes = dict.fromkeys([*source.image_fields, *filter(None, taken_as_images)], "image")
         self._patterns: dict[str, str] = {}
@@ -48,7 +46,7 @@ class Fields:
                 if spec is not None:
                     with config_path("fields", key):
                         spec = spec if isinstance(spec, FieldSpec) else FieldSpec(column=spec)
-                        self._columns[key] = _find_column(key, spec, available, head, source)
+                        self._columns[key] = find_column(key, spec, available, head, source)
                         self._read_spec(key, spec)
         self.names: list[str] | None = list(self._columns or available) or None
         """The keys of a sample before any processor has run. None if the source cannot tell."""
@@ -68,7 +66,7 @@ class Fields:
             else set()
         )
         """The keys that most samples have, if a sample that lacks one is a bad sample."""
-        self.image_keys = [key for key, dtype in self.dtypes.items() if dtype == "image"]
+        self.image_keys = [key for key, dtype in self.dtypes.items() if dtype in ("image", "images")]
         data_root = os.path.join(under(entry.data_dir, ""), "") if has_folder else ""
         image_root = os.path.join(self._find_image_root(entry, head), "") if has_folder else ""
         self._files = FieldFiles(data_root, image_root, entry.decode, cache)
@@ -79,29 +77,41 @@ class Fields:
             if dtype == "npy":
                 self._check_arrays(key, head)
 
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The values of the fields that a record may lack."""
+        return {key: deepcopy(path.default) for key, path in (self._columns or {}).items() if path.default is not ...}
+
     def _read_spec(self, key: str, spec: FieldSpec) -> None:
         if spec.dtype is not None:
             dtype = _ALIASES.get(spec.dtype, spec.dtype).removeprefix("torch.")
-            if dtype not in (known := ("image", "mask", "npy", "str", "json", *TENSOR_TYPES)):
+            if dtype not in (known := ("image", "images", "mask", "npy", "str", "json", *TENSOR_TYPES)):
                 raise ConfigError(f"unknown type {spec.dtype!r}.{suggest(spec.dtype, known)}", "dtype")
             self.dtypes[key] = dtype
         if spec.pattern is not None:
             self._patterns[key] = _checked_pattern(spec.pattern)
 
-    def _column(self, key: str) -> str:
-        return self._columns[key] if self._columns else key
+    def _column(self, key: str) -> str | None:
+        """The column that the field is all of."""
+        path = self._path(key)
+        return None if path.inside else path.name
 
-    def _file_name(self, key: str, record: Record) -> str | None:
-        value = record.get(self._column(key))
-        if key in self._patterns and value is not None:
-            value = _filled(self._patterns[key], value)
-        return portable(value) if isinstance(value, str) and value else None
+    def _path(self, key: str) -> ColumnPath:
+        return self._columns[key] if self._columns else ColumnPath(key)
+
+    def _file_names(self, key: str, record: Record) -> list[str]:
+        path = self._path(key)
+        value = record.get(path.name) if path.is_plain else path.of(record)
+        values = listed(value) if self.dtypes[key] == "images" else [] if value is None else [value]
+        if key in self._patterns:
+            values = [_filled(self._patterns[key], each) for each in values]
+        return [portable(each) for each in values if isinstance(each, str) and each]
 
     def _first_files(self, keys: Sequence[str], head: Head) -> list[tuple[str, str]]:
         found = []
         for where, record in head:
-            with suppress(DataError):  # It is reported when the record's turn comes.
-                found += [(where, name) for key in keys if (name := self._file_name(key, record))]
+            with suppress(ValueError):  # It is reported when the record's turn comes.
+                found += [(where, name) for key in keys for name in self._file_names(key, record)]
         return found
 
     def _find_image_root(self, entry: Entry, head: Head) -> Path:
@@ -147,7 +157,10 @@ class Fields:
             columns, partial_keys = columns_of(records)
         else:
             try:
-                columns = {key: [record[column] for record in records] for key, column in self._columns.items()}
+                columns = {
+                    key: [record[path.name] for record in records] if path.is_plain else list(map(path.of, records))
+                    for key, path in self._columns.items()
+                }
             except KeyError as error:
                 raise DataError(f"the record has no {error}.{suggest(error.args[0], records[0])}") from None
             partial_keys = set()
@@ -155,16 +168,20 @@ class Fields:
         for key in self._sized:
             for file, record in zip(columns[key], records, strict=True):
                 if isinstance(file, ImageFile):
-                    file.stated_size = stated_size(*map(record.get, self._size_columns[self._column(key)]))
+                    file.stated_size = stated_size(*map(record.get, self._size_columns[self._path(key).name]))
         return columns, partial_keys
 
     def from_table(self, table: Mapping[str, list[Any]]) -> dict[str, Column]:
         """As `columns`, for records that are columns already."""
-        return self.typed({key: table[self._column(key)] for key in self._columns or table}, set())
+        if not all(path.is_plain for path in (self._columns or {}).values()):
+            return self.columns([dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)])[0]
+        return self.typed({key: table[self._path(key).name] for key in self._columns or table}, set())
 
     def typed(self, columns: dict[str, Column], partial_keys: set[str]) -> dict[str, Column]:
         for key, pattern in self._patterns.items():
-            columns[key] = [_filled(pattern, value) for value in columns[key]]
+            fill = partial(_filled, pattern)
+            is_list = self.dtypes.get(key) == "images"
+            columns[key] = [list(map(fill, listed(value))) if is_list else fill(value) for value in columns[key]]
         return columns | {
             key: self._typed(key, list(columns[key]), dtype, key in partial_keys)
             for key, dtype in self.dtypes.items()
@@ -172,11 +189,12 @@ class Fields:
         }
 
     def image_files(self, record: Record) -> list[str]:
-        return [str(self._files.image(name)) for key in self.image_keys if (name := self._file_name(key, record))]
+        return [str(self._files.image(name)) for key in self.image_keys for name in self._file_names(key, record)]
 
     def _typed(self, key: str, values: list[Any], dtype: str, partial_keys: bool) -> Column:
         converters: dict[str, Callable[[Any], Any]]
-        converters = {"image": self._files.image, "npy": self._files.array, "str": as_text, "json": _from_json}
+        converters = {"image": self._files.image, "npy": self._files.array, "str": as_text, "json": from_json}
+        converters["images"] = self._files.images
         if dtype == "mask":
             converters["mask"] = partial(self._files.mask, self._mask_roots[key])
         if key in self._may_be_masks:
@@ -188,21 +206,6 @@ class Fields:
             return [value if value is ABSENT else convert(value) for value in values]
         except (ValueError, TypeError, OverflowError, EOFError) as error:
             raise DataError(f"field {key!r} cannot be read as {dtype}: {values[0]!r:.60} ({error})") from None
-
-
-def _find_column(key: str, spec: FieldSpec, available: list[str], head: Head, source: Source) -> str:
-    column = key if spec.column is None else spec.column
-    if isinstance(column, int):
-        column = str(column) if str(column) in available else part_name(column)
-    if not head or column in available:
-        return column
-    alike = [name for name in available if folded(name) == folded(source.column_for(column))]
-    if len(alike) != 1:
-        raise ConfigError(
-            f"the records have no column {column!r} (see {head[0][0]}).{suggest(column, available)}"
-            + source.column_advice
-        )
-    return alike[0]
 
 
 def _checked_pattern(pattern: str) -> str:
@@ -221,11 +224,3 @@ def _filled(pattern: str, value: Any) -> str:
         return pattern.format(value)
     except (ValueError, IndexError) as error:
         raise DataError(f"{value!r:.60} does not fit the pattern {pattern!r} ({error})") from None
-
-
-def _from_json(value: Any) -> Any:
-    if not isinstance(value, str | bytes):
-        return value
-    parsed = parse_json(as_text(value))
-    check_content([parsed], len(value))
-    return parsed

@@ -16,6 +16,7 @@ from mmproc.core.config import to_plain
 from mmproc.core.dependencies import FileDependency
 from mmproc.core.files import under
 from mmproc.core.iteration import leaves
+from mmproc.core.layout import BatchLayout
 from mmproc.core.pipeline import NO_OBSERVER, NoStages, Observer, Stage
 from mmproc.core.processor import Padding, dependencies_of
 from mmproc.core.rng import SeedContext
@@ -93,6 +94,14 @@ class DatasetView(ABC):
     def paddings(self) -> list[Padding]:
         """The padded fields of its samples."""
         return list(dict.fromkeys(stage.padding for leaf in self.leaves for stage in leaf.stages if stage.padding))
+
+    @property
+    def batch_layout(self) -> BatchLayout:
+        """How its samples are joined, bucketed and packed, as its processors or its export say."""
+        layouts = [leaf.source.batch_layout for leaf in self.leaves if leaf.source is not None]
+        for leaf in self.leaves:
+            layouts += [stage.batch_layout for stage in leaf.stages]
+        return BatchLayout.merged(filter(None, layouts))
 
     def seeding(self, epoch: int = 0) -> SeedContext:
         """The seeds of `epoch`, under the seed in the config of its first dataset."""

@@ -2,16 +2,18 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from mmproc.core.chunk import Chunk, Column
+from mmproc.core.chunk import Chunk, Column, entries
 from mmproc.core.collation import Collation, Rule
+from mmproc.core.deferred import DeferredTensor, has_deferred, resolved
 from mmproc.core.errors import ConfigError, DataError
+from mmproc.core.layout import BatchLayout
 from mmproc.core.pipeline import NO_OBSERVER, Observer, Stage, run_on_batch
 from mmproc.core.processor import Padding
 from mmproc.core.rng import SeedContext
@@ -23,6 +25,7 @@ from mmproc.datasets.config.collate import merged_rules
 from mmproc.datasets.dataset import WHOLE, DatasetView, chunk_of, hazard_in, unwrap, with_named_parts
 from mmproc.datasets.sampling import Task, lengths_in, unpadded
 from mmproc.datasets.sources.objects import as_record
+from .packed_rows import Packer
 
 
 class TaskResult(NamedTuple):
@@ -38,13 +41,15 @@ Job = Callable[[Task], TaskResult]
 
 @dataclass
 class BatchAssembler:
-    """Makes a batch of a chunk. A row of the batch is whatever `rows` makes it: today, one sample."""
+    """Makes a batch of a chunk. A row of the batch is one sample, or with a `packer` several."""
 
     stages: list[Stage]
     """The batch processors."""
     rules: Mapping[str, Rule]
     label: tuple[str, str]
     """The batch's `dataset_name` and `dataset_type`."""
+    layout: BatchLayout = field(default_factory=BatchLayout)
+    packer: Packer | None = None
     paddings: Sequence[Padding] = ()
     """The fields to cut to the longest row."""
     has_users_fields: bool = False
@@ -55,7 +60,12 @@ class BatchAssembler:
 
     @classmethod
     def of(
-        cls, view: DatasetView, more_stages: Sequence[Stage] = (), cut_padding: bool = False, **options: Any
+        cls,
+        view: DatasetView,
+        more_stages: Sequence[Stage] = (),
+        cut_padding: bool = False,
+        pack: int | None = None,
+        **options: Any,
     ) -> Self:
         leaves = view.leaves
         specs = [leaf.members.batch_specs if leaf.members else {} for leaf in leaves]
@@ -67,11 +77,19 @@ class BatchAssembler:
         if cut_padding:
             is_ours = all(leaf.source is not None and all(s.is_built_in for s in leaf.stages) for leaf in leaves)
             options |= {"paddings": view.paddings, "has_users_fields": not is_ours}
-        return cls([*stages, *more_stages], rules, label, **options)
+        layout = view.batch_layout
+        return cls(
+            [*stages, *more_stages],
+            rules,
+            label,
+            layout,
+            Packer(layout, pack, cut_padding) if pack else None,
+            **options,
+        )
 
     def rows(self, chunk: Chunk) -> Chunk:
         """The rows of the batch. Nothing after this assumes that a row is one sample."""
-        return chunk
+        return self.packer.rows(chunk) if self.packer else chunk
 
     def __call__(
         self, rows: Chunk, is_filler: bool = False, seeded: bool = True, observer: Observer = NO_OBSERVER
@@ -84,6 +102,8 @@ class BatchAssembler:
             rows = rows.take(position % len(rows) for position in range(size))
         fit_padding(rows, self.paddings, self.has_users_fields)
         batch = self._collate(rows, rows.seeding if seeded else None)
+        if self.packer:
+            self.packer.finish(batch)
         valid = torch.arange(size, device="cpu") < real if self.masked or self.pad_to else None
         if isinstance(batch, SampleList):
             label_batch(batch, *self.label)
@@ -102,11 +122,28 @@ class BatchAssembler:
             SampleList.wrapping, lambda row: rows.describe(rows.indices[row]), self.rules, seeding, rows.indices
         )
         if WHOLE not in rows.columns:
-            return collation.columns(rows.columns, rows.partial_keys)
+            return collation.columns(*self._joined(rows))
         batch = collation.samples(list(rows.columns[WHOLE]))
         if not self.stages:
             return batch
         return SampleList.wrapping(record_parts(batch) if is_record(batch) else as_record(batch))
+
+    def _joined(self, rows: Chunk) -> tuple[dict[str, Column], set[str]]:
+        """The columns, with those of the layout joined already, and the keys that some rows still lack."""
+        if not self.layout.joins:
+            return rows.columns, rows.partial_keys
+        columns, partial_keys = dict(rows.columns), set(rows.partial_keys)
+        for key, column in rows.columns.items():
+            join, is_list = self.layout.joins.get(key), isinstance(column, list)
+            if join and key not in self.rules and (is_list or join.kind == "concatenated") and join.takes(column):
+                partial_keys.discard(key)
+                if (batch := join(entries(column))) is None:
+                    del columns[key]
+                else:
+                    columns[key] = batch
+            elif has_deferred(column):
+                columns[key] = list(map(resolved, column))
+        return columns, partial_keys
 
     def _marked(self, batch: Any, valid: torch.Tensor) -> Any:
         """A tuple has no field `valid`. So a padded one gets the mask as its last part, and a filler gets no rows."""
@@ -116,6 +153,20 @@ class BatchAssembler:
         if self.pad_to:
             return (*parts, valid)
         return batch if valid.any() else emptied(batch)
+
+
+class _WriteLater(Observer):
+    """Loads each DeferredTensor and leaves it one, so that its values are written only once, into the batch."""
+
+    def finish(self, chunk: Chunk) -> Chunk:
+        return chunk.whole_samples().resolved(self._loaded)
+
+    @staticmethod
+    def _loaded(value: Any) -> Any:
+        if not isinstance(value, DeferredTensor):
+            return resolved(value)
+        value.load()
+        return value
 
 
 @dataclass
@@ -134,7 +185,8 @@ class BatchMaker:
 
     def _load(self, task: Task) -> Chunk:
         """A draw that is too rare for the plan's trial may break the limits. The samples then get other draws."""
-        chunk, limits = self.view.load(task.samples, task.seeding), task.limits
+        observer = _WriteLater() if self.assembler.layout.joins else NO_OBSERVER
+        chunk, limits = self.view.load(task.samples, task.seeding, observer), task.limits
         if limits is None:
             return chunk
         for seeding in (
@@ -147,10 +199,10 @@ class BatchMaker:
             if not lengths or limits.allows(lengths):
                 return chunk
             if seeding is not None:
-                chunk = self.view.load(task.samples, seeding)
+                chunk = self.view.load(task.samples, seeding, observer)
         raise DataError(
             f"in the batch that starts with {chunk.describe(chunk.indices[0])}, {limits.bucket_by!r} has the lengths "
-            f"{lengths!s:.80}, which differ from those measured and break `max_tokens` or `bucket_edges`. "
+            f"{lengths!s:.80}, which differ from those measured and break the loader's limits. "
             "A batch path must draw by `columns.seeds`. If you have changed a stage, build the loader again."
         )
 

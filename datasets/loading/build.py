@@ -28,6 +28,7 @@ def build_loader(
     bucket_by: str | None = None,
     bucket_edges: Sequence[int] | None = None,
     max_tokens: int | None = None,
+    pack: int | None = None,
     cut_padding: bool = True,
     num_samples: int | None = None,
     weights: Any = None,
@@ -61,7 +62,8 @@ def build_loader(
         bucket_by: A field, to put samples of like length into one batch.
         bucket_edges: Rising lengths at which buckets end. No batch mixes two buckets.
         max_tokens: The limit on a batch's samples times its longest length. It needs `bucket_by`.
-        cut_padding: With `bucket_by`, cut padded fields to the batch's longest sample.
+        pack: Fill each row with whole samples, up to this many `input_ids`. `batch_size` then counts rows.
+        cut_padding: With `bucket_by` or `pack`, cut padded fields to the batch's longest row.
         num_samples: How many samples an epoch has. They are chosen anew each epoch.
         weights: One number per sample, to draw by, with replacement.
         sampler: An iterable of indices, to take the place of our order.
@@ -90,10 +92,16 @@ def build_loader(
     require_count("shuffle_buffer", shuffle_buffer, 1)
     require_count("steps_per_epoch", steps_per_epoch, 1)
     require_count("prefetch_factor", prefetch_factor, 1)
-    grouping = Grouping.given(batch_size, shuffle, drop_last, bucket_by, bucket_edges, max_tokens)
     if pad_last and (drop_last or max_tokens or batch_sampler is not None):
         raise ConfigError("needs a fixed `batch_size`, and cannot go with `drop_last`", "pad_last")
     ranks, view = RankOptions(rank, world_size), unwrap(dataset)
+    grouping = Grouping.given(
+        view.batch_layout, batch_size, shuffle, drop_last, bucket_by, bucket_edges, max_tokens, pack
+    )
+    if pack and any("input_ids" in padding.keys for padding in view.paddings):
+        raise ConfigError(
+            "these samples cannot be packed, since they are padded. Use `hf_processor` or `chat`.", "pack"
+        )
     first = view.leaves[0]
     if training is None:
         training = bool(shuffle if first.training is None else first.training)
@@ -130,7 +138,7 @@ def build_loader(
         "batch_processors": [repr(stage.processor) for stage in stages if isinstance(stage.processor, BaseProcessor)],
     }
     pad_to = grouping.batch_size if pad_last else None
-    assemble = partial(BatchAssembler.of, view, stages, cut_padding and bool(bucket_by), pad_to=pad_to)
+    assemble = partial(BatchAssembler.of, view, stages, cut_padding and bool(grouping.bucket_by), pack, pad_to=pad_to)
     workers = num_workers, worker_type, prefetch_factor, multiprocessing_context, persistent_workers
     pin = pin_memory and torch.accelerator.is_available()
     return Loader(view, schedule, ranks, settings, assemble, workers, pin, rebuild)

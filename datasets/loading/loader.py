@@ -78,6 +78,7 @@ class Loader:
         self.seed: int = settings["seed"]
         self.training: bool = settings["training"]
         self.batch_size: int | None = settings["batch_size"]
+        self.pack: int | None = settings["pack"]
         self.steps_per_epoch: int | None = settings["steps_per_epoch"]
         self.valid_count: int | None = None
         self._view, self._schedule, self._rank_options, self._settings = view, schedule, rank_options, settings
@@ -200,7 +201,7 @@ class Loader:
         if not self._ranks.world_size == group_size() > 1:
             return None
         seeding, step = SeedContext(self.seed, progress.epoch), progress.step
-        grouping = [self._settings[key] for key in ("batch_size", "max_tokens", "drop_last")]
+        grouping = [self._settings[key] for key in ("batch_size", "max_tokens", "pack", "drop_last")]
         records = short_digest(
             [layout, *((leaf.records_digest, leaf.content_digest(False)) for leaf in self._view.leaves)]
         )

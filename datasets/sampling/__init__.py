@@ -4,6 +4,7 @@ from .agreement import PlanCheck, post_steps
 from .batch_sampler import BatchSampler
 from .grouping import Grouping, require_count
 from .lengths import DROPPED, lengths_in, unpadded
+from .packing import packed_rows, rows_in_order
 from .partitions import batch_count, partition_tasks, tasks_in_order, trial_samples
 from .ranks import RankOptions, Ranks, group_size, on_any_rank
 from .samplers import UserSampler

@@ -47,10 +47,13 @@ class BatchSampler(RankedSampler):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        grouping = Grouping.given(batch_size, shuffle, drop_last, bucket_by, bucket_edges, max_tokens)
+        view = unwrap(dataset)
+        grouping = Grouping.given(
+            view.batch_layout, batch_size, shuffle, drop_last, bucket_by, bucket_edges, max_tokens
+        )
         self._rank_options, self._seeding = RankOptions(rank, world_size), SeedContext(seed)
         self._dataset = dataset
-        self._schedule = IndexSchedule(unwrap(dataset), grouping, num_samples, weights)
+        self._schedule = IndexSchedule(view, grouping, num_samples, weights)
         # Accelerate reads these. It would lose a short batch in the middle of an epoch if it were told a size.
         self.batch_size, self.drop_last = None if bucket_by else grouping.batch_size, drop_last
 

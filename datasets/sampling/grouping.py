@@ -3,11 +3,15 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from mmproc.core.errors import ConfigError, DataError
+from mmproc.core.iteration import groups_of
+from mmproc.core.layout import BatchLayout
+from .packing import packed_rows, rows_in_order
 
 
 @dataclass
@@ -60,17 +64,39 @@ class Grouping:
     bucket_by: str | None = None
     bucket_edges: tuple[int, ...] | None = None
     max_tokens: int | None = None
+    pack: int | None = None
+    """The tokens that a row may hold. `batch_size` then counts rows, and `bucket_by` names the tokens."""
 
     @classmethod
     def given(
-        cls, size: int | None, shuffle: bool, drop_last: bool, bucket_by: str | None, edges: Any, budget: int | None
+        cls,
+        layout: BatchLayout,
+        size: int | None,
+        shuffle: bool,
+        drop_last: bool,
+        bucket_by: str | None,
+        edges: Any,
+        budget: int | None,
+        pack: int | None = None,
     ) -> "Grouping":
         """From a user's arguments. Without a size or a token budget, batches have one sample, as in torch."""
         size = 1 if size is None and budget is None else size
-        return cls(size, bool(shuffle), bool(drop_last), bucket_by, tuple(map(int, edges)) if edges else None, budget)
+        if pack is not None:
+            if bucket_by or edges or budget:
+                raise ConfigError("cannot go with `bucket_by` or `max_tokens`, since it fills each row itself", "pack")
+            if layout.packing_refusal:
+                raise ConfigError(f"these samples cannot be packed: {layout.packing_refusal}.", "pack")
+            bucket_by = "input_ids"
+        elif bucket_by and bucket_by in layout.buckets:
+            if edges or budget:
+                raise ConfigError(f"{bucket_by!r} numbers buckets, so it takes no edges or `max_tokens`", "bucket_by")
+            edges = range(layout.buckets[bucket_by])
+        return cls(
+            size, bool(shuffle), bool(drop_last), bucket_by, tuple(map(int, edges)) if edges else None, budget, pack
+        )
 
     def __post_init__(self) -> None:
-        for name in ("batch_size", "max_tokens"):
+        for name in ("batch_size", "max_tokens", "pack"):
             require_count(name, getattr(self, name), 1)
         if self.bucket_by is None and (self.max_tokens or self.bucket_edges):
             raise ConfigError(
@@ -82,21 +108,28 @@ class Grouping:
     @property
     def has_limits(self) -> bool:
         """Whether it promises something of each batch's lengths."""
-        return bool(self.max_tokens or self.bucket_edges)
+        return bool(self.max_tokens or self.bucket_edges or self.pack)
 
     def can_stand_for(self, estimates: np.ndarray, real: np.ndarray) -> bool:
         """Whether batches that are planned by `estimates` keep the limits for the `real` lengths."""
         edges = self.bucket_edges or ()
         is_in_bucket = (estimates >= 0) & (np.searchsorted(edges, estimates) == np.searchsorted(edges, real))
-        return bool(is_in_bucket.all() and not (self.max_tokens and (real > estimates).any()))
+        return bool(is_in_bucket.all() and not ((self.max_tokens or self.pack) and (real > estimates).any()))
 
     def allows(self, lengths: list[int]) -> bool:
         """Whether a batch with these lengths keeps the limits."""
         edges, longest = self.bucket_edges or (), max(lengths)
+        if self.pack:
+            return longest <= self.pack and len(rows_in_order(lengths, self.pack)) <= (self.batch_size or 1)
         is_one_bucket = bisect_left(edges, min(lengths)) == bisect_left(edges, longest)
         return is_one_bucket and not (self.max_tokens and len(lengths) * longest > self.max_tokens)
 
     def check_lengths(self, lengths: np.ndarray, describe: Callable[[int], str]) -> None:
+        if self.pack and len(lengths) and lengths.max() > self.pack:
+            raise DataError(
+                f"{describe(int(lengths.argmax()))} has {lengths.max():,} tokens, more than `pack` ({self.pack:,}). "
+                "Raise that, or give the processor a `max_length`."
+            )
         if self.max_tokens and len(lengths) and lengths.max() > self.max_tokens:
             position = int(lengths.argmax())
             raise DataError(
@@ -110,10 +143,23 @@ class Grouping:
             starts = np.arange(0, len(order), self.batch_size)
             sizes = np.minimum(len(order) - starts, self.batch_size or 1)
             batches, full = Batches(order, starts, starts + sizes), sizes == self.batch_size
+        elif self.pack:
+            batches, full = self._packed(order, np.maximum(lengths, 0), self.pack, rng)
         else:
             batches, full = self._bucketed(order, _filled_in(lengths), rng)
         chosen = np.flatnonzero(full) if self.drop_last else np.arange(len(batches))
-        return batches.pick(rng.permutation(chosen) if self.shuffle and lengths is not None else chosen)
+        return batches.pick(
+            rng.permutation(chosen) if self.shuffle and lengths is not None and not self.pack else chosen
+        )
+
+    def _packed(
+        self, order: np.ndarray, lengths: np.ndarray, capacity: int, rng: np.random.Generator
+    ) -> tuple[Batches, np.ndarray]:
+        """A batch lists the samples of its rows one after another. The emptiest row is in the last batch."""
+        groups = list(groups_of(packed_rows(lengths, capacity, rng if self.shuffle else None), self.batch_size or 1))
+        batches = Batches.of([list(chain.from_iterable(rows)) for rows in groups])
+        batches.order = order[batches.order]
+        return batches, np.array([len(rows) == self.batch_size for rows in groups], bool)
 
     def _bucketed(self, order: np.ndarray, lengths: np.ndarray, rng: np.random.Generator) -> tuple[Batches, np.ndarray]:
         """Longest first. The sort is stable, so samples of one bucket stay in their random order."""

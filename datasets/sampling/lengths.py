@@ -59,7 +59,11 @@ def lengths_may_vary(view: DatasetView) -> bool:
     """Whether a sample may come out otherwise in another epoch."""
     stages = [stage for leaf in view.leaves for stage in leaf.stages]
     in_memory = any(leaf.source is None or leaf.source.origin is not None for leaf in view.leaves)
-    return in_memory or any(stage.runs_user_code or not (stage.deterministic or stage.takes_files) for stage in stages)
+    # A chain's random numbers change no length, unless a later stage counts or buckets by the picture's size.
+    is_sized = any(stage.batch_layout for stage in stages)
+    return in_memory or any(
+        stage.runs_user_code or not (stage.deterministic or (stage.takes_files and not is_sized)) for stage in stages
+    )
 
 
 class LengthEstimator(Observer):
@@ -134,7 +138,7 @@ class LengthEstimator(Observer):
         chunk = with_named_parts(self._view.fetch(samples, seeding, Stats(), self))
         if chunk.indices and (self._field not in chunk.columns or self._field in chunk.partial_keys):
             raise ConfigError(
-                f"not every sample has {self._field!r}.{suggest(self._field, chunk.columns)}", "bucket_by"
+                f"not every sample has {self._field!r}, whose length counts.{suggest(self._field, chunk.columns)}"
             )
         found = dict(zip(chunk.indices, lengths_in(chunk, self._field, self._paddings), strict=True))
         numbers = samples if self._view.stream is None else map(number_of, samples)

@@ -43,7 +43,10 @@ class IndexSchedule:
         if sampler and (num_samples or weights is not None):
             raise ConfigError("a sampler of your own cannot go with `num_samples`, `weights` or another sampler")
         if sampler and sampler.gives_batches and grouping.bucket_by:
-            raise ConfigError("cannot go with `batch_sampler`, which makes the batches itself", "bucket_by")
+            raise ConfigError(
+                "cannot go with `batch_sampler`, which makes the batches itself",
+                "pack" if grouping.pack else "bucket_by",
+            )
         self._view, self.grouping, self._sampler = view, grouping, sampler
         self._num_samples, self._weights = num_samples, weights
         self._layout: Any = ...

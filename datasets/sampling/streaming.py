@@ -105,9 +105,10 @@ class StreamSchedule:
                 lengths = np.append(lengths, measure(fresh))
             pool = waiting + fresh
             grouping.check_lengths(lengths, lambda position: pool[position].where)  # noqa: B023
-            rule = replace(grouping, drop_last=True) if fresh else grouping
+            rule = replace(grouping, drop_last=not grouping.pack) if fresh else grouping
             unused = np.ones(len(pool), bool)
-            for batch in rule.batches(np.arange(len(pool)), lengths, rng):
+            batches = rule.batches(np.arange(len(pool)), lengths, rng)
+            for batch in batches.pick(slice(-1)) if fresh and grouping.pack else batches:
                 unused[batch] = False
                 yield [pool[position] for position in batch]
             if not fresh:

@@ -15,6 +15,8 @@ from mmproc.core.deferred import Deferred, file_key
 from mmproc.core.errors import BadSample, DataError
 from mmproc.core.storage import storage
 from mmproc.core.structured.tensors import from_array
+from .limits import check_content
+from .parsing import parse_json
 
 TENSOR_TYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 _TRUTH = {"true": 1, "false": 0}
@@ -128,3 +130,12 @@ def stated_size(width: Any, height: Any) -> tuple[int, int] | None:
         if min(size := (round(float(width)), round(float(height)))) > 0:
             return size
     return None
+
+
+def from_json(value: Any) -> Any:
+    """The value, parsed if it is a text."""
+    if not isinstance(value, str | bytes):
+        return value
+    parsed = parse_json(as_text(value))
+    check_content([parsed], len(value))
+    return parsed

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mmproc.core.errors import DataError
+from mmproc.core.layout import BatchLayout
 
 Record = Mapping[Any, Any]
 NUMBERS_PER_FILE = 1 << 40
@@ -34,6 +35,8 @@ class Source:
     """Those of `image_columns` that may hold label maps, since nothing says that they are pictures."""
     size_columns: Mapping[str, tuple[str, str]] = {}
     """For a column of images with boxes: the columns that state each one's width and height."""
+    batch_layout: BatchLayout | None = None
+    """That of the processors which made its records, if it is an export."""
     may_lack_columns = False
     """A record that lacks a column has lost a file, and so is a bad sample."""
     column_advice = ""

@@ -7,11 +7,15 @@ import numpy as np
 import torch
 from PIL import Image
 
+from mmproc.core.deferred import resolved
 from mmproc.core.errors import DataError
-from mmproc.core.images.decoding import ImageFile
+from mmproc.core.images.decoding import ImageFile, ImageFiles
 from mmproc.core.images.pillow import DecodeParams, upright_rgb
 from mmproc.core.processor import registry
-from mmproc.processors.arrays import ValueProcessor
+from mmproc.processors.arrays import ValueProcessor, size_error
+
+Picture = ImageFile | np.ndarray
+"""A file, or uint8 pixels of [height, width, 3]."""
 
 _PLAIN_MODES = ("1", "L", "LA", "F", "RGB", "RGBA")
 """Modes whose numbers are the picture's levels. Of others, torchvision would give indices, inks or signed values."""
@@ -24,6 +28,7 @@ def checked_image(value: Any, protect: bool) -> Any:
     """
     if isinstance(value, ImageFile):
         return value
+    value = resolved(value)
     if isinstance(value, Image.Image) and value.mode not in _PLAIN_MODES:
         return grey_or_rgb(value)
     if isinstance(value, Image.Image | np.ndarray):
@@ -64,6 +69,38 @@ def grey_or_rgb(image: Any) -> Image.Image:
     if not isinstance(image, Image.Image):
         raise DataError(f"the image must be a PIL image, an array or a file, not {type(image).__name__}")
     return image if image.mode in ("L", "RGB") else upright_rgb(image, DecodeParams(orientation=False))
+
+
+def pictures_in(value: Any) -> list[Any]:
+    """The pictures that `value` holds, which may be none, one, a list or a stack. Files stay unread."""
+    if isinstance(value, ImageFiles):
+        return value.files
+    value = value if isinstance(value, ImageFile) else resolved(value)
+    is_stack = isinstance(value, torch.Tensor) and value.ndim == 4
+    return [] if value is None else list(value) if is_stack or isinstance(value, list | tuple) else [value]
+
+
+def rgb_picture(value: Any) -> Picture:
+    """`value` as a file that is still unread, or else as its RGB pixels."""
+    value = checked_image(value, protect=False)
+    if isinstance(value, ImageFile):
+        return value
+    if isinstance(value, torch.Tensor):
+        if value.dtype != torch.uint8 or value.ndim != 3:
+            found = f"{value.dtype} {list(value.shape)}"
+            raise DataError(f"the picture must be uint8 [channels, height, width], not {found}. Put ToTensor later.")
+        value = value.permute(1, 2, 0).numpy()
+    if not (isinstance(value, np.ndarray) and suits_kernels(value) and value.shape[2:] == (3,)):
+        image = grey_or_rgb(value)
+        value = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+    if not value.size:
+        raise size_error("the picture has no pixels")
+    return np.ascontiguousarray(value)
+
+
+def size_of(picture: Picture) -> tuple[int, int]:
+    """The height and width of `picture`."""
+    return picture.size() if isinstance(picture, ImageFile) else (picture.shape[0], picture.shape[1])
 
 
 @registry.register_processor("GrayScale")

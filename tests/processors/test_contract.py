@@ -80,9 +80,12 @@ def test_its_batch_path_equals_its_loop_and_its_claims_hold(case):
     )
     if stage.deterministic:
         results = calls(processor, case.inputs)
-        assert_same(together, {i: {**case.inputs[i], **results[i]} for i in indices if results[i] is not None}, 1e-6)
+        kept = [{key: value for key, value in item.items() if key not in stage.used_up} for item in case.inputs]
+        assert_same(together, {i: {**kept[i], **results[i]} for i in indices if results[i] is not None}, 1e-6)
     if stage.writes is not None:
-        assert all(set(row) - set(case.inputs[i]) <= set(stage.writes) <= set(row) for i, row in together.items())
+        assert all(
+            set(row) - set(case.inputs[i]) <= set(stage.writes) <= {*row, "images"} for i, row in together.items()
+        )
     if not stage.needs_seeding:
         assert_same(calls(lambda _: staged(processor, case.inputs, indices), [None], seed=9), [together])
 

@@ -11,6 +11,7 @@ from mmproc.core.chunk import Chunk, columns_of
 from mmproc.core.config import check_extent, parse_params
 from mmproc.core.errors import DataError, MissingFileError, config_path, suggest
 from mmproc.core.files import SealedFolder, under
+from mmproc.core.layout import BatchLayout
 from mmproc.core.pipeline import Pipeline
 from mmproc.core.rng import SeedContext
 from mmproc.core.sample import Sample, own_copy
@@ -24,11 +25,12 @@ from .folder import CONFIG, FILES, MANIFEST, Description, check_classes, check_f
 from .inputs import SkipStagesWithoutInput
 
 
-def load_bundle(folder: PathLike) -> "Bundle":
-    """Open a bundle, once every file has passed its checksum. No code in the folder is run.
+def load_bundle(folder: PathLike, *, trust_remote_code: bool = False) -> "Bundle":
+    """Open a bundle, once every file has passed its checksum. No code in the folder is run unasked.
 
     Args:
         folder: The folder that `save_bundle` or `mmproc bundle` made.
+        trust_remote_code: Run a model's Python files, if the bundle's config asks for that too.
 
     Example:
         >>> folder = save_bundle(build_dataset(load_config("demo/demo.yaml")), "shipped", allow_random=True)
@@ -42,7 +44,7 @@ def load_bundle(folder: PathLike) -> "Bundle":
     description = Description(**{field.name: content[field.name] for field in dataclass_fields(Description)})
     check_files(folder, description.files)
     check_classes(folder, description.classes)
-    return Bundle(folder, description)
+    return Bundle(folder, description, trust_remote_code)
 
 
 def _read_config(file: Path) -> Any:
@@ -63,16 +65,19 @@ class Bundle:
     Args:
         folder: The bundle's folder. Its files are checked by `load_bundle`, and not here.
         description: The content of its `bundle.json`.
+        trust_remote_code: As in `load_bundle`.
     """
 
-    def __init__(self, folder: Path, description: Description) -> None:
+    def __init__(self, folder: Path, description: Description, trust_remote_code: bool = False) -> None:
+        files = SealedFolder(folder / FILES)
+        files.trusts_remote_code = trust_remote_code
         self._folder, self._description = folder, description
         ((name, block),) = _read_config(folder / CONFIG)["dataset_config"].items()
         self.dataset_name, self.dataset_type = name, description.split
         block = with_paths(block, {path: str(folder / FILES / path) for path in description.full_paths})
         with config_path("dataset_config", name):
             entry = parse_params(Entry, block)
-            self._members = Members(block, description.split, SealedFolder(folder / FILES))
+            self._members = Members(block, description.split, files)
             self._members.attach(self)
             self._fields = Fields(entry, GivenRecords(), has_folder=False)
         self._seeding = SeedContext(entry.seed)
@@ -118,7 +123,8 @@ class Bundle:
         rules = self._members.collate_rules.items()
         given = {path: rule for path, rule in rules if path in chunk.columns or path.partition(".")[0] in chunk.columns}
         stages = self._batch_stages if batch_processors else []
-        return BatchAssembler(stages, given, (self.dataset_name, self.dataset_type))(chunk)
+        layout = BatchLayout.merged(filter(None, (stage.batch_layout for stage in self._pipeline.stages)))
+        return BatchAssembler(stages, given, (self.dataset_name, self.dataset_type), layout)(chunk)
 
     def _run(self, items: Sequence[Mapping[str, Any]], indices: list[int]) -> Chunk:
         if self._description.own_getitem:
@@ -128,7 +134,7 @@ class Bundle:
             )
         for item in items:
             self._check_keys(item)
-        columns, partial_keys = columns_of([own_copy(dict(item)) for item in items])
+        columns, partial_keys = columns_of([self._fields.defaults | own_copy(dict(item)) for item in items])
         if partial_keys:
             raise DataError(f"only some of the inputs have {min(partial_keys)!r}")
         chunk = Chunk(indices, self._fields.typed(columns, partial_keys), partial_keys, self._seeding)

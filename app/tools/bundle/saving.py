@@ -211,8 +211,9 @@ def _require_use(file: FileDependency, place: Path, verify_bundle: Callable[[], 
 
 def _write_config(file: Path, dataset: BaseDataset, block: dict[str, Any]) -> None:
     if not dataset.has_own_getitem and (names := dataset.fields.names):
-        dtypes = dataset.fields.dtypes
-        block = {"fields": {key: {"dtype": dtypes[key]} if key in dtypes else key for key in names}} | block
+        settings = {"dtype": dataset.fields.dtypes, "default": dataset.fields.defaults}
+        specs = {key: {name: each[key] for name, each in settings.items() if key in each} for key in names}
+        block = {"fields": {key: spec or key for key, spec in specs.items()}} | block
     try:
         text = yaml.safe_dump({"dataset_config": {dataset.dataset_name: block}}, sort_keys=False, allow_unicode=True)
     except yaml.representer.RepresenterError as error:

@@ -56,7 +56,7 @@ def verify(folder: Path, description: Description, view: LeafView, samples: list
     try:
         with TemporaryDirectory() as empty, ExitStack() as in_empty_folder:
             in_empty_folder.enter_context(chdir(empty))
-            bundle = Bundle(folder, description)
+            bundle = Bundle(folder, description, trust_remote_code=True)  # The dataset has run that code.
             if view.source is None or view.source.runs_user_code:
                 in_empty_folder.close()  # The dataset's own code may read from the working directory.
             for row, sample in zip(expected, samples, strict=True):

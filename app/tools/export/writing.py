@@ -224,5 +224,7 @@ class _ShardWriter:
         stats, inputs = Stats(read=len(samples)), inputs_digest(self.view, samples, seeding)
         chunks = [processed(self.view, batch, seeding, stats) for batch in groups_of(samples, self.batch_size)]
         stats.kept = sum(map(len, chunks))
-        shard.write_shard(self.folder / name, shard.table_of(chunks), stats, self.recipe, inputs)
+        shard.write_shard(
+            self.folder / name, shard.table_of(chunks), stats, self.recipe, inputs, self.view.batch_layout
+        )
         return stats

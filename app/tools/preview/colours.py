@@ -19,6 +19,7 @@ from mmproc.processors.image.chain.libraries import LibraryStep
 from mmproc.processors.image.chain.operations import native_name, operation_of
 from mmproc.processors.image.frcnn import FRCNNPreprocess
 from mmproc.processors.image.views import MultiView
+from mmproc.processors.pretrained.base import Pretrained
 from mmproc.processors.video.clips import VideoNormalize, VideoToTensor
 
 
@@ -96,6 +97,17 @@ def of_views(processor: MultiView) -> dict[str, Colours]:
     """The scaling of each group of views."""
     groups = processor.transforms.items()
     return {name: replace(_after_one_of(UINT8_RANGE, [steps]), are_views=True) for name, steps in groups}
+
+
+def of_pixel_values(processor: Pretrained) -> Colours:
+    """The scaling of the `pixel_values` that a model's own processor gives."""
+    settings = vars(processor.plan.encoder.library.parts.get("images", processor))
+    if not (settings.get("do_rescale") and settings.get("image_mean")):
+        return UNKNOWN_SCALING
+    colours = Colours(scale=(1 / 255 / settings["rescale_factor"],), are_views=True)
+    return (
+        colours.normalised(settings["image_mean"], settings["image_std"]) if settings.get("do_normalize") else colours
+    )
 
 
 def _after_processor(colours: Colours, processor: Any) -> Colours:

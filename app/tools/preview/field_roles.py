@@ -12,13 +12,15 @@ from mmproc.processors.batch.masking import MaskTensorProcessor
 from mmproc.processors.batch.mixing import Mixer
 from mmproc.processors.detection.chains import DETRImageAndTargetProcessor
 from mmproc.processors.detection.steps import DetectionNormalize, DetectionStep
+from mmproc.processors.image.buckets import AspectBucket
 from mmproc.processors.image.chain.adapters import OnImage
 from mmproc.processors.image.chain.base import Chain
 from mmproc.processors.image.chain.operations import native_name
 from mmproc.processors.image.frcnn import FRCNNPreprocess
 from mmproc.processors.image.views import MultiView
+from mmproc.processors.pretrained.base import Pretrained
 from mmproc.processors.regions.boxes import BBoxProcessor, TransformerBboxProcessor
-from .colours import UINT8_RANGE, Colours, after, changed_by, colours_of, of_views, runs_built_in_code
+from .colours import UINT8_RANGE, Colours, after, changed_by, colours_of, of_pixel_values, of_views, runs_built_in_code
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,8 @@ class FieldRoles:
             self.colours[target] = after(start, stage.processor)
         if isinstance(stage.processor, MultiView):
             self.colours |= {stage.target(name) or name: each for name, each in of_views(stage.processor).items()}
+        if isinstance(stage.processor, Pretrained) and (target := stage.target("pixel_values")):
+            self.colours[target] = of_pixel_values(stage.processor)
         for own_key, boxes in _boxes_written(stage, key).items():
             if target := stage.target(own_key):
                 self.boxes[target] = _renamed(boxes, stage.outputs)
@@ -105,7 +109,7 @@ def _picture_key(stage: Stage, row: Mapping[str, Any]) -> str | None:
         return str(processor.params.field or ("image" if "image" in seen else "x"))
     if isinstance(processor, MaskTensorProcessor):
         return str(processor.params.field or ("x" if "x" in seen else "image"))
-    return "image" if isinstance(processor, FRCNNPreprocess) else None
+    return "image" if isinstance(processor, FRCNNPreprocess | AspectBucket) else None
 
 
 def _targets(processor: Any) -> Mapping[str, str]:

@@ -14,6 +14,7 @@ from markupsafe import Markup
 
 from mmproc.core.files import under
 from mmproc.datasets.dataset import DatasetView, LeafView
+from mmproc.processors.pretrained.chat import ChatProcessor
 from . import charts
 from .batches import first_batch
 from .charts import wastes_of
@@ -48,6 +49,7 @@ def render_page(whole: DatasetView, name: str, split: str, survey: Survey, draws
         survey=survey,
         hides_stages=bool(view.stages) and view.source is None,
         has_marks=any(lengths.tokens for lengths in survey.measures.by_stage.values()),
+        has_labels=any(isinstance(stage.processor, ChatProcessor) for stage in view.stages),
         samples=samples,
         left_out=left_out,
         batch=first_batch(view, survey.first_tasks),

@@ -78,7 +78,7 @@ class ViewCache:
                 return value, value_digest(value)
             except Exception as error:  # such as from a `__repr__` of the user's
                 return View(f"a {type(value).__name__} that cannot be shown", text=failure_text(error)), 0
-        name = value.source if isinstance(value, ImageFile) else str(value)
+        name = value.source if isinstance(value, ImageFile) else value.content_key() or object()
         if name not in self._files:
             try:
                 # Decode a copy, because a stage takes another code path for a file that is decoded already.

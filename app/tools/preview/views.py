@@ -29,6 +29,7 @@ class Token(NamedTuple):
     text: str
     unknown: bool = False
     cut_off: bool = False
+    trained: bool = False
     times: int = 1
     left_out: int = 0
     """If above 0, this is a gap that stands for so many tokens."""
@@ -165,16 +166,20 @@ def _runs(values: Iterable[Any], limit: int) -> list[tuple[Any, int]]:
 
 def view_of_marks(marked: MarkedTokens) -> View:
     """A view of a text's tokens. For a long text, it shows the start and the place where the text is cut."""
-    size, unknown, cut_off = len(marked.tokens), set(marked.unknown), set(marked.cut_off)
-    cut = min(cut_off, default=0)
-    around_cut = range(max(cut - MAX_TOKENS // 6, 0), min(cut + MAX_TOKENS // 6, size))
-    shown = range(size) if size <= MAX_TOKENS else sorted({*range(MAX_TOKENS * 2 // 3), *around_cut})
+    marks = {"unknown": set(marked.unknown), "cut off": set(marked.cut_off), "trained": set(marked.trained)}
+    every = (Token(str(text), *(place in each for each in marks.values())) for place, text in enumerate(marked.tokens))
+    # A conversation is shown at more length, and there a picture's tokens are one run.
+    limit = MAX_TOKENS * (4 if marked.trained else 1)
+    runs = _runs(every, len(marked.tokens)) if marked.trained else [(token, 1) for token in every]
+    size, cut = len(runs), next((place for place, (token, _) in enumerate(runs) if token.cut_off), 0)
+    around_cut = range(max(cut - limit // 6, 0), min(cut + limit // 6, size))
+    shown = range(size) if size <= limit else sorted({*range(limit * 2 // 3), *around_cut})
     tokens, expected = [], 0
     for place in [*shown, size]:
         if place > expected:
-            tokens.append(Token("", left_out=place - expected))
+            tokens.append(Token("", left_out=sum(times for _, times in runs[expected:place])))
         if place < size:
-            tokens.append(Token(str(marked.tokens[place]), place in unknown, place in cut_off))
+            tokens.append(runs[place][0]._replace(times=runs[place][1]))
         expected = place + 1
-    counts = [f"{len(places):,} {what}" for what, places in (("unknown", unknown), ("cut off", cut_off)) if places]
-    return View(", ".join([counted(size, "token"), *counts]), tokens=tokens)
+    counts = [f"{len(places):,} {what}" for what, places in marks.items() if places]
+    return View(", ".join([counted(len(marked.tokens), "token"), *counts]), tokens=tokens)

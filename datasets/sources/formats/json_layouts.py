@@ -79,7 +79,8 @@ def _keys_are_columns(content: dict[str, dict[str, Any]], path: Path, entry: Ent
 
 def _named(entry: Entry) -> set[str]:
     """The columns that `fields` asks for."""
-    return {str(getattr(spec, "column", spec) or key) for key, spec in (entry.fields or {}).items()}
+    names = {str(getattr(spec, "column", spec) or key) for key, spec in (entry.fields or {}).items()}
+    return names | {name.partition(".")[0] for name in names}
 
 
 def _have_one_type(values: Iterable[Any]) -> bool:

@@ -312,3 +312,13 @@ def open_file(file: ImageFile, reduced_decode: bool = False) -> LazyImage:
     if jpeg := file.as_jpeg(data):
         return LazyJpeg(file, jpeg, reduced_decode)
     return LazyImage(file.pixels() if file.is_decoded_whole else file.decode_any(data, file.params))
+
+
+def open_picture(picture: ImageFile | np.ndarray) -> LazyImage:
+    """Open a file, or uint8 pixels of [height, width, channels], as a LazyImage."""
+    return open_file(picture) if isinstance(picture, ImageFile) else LazyImage(picture)
+
+
+def as_pillow(method: int) -> Resampling:
+    """Resizing as Pillow does it, by its number for the `method`."""
+    return Resampling(int(method), False, False, None, True)

@@ -11,12 +11,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mmproc.core.errors import DataError
+from mmproc.core.layout import BatchLayout
 from mmproc.core.storage import storage
 from mmproc.datasets.sources.file_stream import FileStream
 from mmproc.datasets.sources.formats.parquet import batches_of, unpack
 from mmproc.datasets.sources.records import NUMBERS_PER_FILE, Record, Records, Streamed, file_changed, reopen
 from mmproc.datasets.sources.unpacking import mapped_copy
-from .shard import ShardRows, footer_of, image_columns, recipe_of
+from .shard import ShardRows, footer_of, image_columns, layout_of, recipe_of
 
 _MAX_FOOTERS = 256
 
@@ -37,8 +38,10 @@ class ExportedRecords(Records):
     def __init__(self, paths: Sequence[Path]) -> None:
         self.paths = paths
         self._fingerprint, sizes, packed, images = [], [], [], dict[str, bool]()
+        self.batch_layout = BatchLayout()
         for path in paths:
             footer = footer_of(path)
+            self.batch_layout = BatchLayout.merged([self.batch_layout, layout_of(footer)])
             self._fingerprint.append((recipe_of(footer, path), path.name, footer.num_rows))
             sizes.append(footer.num_rows)
             images.update(image_columns(footer))
@@ -116,7 +119,10 @@ class ExportedStream(FileStream):
 
     def __init__(self, paths: Sequence[Path]) -> None:
         super().__init__(paths)
-        images = dict(each for path in paths for each in image_columns(footer_of(path)).items())
+        images, self.batch_layout = dict[str, bool](), BatchLayout()
+        for footer in map(footer_of, paths):
+            images.update(image_columns(footer))
+            self.batch_layout = BatchLayout.merged([self.batch_layout, layout_of(footer)])
         self.image_columns, self.maybe_masks = sorted(images), list(filter(images.get, images))
 
     def scan_file(self, shard: int) -> Iterator[Streamed]:

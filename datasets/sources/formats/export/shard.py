@@ -5,7 +5,7 @@ import mmap
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from xxhash import xxh3_128
 from mmproc.core.chunk import ABSENT, Chunk, Column, entries
 from mmproc.core.encoding import NotStorable, decode, encode
 from mmproc.core.errors import DataError
+from mmproc.core.layout import BatchLayout
 from mmproc.core.stats import Stats
 from mmproc.core.storage import storage
 from mmproc.core.writing import atomic_write
@@ -61,7 +62,7 @@ def _joined(parts: list[Column]) -> Column:
     return [value for part in parts for value in entries(part)]
 
 
-def write_shard(path: Path, table: pa.Table, stats: Stats, recipe: str, inputs: str) -> None:
+def write_shard(path: Path, table: pa.Table, stats: Stats, recipe: str, inputs: str, layout: BatchLayout) -> None:
     """Write `table` to `path` atomically, with its `stats`.
 
     `recipe` is a digest of what the export is made from, and `inputs` of the files that these samples name.
@@ -70,7 +71,10 @@ def write_shard(path: Path, table: pa.Table, stats: Stats, recipe: str, inputs: 
         counts = encode({name: getattr(stats, name) for name in _SAVED_COUNTS})
     except NotStorable as error:
         raise DataError(f"a processor's statistics hold a {error}, which cannot be stored without pickle") from None
-    table = table.replace_schema_metadata({_OURS: json.dumps({"version": MANIFEST.version, "recipe": recipe})})
+    about = {"version": MANIFEST.version, "recipe": recipe} | (
+        {} if layout == BatchLayout() else {"layout": asdict(layout)}
+    )
+    table = table.replace_schema_metadata({_OURS: json.dumps(about)})
     sample_bytes = table.nbytes // max(len(table), 1) + 1
     is_large = sample_bytes >= LARGE_SAMPLE_BYTES
     # Snappy never compresses enough to fail the reader's expansion check. On pictures it would only cost time.
@@ -138,7 +142,9 @@ def align_types(paths: Sequence[Path]) -> None:
         if aligned.types != schema.types:
             footer = footer_of(path)
             table = pq.ParquetFile(path).read().cast(aligned)
-            write_shard(path, table, counts_of(footer), str(recipe_of(footer, path)), inputs_of(footer))
+            write_shard(
+                path, table, counts_of(footer), str(recipe_of(footer, path)), inputs_of(footer), layout_of(footer)
+            )
 
 
 def recipe_of(footer: pq.FileMetaData, path: Path) -> str | None:
@@ -148,6 +154,12 @@ def recipe_of(footer: pq.FileMetaData, path: Path) -> str | None:
     about = json.loads(footer.metadata[_OURS])
     MANIFEST.check_version(about["version"], path)
     return str(about["recipe"])
+
+
+def layout_of(footer: pq.FileMetaData) -> BatchLayout:
+    """How the shard's samples are batched, so that they need no processor when they are read back."""
+    stored = json.loads(footer.metadata[_OURS]).get("layout")
+    return BatchLayout.from_dict(stored) if stored else BatchLayout()
 
 
 def counts_of(footer: pq.FileMetaData) -> Stats:

@@ -1,0 +1,109 @@
+"""Aspect-ratio buckets, as diffusion training uses them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from random import Random
+from typing import Any, Literal
+
+import torch
+from PIL import Image
+
+from mmproc.core.deferred import Deferred
+from mmproc.core.errors import ConfigError
+from mmproc.core.layout import BatchLayout
+from mmproc.core.processor import BaseProcessor, Columns, param, registry
+from .values import Picture, rgb_picture, size_of
+
+
+@registry.register_processor("aspect_bucket")
+class AspectBucket(BaseProcessor):
+    """Resizes and crops `image` to the shape that is nearest in aspect ratio, for `bucket_by="bucket"`.
+
+    It also writes `bucket`, the shape's number, and three pairs: `original_size` and `target_size` as height and width,
+    and `crop_offset` as top and left in the resized picture.
+
+    Example:
+        >>> result = AspectBucket(shapes=[[64, 64], [48, 64]])({"image": "demo/images/0000.jpg"})
+        >>> result["image"].size, int(result["bucket"]), result["original_size"].tolist()
+        ((64, 48), 1, [360, 480])
+    """
+
+    class Params:
+        shapes: list[tuple[int, int]] | None = param("Heights and widths. Default: made from the next three.", None)
+        size: int = param("Each shape has at most the area of this square.", 1024, minimum=1)
+        step: int = param("Each side is a multiple of this.", 64, minimum=1)
+        max_ratio: float = param("The longest side of a shape, over its shortest.", 4.0, minimum=1, maximum=64)
+        crop: Literal["random", "center"] | None = param("Default: random in training, and else center.", None)
+        interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = param("How to resize.", "bicubic")
+
+        def __post_init__(self) -> None:
+            if self.shapes is not None and min(map(min, self.shapes), default=0) < 1:
+                raise ConfigError("needs at least one shape, with sides above 0", "shapes")
+            if self.shapes is None and self.size % self.step:
+                raise ConfigError(f"must be a multiple of `step` ({self.step})", "size")
+
+    thread_safe = takes_files = defers_results = moves_pixels = True
+    reads = ("image",)
+    writes = ("image", "bucket", "original_size", "target_size", "crop_offset")
+
+    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        from .fused import compiling, kernels  # Numba takes a second to load.
+
+        compiling.compile_now([kernels.resize])
+        self.shapes: list[tuple[int, int]] = list(dict.fromkeys(self.params.shapes or self._shapes_of_one_area()))
+        """The height and width of each bucket."""
+
+    def _shapes_of_one_area(self) -> list[tuple[int, int]]:
+        size, step = self.params.size, self.params.step
+        wide = [(side, size * size // side // step * step) for side in range(step, size + 1, step)]
+        wide = [(height, width) for height, width in wide if width <= height * self.params.max_ratio]
+        return sorted([*wide, *((width, height) for height, width in wide)])
+
+    @property
+    def deterministic(self) -> bool:  # type: ignore[override]
+        return self.params.crop == "center" or not (self.params.crop or self.training)
+
+    @property
+    def batch_layout(self) -> BatchLayout:  # type: ignore[override]
+        return BatchLayout(buckets={"bucket": len(self.shapes)})
+
+    def process_batch(self, columns: Columns) -> Mapping[str, Any]:
+        ratios = [math.log(height / width) for height, width in self.shapes]
+        results = []
+        for position, picture in enumerate(map(rgb_picture, columns["image"])):
+            size = size_of(picture)
+            distances = [abs(ratio - math.log(size[0] / size[1])) for ratio in ratios]
+            shape = self.shapes[bucket := distances.index(min(distances))]
+            scale = max(new / old for new, old in zip(shape, size, strict=True))
+            resized = [max(new, round(old * scale)) for new, old in zip(shape, size, strict=True)]
+            spare = [whole - kept for whole, kept in zip(resized, shape, strict=True)]
+            offset = [each // 2 for each in spare]
+            if not self.deterministic:
+                rng = Random(
+                    columns.seeds[position] if columns.seeds else int(torch.randint(1 << 62, (), device="cpu"))
+                )
+                offset = [rng.randint(0, each) for each in spare]
+            image = _Cropped(picture, resized, (*offset, *shape), self.params.interpolation)
+            results.append((image, bucket, size, shape, offset))
+        images, *numbers = zip(*results, strict=True)
+        return dict(zip(self.writes, [list(images), *map(torch.tensor, numbers)], strict=True))
+
+
+@dataclass
+class _Cropped(Deferred):
+    """It is decoded only when it is read, so that an epoch is planned from the headers alone."""
+
+    picture: Picture
+    size: list[int]
+    box: tuple[int, ...]
+    interpolation: str
+
+    def resolve(self) -> Image.Image:
+        from .fused.lazy_image import as_pillow, open_picture
+
+        image = open_picture(self.picture)
+        image.resize((self.size[0], self.size[1]), as_pillow(Image.Resampling[self.interpolation.upper()]))
+        image.crop(*self.box)
+        return image.to_image()

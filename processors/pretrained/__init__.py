@@ -1,0 +1,1 @@
+"""The processors of pretrained Hugging Face models: `hf_processor` and `chat`."""

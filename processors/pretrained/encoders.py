@@ -1,0 +1,161 @@
+"""From samples to a model's inputs, sample by sample: through the library, or with our own work on the pictures."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from itertools import chain, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from mmproc.core.errors import BadSample, DataError, MMProcError
+from .families import Family
+from .library import Inputs, Library
+from .messages import require_marks
+
+Tokens = dict[str, list[list[int]]]
+"""What a tokenizer gives for texts, which have one token for each picture."""
+Encoded = dict[str, Any]
+"""What the library gives for a batch of one sample, with the axis of that batch."""
+
+
+def only(inputs: Inputs, positions: Sequence[int]) -> Inputs:
+    """The samples at these `positions`."""
+    return {kind: [values[position] for position in positions] for kind, values in inputs.items()}
+
+
+def as_tensors(rows: Sequence[Sequence[int]]) -> Sequence[torch.Tensor]:
+    """A tensor of [1, tokens] for each list. This is ten times as fast as making each by itself."""
+    lengths = list(map(len, rows))
+    return torch.from_numpy(np.fromiter(chain.from_iterable(rows), np.int64, sum(lengths)))[None].split(lengths, 1)
+
+
+class Encoder:
+    """Calls the library on each sample, so that a sample's result does not depend on its neighbours."""
+
+    def __init__(self, library: Library) -> None:
+        self.library = library
+        self.needs_whole_batch: set[str] = set()
+        """The kinds of input whose batch is more than the samples' results, padded."""
+        self.batches_texts = False
+        """Whether texts alone give plain lists of numbers, so that one call can serve many samples."""
+
+    def __call__(self, inputs: Inputs, tokens: Tokens | None = None) -> list[Encoded]:
+        """The results of `inputs`. If the texts are tokenized already, `tokens` saves doing that again."""
+        size = len(next(iter(inputs.values())))
+        if tokens and not self.library.is_whole:
+            return _by_sample(tokens, size)
+        try:
+            if any(any(map(len, inputs[kind])) for kind in self.needs_whole_batch & inputs.keys()):
+                return _rows_of(self.batch(inputs), size)
+            has_more = [any(len(inputs[kind][n]) for kind in inputs if kind != "text") for n in range(size)]
+            plain = [n for n in range(size) if not has_more[n]] if self.batches_texts and "text" in inputs else []
+            texts = self.library(only({"text": inputs["text"]}, plain), return_tensors=None) if plain else {}
+            found = dict(zip(plain, _by_sample(texts, len(plain)), strict=True))
+            return [found.get(n) or self.library(only(inputs, [n]), return_tensors="pt") for n in range(size)]
+        except MMProcError:
+            raise
+        except ValueError as error:
+            raise BadSample(f"the model's processor refuses it: {error}", "refused by the processor") from error
+
+    def batch(self, inputs: Inputs) -> dict[str, Any]:
+        """One call on all of `inputs`. It is asked to pad only if its own defaults do not give tensors."""
+        try:
+            return self.library(inputs, return_tensors="pt")
+        except ValueError:
+            if self.library.options.get("padding") or not inputs.keys() & {"text", "audio"}:
+                raise
+            return self.library(inputs, return_tensors="pt", padding=True)
+
+
+def _by_sample(columns: dict[str, Any], size: int) -> list[Encoded]:
+    tensors = {key: as_tensors(rows) for key, rows in columns.items()}
+    return [{key: column[position] for key, column in tensors.items()} for position in range(size)]
+
+
+def _rows_of(batch: dict[str, Any], size: int) -> list[Encoded]:
+    """Each sample's row of `batch`, without the padding of its tokens."""
+    for key, value in batch.items():
+        if not hasattr(value, "__len__") or len(value) != size:
+            raise DataError(f"the processor's {key!r} has no row for each sample, and cannot be made sample by sample")
+    rows = [{key: value[position : position + 1] for key, value in batch.items()} for position in range(size)]
+    for row in rows if "input_ids" in batch and "attention_mask" in batch else ():
+        real = row["attention_mask"].bool()
+        row.update({k: v[real][None] for k, v in row.items() if tuple(getattr(v, "shape", ()))[:2] == real.shape})
+    return rows
+
+
+class FusedEncoder(Encoder):
+    """Counts a picture's tokens from its size, and leaves its pixels to our decoder and kernels.
+
+    `keys` are those that the library gives for a text.
+    """
+
+    def __init__(self, library: Library, family: Family, keys: Sequence[str]) -> None:
+        super().__init__(library)
+        self._family, self._keys, self.batches_texts = family, keys, True
+        self._text_options: dict[str, Any] = {}
+        if library.is_whole:
+            merged = library.loaded._merge_kwargs(
+                tokenizer_init_kwargs=library.tokenizer.init_kwargs, **library.options
+            )
+            self._text_options = {k: v for k, v in merged["text_kwargs"].items() if k not in _NOT_FOR_THE_TOKENIZER}
+        self._can_splice = not any(self._text_options.get(key) for key in ("padding", "truncation", "max_length"))
+
+    def __call__(self, inputs: Inputs, tokens: Tokens | None = None) -> list[Encoded]:
+        mark, pictures = self.library.image_token, inputs.get("images")
+        if pictures is None or inputs.keys() - {"text", "images"} or (mark and "text" not in inputs):
+            return super().__call__(inputs)
+        plans = [list(map(self._family.plan, own)) for own in pictures]
+        results = [self._family.results(own) if own else {} for own in plans]
+        if "text" not in inputs:
+            return results
+        if mark:
+            texts = list(self._with_picture_tokens(inputs["text"], plans, mark, tokens))
+        else:
+            texts = super().__call__({"text": inputs["text"]})
+        return [text | result for text, result in zip(texts, results, strict=True)]
+
+    def _with_picture_tokens(
+        self, texts: list[str], plans: list[list[Any]], mark: str, tokens: Tokens | None
+    ) -> Iterator[Encoded]:
+        processor, tokenizer = self.library.loaded, self.library.tokenizer
+        for text, own in zip(texts, plans, strict=True):
+            require_marks(text.count(mark), len(own), mark)
+        expansions = [[processor.replace_image_token(self._family.facts(plan), 0) for plan in own] for own in plans]
+        spliced = [[self._can_splice and _ids_of(tokenizer, mark, each) for each in own] for own in expansions]
+        if all(map(all, spliced)):
+            mark_id = tokenizer.convert_tokens_to_ids(mark)
+            ids = (tokens or tokenizer(texts, **self._text_options))["input_ids"]
+            rows = [_spliced(np.array(row, np.int64), mark_id, own) for row, own in zip(ids, spliced, strict=True)]
+            masks = list(map(np.ones_like, rows))
+        else:
+            expanded, _ = processor.get_text_with_replacements(list(texts), list(chain.from_iterable(expansions)))
+            encoded = tokenizer(expanded, **self._text_options | {"return_attention_mask": True})
+            rows, masks = ([np.array(row, np.int64) for row in encoded[key]] for key in ("input_ids", "attention_mask"))
+            for row, text in zip(rows, expanded, strict=True):
+                wanted = sum(text.count(tokenizer.convert_ids_to_tokens(each)) for each in processor.image_token_ids)
+                if np.isin(row, processor.image_token_ids).sum() != wanted:
+                    raise BadSample("`max_length` would cut through a picture's tokens", "picture cut")
+        kinds: Callable[[np.ndarray], Any] = lambda row: processor.create_mm_token_type_ids([row])[0]  # noqa: E731
+        for row, mask in zip(rows, masks, strict=True):
+            known = {"input_ids": row, "attention_mask": mask}
+            yield {key: torch.as_tensor(known[key] if key in known else kinds(row))[None] for key in self._keys}
+
+
+_NOT_FOR_THE_TOKENIZER = ("return_mm_token_type_ids", "return_text_replacement_offsets", "return_tensors")
+
+
+@lru_cache(maxsize=256)
+def _ids_of(tokenizer: Any, mark: str, expansion: str) -> tuple[np.ndarray] | None:
+    """The ids of a picture's text, or None if its first or last token could merge with the text beside it."""
+    ids, added = tokenizer.encode(expansion, add_special_tokens=False), tokenizer.added_tokens_decoder
+    ends = [added.get(each) for each in (ids[0], ids[-1], tokenizer.convert_tokens_to_ids(mark))]
+    stands_alone = all(end and end.special and not (end.lstrip or end.rstrip or end.normalized) for end in ends)
+    return (np.array(ids, np.int64),) if stands_alone else None
+
+
+def _spliced(ids: np.ndarray, mark_id: int, pictures: list[Any]) -> np.ndarray:
+    texts = [ids[before + 1 : after] for before, after in pairwise([-1, *np.flatnonzero(ids == mark_id), len(ids)])]
+    pairs = zip(pictures, texts[1:], strict=True)
+    return np.concatenate([texts[0], *(part for (picture,), text in pairs for part in (picture, text))])

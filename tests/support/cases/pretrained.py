@@ -1,0 +1,13 @@
+from support import noise, spec
+from support.cases import Case
+from support.pretrained import conversations, saved
+
+PICTURES = [noise(40 + 9 * i, 70 - 9 * i, seed=i) for i in range(4)]
+CAPTIONED = [{"image": picture, "text": "a cat " * (i + 1)} for i, picture in enumerate(PICTURES)]
+CHATS = [{"messages": record["messages"]} for record in conversations(4)]
+
+CASES = [
+    Case(lambda folder: spec("hf_processor", model=saved(folder, "clip")), CAPTIONED, "hf_processor"),
+    Case(lambda folder: spec("chat", model=saved(folder, "text")), CHATS, "chat"),
+    Case(spec("aspect_bucket", size=32, step=8), [{"image": picture} for picture in PICTURES]),
+]
