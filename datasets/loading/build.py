@@ -14,6 +14,7 @@ from mmproc.datasets.sampling import Grouping, IndexSchedule, StreamSchedule, Us
 from mmproc.datasets.sampling.ranks import RankOptions, group_size
 from .assembly import BatchAssembler
 from .loader import Loader
+from .passes import map_in_processes
 
 
 def build_loader(
@@ -122,7 +123,10 @@ def build_loader(
             raise ConfigError("a sampler of your own cannot go with `num_samples`, `weights` or another sampler")
         own = sampler if batch_sampler is None else batch_sampler
         users = None if own is None else UserSampler(own, batch_sampler is not None, sampler_is_split)
-        schedule = IndexSchedule(view, grouping, num_samples, weights, users)
+        # A model's own processor takes long over each sample. Other stages are done before processes have started.
+        is_slow = num_workers > 1 and bool(view.batch_layout.joins)
+        map_chunks = partial(map_in_processes, num_workers, multiprocessing_context) if is_slow else map
+        schedule = IndexSchedule(view, grouping, num_samples, weights, users, map_chunks)
         if users:
             users.announce(seed, len(view), ranks.current())
 

@@ -1,7 +1,10 @@
 """One pass over a dataset, for the tools."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
 
+from mmproc.core.rng import SeedContext
 from mmproc.core.stats import Stats
 from mmproc.datasets.dataset import DatasetView, nothing_left, report_faults
 from mmproc.datasets.sampling import Task
@@ -47,3 +50,14 @@ def workers_for(view: DatasetView, count: int) -> Workers:
 def processes(count: int) -> Workers:
     """Worker processes, for jobs that hold the GIL and return little."""
     return choose_workers(None, count, "processes", prefetch=2).start()
+
+
+def map_in_processes(count: int, context: Any, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    """Like `map`, on `count` processes."""
+    tasks = (Task(item, SeedContext()) for item in items)
+    workers = choose_workers(None, count, "processes", context=context).start()
+    return (result.value for result in workers.run(partial(_apply, function), tasks))
+
+
+def _apply(function: Callable[[Any], Any], task: Task) -> TaskResult:
+    return TaskResult(function(task.samples), Stats())

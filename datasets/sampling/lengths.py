@@ -1,6 +1,7 @@
 """Measuring the unpadded lengths of samples, for buckets."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,9 @@ from .grouping import Grouping
 DROPPED = -1
 """The length of a sample that a filter dropped while it was measured."""
 
+MapChunks = Callable[[Callable[[list[int]], np.ndarray], Iterable[list[int]]], Iterable[np.ndarray]]
+"""Like `map`. It may use several processes."""
+
 _TRIAL_SAMPLES = 512
 _TEXT_CHUNK_SIZE, _IMAGE_CHUNK_SIZE, _OWN_CHUNK_SIZE = 1024, 128, 32
 
@@ -29,9 +33,12 @@ _TEXT_CHUNK_SIZE, _IMAGE_CHUNK_SIZE, _OWN_CHUNK_SIZE = 1024, 128, 32
 class Lengths:
     """The length of the field `grouping.bucket_by` in each sample of indexed data."""
 
-    def __init__(self, view: DatasetView, grouping: Grouping) -> None:
+    def __init__(self, view: DatasetView, grouping: Grouping, map_chunks: MapChunks = map) -> None:
         self._view, self._grouping, self._field = view, grouping, str(grouping.bucket_by)
-        self.estimates = view.per_sample(lambda leaf: call_isolated(LengthEstimator(leaf, self._field).all_lengths))
+        self._map_chunks = map_chunks
+        self.estimates = view.per_sample(
+            lambda leaf: call_isolated(LengthEstimator(leaf, self._field).all_lengths, map_chunks)
+        )
         """Without built-in noise, and with the first epoch's seeds. They serve wherever they keep the limits."""
         self.have_varied = False
         """Whether the estimates have ever failed to serve."""
@@ -52,7 +59,7 @@ class Lengths:
         return real
 
     def _measured(self, samples: np.ndarray, seeding: SeedContext) -> np.ndarray:
-        return LengthEstimator(self._view, self._field, is_exact=True).in_chunks(samples, seeding)
+        return LengthEstimator(self._view, self._field, is_exact=True).in_chunks(samples, seeding, self._map_chunks)
 
 
 def lengths_may_vary(view: DatasetView) -> bool:
@@ -115,16 +122,15 @@ class LengthEstimator(Observer):
             return chunk.resolved()
         return chunk
 
-    def in_chunks(self, samples: np.ndarray, seeding: SeedContext) -> np.ndarray:
+    def in_chunks(self, samples: np.ndarray, seeding: SeedContext, map_chunks: MapChunks) -> np.ndarray:
         """The lengths of any number of indices."""
         step = _OWN_CHUNK_SIZE if self._is_users else _IMAGE_CHUNK_SIZE if self._image_keys else _TEXT_CHUNK_SIZE
-        lengths = np.empty(len(samples), np.int32)
-        for start in range(0, len(samples), step):
-            lengths[start : start + step] = self.lengths(samples[start : start + step].tolist(), seeding)
-        return lengths
+        chunks = (samples[start : start + step].tolist() for start in range(0, len(samples), step))
+        run = map_chunks if len(samples) > 2 * _TRIAL_SAMPLES else map
+        return np.concatenate([np.empty(0, np.int32), *run(partial(self.lengths, seeding=seeding), chunks)])
 
-    def all_lengths(self) -> np.ndarray:
-        lengths = self.in_chunks(np.arange(len(self._view)), self._view.seeding())
+    def all_lengths(self, map_chunks: MapChunks) -> np.ndarray:
+        lengths = self.in_chunks(np.arange(len(self._view)), self._view.seeding(), map_chunks)
         if self._is_users and self._paddings and len(lengths) > 50 and not np.ptp(lengths):
             raise ConfigError(
                 f"every {self._field!r} has the length {lengths[0]}, so it looks padded. Keep the processor's own keys "

@@ -12,7 +12,7 @@ from mmproc.core.errors import ConfigError
 from mmproc.core.rng import SeedContext
 from mmproc.datasets.dataset import REPEAT, DatasetView, short_digest, tag_repeats
 from .grouping import Batches, Grouping, require_count
-from .lengths import Lengths, lengths_may_vary
+from .lengths import Lengths, MapChunks, lengths_may_vary
 from .ranks import Ranks
 from .samplers import UserSampler
 
@@ -39,6 +39,7 @@ class IndexSchedule:
         num_samples: int | None = None,
         weights: Any = None,
         sampler: UserSampler | None = None,
+        map_chunks: MapChunks = map,
     ) -> None:
         if sampler and (num_samples or weights is not None):
             raise ConfigError("a sampler of your own cannot go with `num_samples`, `weights` or another sampler")
@@ -48,7 +49,7 @@ class IndexSchedule:
                 "pack" if grouping.pack else "bucket_by",
             )
         self._view, self.grouping, self._sampler = view, grouping, sampler
-        self._num_samples, self._weights = num_samples, weights
+        self._num_samples, self._weights, self._map_chunks = num_samples, weights, map_chunks
         self._layout: Any = ...
         self._weights_digest: str | None = None
         self._lengths: Lengths | None = None
@@ -65,7 +66,7 @@ class IndexSchedule:
         self._selection = Selection(self._view, self.grouping.shuffle, self._num_samples, self._weights)
         weights = short_digest(self._selection.weights)
         if layout != self._layout and self.grouping.bucket_by:
-            self._lengths = Lengths(self._view, self.grouping)
+            self._lengths = Lengths(self._view, self.grouping, self._map_chunks)
         if self._sampler and self._sampler.state() != self._sampler_state:
             self._plan = None
         if (layout, weights) != (self._layout, self._weights_digest):

@@ -17,7 +17,7 @@ from mmproc.core.files import SealedFolder
 from mmproc.core.images.decoding import ImageFile
 from mmproc.core.plugins import import_extra
 from mmproc.core.storage import PathLike
-from mmproc.processors.transformer.loading import find_model
+from mmproc.processors.transformer.loading import find_model, read_settings
 
 Inputs = dict[str, list[Any]]
 """By the library's names `text`, `images`, `audio` and `videos`: an entry for each sample. Its pictures are a list."""
@@ -49,10 +49,27 @@ def load(name: str, data_dir: PathLike | None, trusts_code: bool, options: Mappi
         )
     folder = find_model(name, data_dir, (*_FILES, *["*.py"] * trusts_code), "model")
     try:
-        return library.AutoProcessor.from_pretrained(folder, trust_remote_code=trusts_code, **options), folder
+        return getattr(library, _auto_class(folder)).from_pretrained(
+            folder, trust_remote_code=trusts_code, **options
+        ), folder
     except Exception as error:  # The library refuses with any type.
         cause = " ".join(str(error).split())
         raise ConfigError(f"transformers cannot load a processor from {folder}: {cause:.500}", "model") from error
+
+
+def _auto_class(folder: Path) -> str:
+    """A part that was saved alone still names its whole processor, for whose other parts AutoProcessor would look."""
+    has_tokenizer = any(any(folder.glob(pattern)) for pattern in ("tokenizer*", "vocab*", "*.model"))
+    settings = read_settings(folder / "preprocessor_config.json")
+    if (folder / "processor_config.json").is_file() or has_tokenizer == bool(settings):
+        return "AutoProcessor"
+    return (
+        "AutoTokenizer"
+        if has_tokenizer
+        else "AutoFeatureExtractor"
+        if "sampling_rate" in settings
+        else "AutoImageProcessor"
+    )
 
 
 @contextmanager

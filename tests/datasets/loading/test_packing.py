@@ -10,7 +10,7 @@ from torch.utils.data import ConcatDataset
 from mmproc import ConfigError, DataError, build_loader
 from mmproc.core.images.jpeg import Jpeg
 from mmproc.processors.pretrained.packable import TEXT_MODELS, VISION_MODELS
-from support import assert_same, dataset_in, dataset_of, numbered, spec, vocab_spec, write_jsonl
+from support import assert_same, dataset_in, dataset_of, numbered, numbered_records, spec, vocab_spec, write_jsonl
 from support.pretrained import CHAT_FIELDS, conversations, library, model, saved
 
 FIELDS = CHAT_FIELDS | {"id": "id"}
@@ -159,3 +159,11 @@ def test_what_cannot_be_packed_is_refused(photos):
         list(build_loader([{"input_ids": [5, 0], "attention_mask": [1, 0]}], pack=9))
     with pytest.raises(ConfigError, match="cannot go with `bucket_by`"):
         build_loader(mixed(3), pack=9999, bucket_by="id")
+
+
+def test_workers_measure_the_same_lengths(tmp_path):
+    data = numbered(1200, hf=spec("hf_processor", model=saved(tmp_path, "text")))
+    assert rows_of(build_loader(data, 8, pack=256, num_workers=2)) == rows_of(build_loader(data, 8, pack=256))
+    with pytest.raises(DataError, match=r"sample 1200.*must be one string"):
+        records = [*numbered_records(1200), {"id": 0, "text": None}]
+        build_loader(dataset_of(records, processors=data.config.processors), pack=256, num_workers=2)

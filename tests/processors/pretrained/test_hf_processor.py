@@ -243,3 +243,12 @@ def test_code_from_a_model_runs_only_if_the_config_and_the_bundles_caller_allow_
         load_bundle(tmp_path / "bundle")
     assert not sign.exists()
     assert_same(load_bundle(tmp_path / "bundle", trust_remote_code=True)({"text": "a"}), data[0])
+
+
+@pytest.mark.parametrize(("part", "key"), [("tokenizer", "input_ids"), ("image_processor", "pixel_values")])
+def test_a_part_of_a_processor_that_was_saved_alone(part, key, tmp_path):
+    whole = library().AutoProcessor.from_pretrained(saved(tmp_path, "clip"))
+    getattr(whole, part).save_pretrained(tmp_path / "part")
+    item = {"text": "a cat", "image": noise(40, 50)}
+    alone, together = (build_processor(spec("hf_processor", model=str(tmp_path / name))) for name in ("part", "clip"))
+    assert_same(alone(item)[key], together(item)[key])
