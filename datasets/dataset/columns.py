@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mmproc.core.errors import ConfigError, DataError, nearest, suggest
@@ -13,6 +13,10 @@ from mmproc.datasets.sources.records import Record, Source, folded
 
 Head = list[tuple[str, Record]]
 _NEAR_MISS = 0.8
+
+
+class _Absent(DataError):
+    is_near_miss = False
 
 
 @dataclass(frozen=True)
@@ -34,9 +38,10 @@ class ColumnPath:
         for depth, key in enumerate((self.name, *self.inside)):
             value = _opened(value)
             if key not in value and self.default is ...:
-                raise DataError(
-                    f"the record has no {'.'.join((self.name, *self.inside[:depth]))!r}.{suggest(key, value)}"
-                )
+                missing = ".".join((self.name, *self.inside[:depth]))
+                error = _Absent(f"the record has no {missing!r}.{suggest(key, value)}")
+                error.is_near_miss = nearest(key, value, _NEAR_MISS) is not None
+                raise error
             value = value.get(key)
         is_null = value is None or (isinstance(value, str) and not value)
         return deepcopy(self.default) if is_null and self.default is not ... else value
@@ -75,13 +80,15 @@ def find_column(key: str, spec: FieldSpec, available: list[str], head: Head, sou
 
 
 def _checked(path: ColumnPath, head: Head) -> ColumnPath:
-    if path.is_plain or path.default is not ...:
-        return path
+    """Refuse a nested path that no first record has, unless it has a default and is no typing mistake."""
     faults = []
-    for where, record in head:
+    for where, record in head if path.inside else ():
         try:
-            path.of(record)
+            replace(path, default=...).of(record)
             return path
         except DataError as error:
-            faults.append(f"{where}: {error}")
-    raise ConfigError(faults[0])
+            if path.default is ... or (isinstance(error, _Absent) and error.is_near_miss):
+                faults.append(f"{where}: {error}")
+    if faults:
+        raise ConfigError(faults[0])
+    return path

@@ -44,14 +44,13 @@ class TorchvisionTransforms(Chain):
         params = self.params
         keys = {role: key for role in ("boxes", "masks", "labels") if (key := getattr(params, role))}
         targets = Targets(keys, params.box_format) if keys else None
-        fuse = params.fuse and not targets
-        if params.reduced_decode and not fuse:
+        if params.reduced_decode and (targets or not params.fuse):
             raise ConfigError(
                 "needs the fused pass, so it cannot go with `fuse: false`, boxes or masks", "reduced_decode"
             )
         with config_path("transforms"):
             self.transforms = StepBuilder(self.data_dir, self.training, bool(targets)).build_all(params.transforms)
-            self.plan = Plan(self.transforms, fuse, params.reduced_decode, targets)
+            self.plan = Plan(self.transforms, params.fuse, params.reduced_decode, targets)
 
 
 class Preset(Chain):

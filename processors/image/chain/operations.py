@@ -128,6 +128,11 @@ def _pad(step: Any, library: Library) -> FusedOp | None:
     return augment.Call(library, "pad", (padding, step.fill, step.padding_mode)) if min(padding) >= 0 else None
 
 
+def _photometric_distortion(step: Any, on_tensor: bool) -> FusedOp:
+    ranges = _values(step, "brightness", "contrast", "saturation", "hue")
+    return augment.PhotometricDistort(Library(True, on_tensor), ranges, _chance(step))
+
+
 def _erasing(step: Any, on_tensor: bool) -> FusedOp | None:
     value = [step.value] if isinstance(step.value, int | float) else step.value
     values = None if value is None or isinstance(value, str) else tuple(map(float, value))
@@ -175,6 +180,7 @@ OPERATIONS: dict[str | type, Operation] = {
     "ColorJitter": _row(
         lambda s, library: augment.ColorJitter(library, _values(s, "brightness", "contrast", "saturation", "hue"))
     ),
+    "RandomPhotometricDistort": Operation(False, _photometric_distortion),
     "GaussianBlur": _row(lambda step, library: augment.GaussianBlur(library, *_values(step, "kernel_size", "sigma"))),
     "RandomSolarize": _call("solarize", "threshold"),
     "RandomPosterize": _on_levels(_call("posterize", "bits")),
@@ -223,6 +229,18 @@ OPERATIONS: dict[str | type, Operation] = {
     own_steps.PadToSquare: _PLAIN,
     GrayScaleTo3Channels: _TO_RGB,
 }
+
+
+_COLOUR_STEPS = {
+    *("ColorJitter", "RandomPhotometricDistort", "Grayscale", "RandomGrayscale", "GaussianBlur", "RandomSolarize"),
+    *("RandomPosterize", "RandomInvert", "RandomEqualize", "RandomAutocontrast", "RandomAdjustSharpness"),
+    *("ToTensor", "Normalize", "RandomApply", "RandomChoice", "RandomOrder"),
+}
+
+
+def changes_only_colours(step: Any) -> bool:
+    """Whether `step` leaves boxes and masks alone, so that it can be fused beside them."""
+    return native_name(step) in _COLOUR_STEPS and all(map(changes_only_colours, getattr(step, "transforms", ())))
 
 
 def operation_of(step: Any) -> Operation:

@@ -23,8 +23,8 @@ from mmproc.processors.image.fused.geometry import FusedOp
 from mmproc.processors.image.fused.output import ImageColumn, materialized
 from mmproc.processors.image.values import array_to_image, checked_image
 from .adapters import SampleDropped, unwrapped
-from .operations import is_v2_step, native_name, operation_of
-from .runs import FusedRun, PlainStep, may_change_input
+from .operations import changes_only_colours, is_v2_step, native_name, operation_of
+from .runs import FusedRun, FusedRunOnImage, PlainStep, may_change_input
 
 
 @dataclass
@@ -116,12 +116,16 @@ class Plan:
 
     def _make(self, steps: list[Any]) -> None:
         _check_value_range(steps)
-        self.parts = _fused_parts(steps, self._reduced_decode) if self._fuse else [PlainStep(step) for step in steps]
+        self.parts = (
+            _fused_parts(steps, self._reduced_decode, bool(self.targets))
+            if self._fuse
+            else [PlainStep(step) for step in steps]
+        )
         self.deterministic = all(part.deterministic for part in self.parts)
         self.thread_safe = all(part.thread_safe for part in self.parts)
         self.uses_global_rngs = any(part.uses_global_rngs for part in self.parts)
         self.may_change_input = any(map(may_change_input, steps))
-        self._fused_steps = list(_with_nested(steps)) if self._fuse else []
+        self._fused_steps = list(_with_nested(map(unwrapped, steps))) if self._fuse else []
         self._settings = [{k: list(v) if type(v) is list else v for k, v in vars(s).items()} for s in self._fused_steps]
         self._steps = list(steps)
 
@@ -202,14 +206,17 @@ class _RunBuilder:
         return True
 
 
-def _fused_parts(steps: list[Any], reduced_decode: bool) -> list[FusedRun | PlainStep]:
+def _fused_parts(steps: list[Any], reduced_decode: bool, with_targets: bool) -> list[FusedRun | PlainStep]:
     groups: list[_RunBuilder | PlainStep] = []
     for step in steps:
-        if groups and isinstance(groups[-1], _RunBuilder) and groups[-1].try_add(step):
-            continue
-        run = _RunBuilder()
-        groups.append(run if run.try_add(step) else PlainStep(step))
-    return [FusedRun(group.steps, reduced_decode) if isinstance(group, _RunBuilder) else group for group in groups]
+        inner = unwrapped(step) if with_targets else step
+        if with_targets and not changes_only_colours(inner):
+            groups.append(PlainStep(step))
+        elif not (groups and isinstance(groups[-1], _RunBuilder) and groups[-1].try_add(inner)):
+            run = _RunBuilder()
+            groups.append(run if run.try_add(inner) else PlainStep(step))
+    kind = FusedRunOnImage if with_targets else FusedRun
+    return [kind(group.steps, reduced_decode) if isinstance(group, _RunBuilder) else group for group in groups]
 
 
 def _check_value_range(steps: list[Any]) -> None:

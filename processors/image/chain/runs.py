@@ -18,7 +18,7 @@ from mmproc.processors.image.fused.compiling import compile_now
 from mmproc.processors.image.fused.geometry import FusedOp, Resize
 from mmproc.processors.image.fused.kernels import WRITE_PLANES
 from mmproc.processors.image.fused.lazy_image import LazyImage, LazyPillowImage, open_file
-from mmproc.processors.image.fused.output import LookupTable, PendingTensor
+from mmproc.processors.image.fused.output import LookupTable, PendingTensor, materialized
 from mmproc.processors.image.values import array_to_image, suits_kernels
 from .adapters import ProcessorTransform, unwrapped
 from .libraries import LibraryStep
@@ -163,3 +163,10 @@ class FusedRun:
             reversals = sum(isinstance(step, NormalizeBGR255) and step.to_bgr255 for step in steps)
             self._tables[channels, count] = LookupTable.of(steps, channels, reversals % 2 == 1)
         return self._tables[channels, count]
+
+
+class FusedRunOnImage(FusedRun):
+    """A fused run on the image of a sample that also has boxes or masks."""
+
+    def run(self, value: Any, rng: SampleRng | None) -> Any:
+        return value | {"image": materialized(super().run(value["image"], rng))}

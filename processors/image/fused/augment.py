@@ -82,6 +82,24 @@ class ColorJitter(LibraryOp):
 
 
 @dataclass(frozen=True)
+class PhotometricDistort(LibraryOp):
+    ranges: tuple[Range, ...]
+    """For each of the `functions`."""
+    probability: float
+    random, functions = True, ColorJitter.functions
+
+    def apply(self, image: AnyImage, rng: SampleRng) -> None:
+        factors = [rng.torch_uniform(*span) if rng.torch_uniform() < self.probability else None for span in self.ranges]
+        order = (0, 1, 2, 3) if rng.torch_uniform() < 0.5 else (0, 2, 3, 1)
+        channels = rng.torch_permutation(image.channels) if rng.torch_uniform() < self.probability else None
+        for position in order:
+            if factors[position] is not None:
+                self.library.call(image, self.functions[position], factors[position])
+        if channels:
+            self.library.call(image, "permute_channels", channels)
+
+
+@dataclass(frozen=True)
 class GaussianBlur(LibraryOp):
     size: tuple[int, int]
     sigma: Range

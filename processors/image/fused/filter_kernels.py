@@ -9,6 +9,7 @@ from numba import types
 from numba import uintp as index
 
 from .compiling import PIXELS, inlined, kernel
+from .simd import blend_corners
 
 _NEGLIGIBLE = 1e-7
 """Weights below this are left out. Together they could not move a result by a thousandth of a level."""
@@ -134,11 +135,11 @@ def warp_bilinear(pixels: np.ndarray, mirrored: bool, matrix: tuple[float, ...],
         for column in range(count):
             corner, right, below = corners[column], rights[column], belows[column]
             across, down, at = acrosses[column], downs[column], column * channels
-            if corner >= 0:
-                line[index(at)] = _bilinear(flat, corner, right, below, across, down)
             if corner >= 0 and channels == 3:
-                line[index(at + 1)] = _bilinear(flat, corner + 1, right, below, across, down)
-                line[index(at + 2)] = _bilinear(flat, corner + 2, right, below, across, down)
+                places = corner, corner + right, corner + below, corner + below + right
+                blend_corners(flat, places, (across, down), line, at)
+            elif corner >= 0:
+                line[index(at)] = _bilinear(flat, corner, right, below, across, down)
 
 
 @inlined

@@ -123,6 +123,12 @@ def rgb_to_grayscale(image: LazyImage, as_torch: bool, channels: int) -> bool:
     return True
 
 
+@_using()
+def permute_channels(image: LazyImage, as_torch: bool, order: list[int]) -> None:
+    pixels = image.materialize()
+    image.replace(np.stack([pixels[..., channel] for channel in order], axis=2))
+
+
 @_using(colour.look_up)
 def invert(image: LazyImage, as_torch: bool) -> None:
     image.map_levels(~_LEVELS)

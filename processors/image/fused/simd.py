@@ -1,10 +1,10 @@
-"""The two vector operations that resizing is made of, as Numba intrinsics.
+"""The vector operations that resizing and warping are made of, as Numba intrinsics.
 
 Numba does not vectorise byte transposes or keep a row of sums in registers by itself. These are written with
 LLVM's portable vector types, so the compiler picks the instructions of the machine at hand.
 
-Both take 2-D uint8 arrays whose rows are contiguous, and check no bounds: the caller keeps the whole tile or
-run of lanes inside the array.
+They take uint8 arrays whose rows are contiguous, and check no bounds: the caller keeps the whole tile, run of lanes
+or pixel inside the array.
 """
 
 from typing import Any
@@ -95,3 +95,27 @@ def blend_lanes(_: Any, source: Any, row: Any, column: Any, weights: Any, target
         writer.store(0, builder.trunc(level, writer.vector))
 
     return types.void(source, types.intp, types.intp, weights, target, types.intp), generate
+
+
+@intrinsic
+def blend_corners(_: Any, source: Any, corners: Any, parts: Any, target: Any, at: Any) -> Any:
+    """Set the RGB pixel `target[at]` between the pixels at four `corners` of `source`, by `parts` across and down."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pixel, whole, reals = (ir.VectorType(kind, 3) for kind in (_BYTE, _INT, ir.DoubleType()))
+
+        def pointer(argument: int, offset: Any) -> Any:
+            data = context.make_array(signature.args[argument])(context, builder, args[argument]).data
+            return builder.bitcast(builder.gep(data, [offset]), pixel.as_pointer())
+
+        def between(first: Any, second: Any, axis: int) -> Any:
+            part = builder.insert_element(reals(None), builder.extract_value(args[2], axis), _INT(0))
+            part = builder.shuffle_vector(part, part, _integers([0] * 3))
+            return builder.fadd(first, builder.fmul(builder.fsub(second, first), part))
+
+        loaded = (builder.load(pointer(0, builder.extract_value(args[1], corner)), align=1) for corner in range(4))
+        a, b, c, d = (builder.sitofp(builder.zext(levels, whole), reals) for levels in loaded)
+        levels = builder.fptosi(between(between(a, b, 0), between(c, d, 0), 1), whole)
+        builder.store(builder.trunc(levels, pixel), pointer(3, args[4]), align=1)
+
+    return types.void(source, types.UniTuple(types.intp, 4), parts, target, types.intp), generate

@@ -247,3 +247,20 @@ def test_steps_that_would_fail_later_are_refused_at_once(steps, options, message
 def test_erasing_a_pil_image_names_the_mend():
     with pytest.raises(DataError, match="Put ToTensor"):
         build_processor(chain("RandomErasing"))(Image.new("RGB", (8, 8)))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_colour_steps_are_fused_beside_boxes_and_masks(seed):
+    image = picture(random.Random(seed))
+    mask = torch.randint(5, (image.height, image.width))
+    jitter = spec("RandomApply", transforms=[spec("ColorJitter", brightness=0.5, hue=0.2)])
+    steps = ["RandomPhotometricDistort", "RandomZoomOut", jitter, "RandomHorizontalFlip", "RandomGrayscale", "ToTensor"]
+    results = []
+    for fuse in (True, False):
+        processor = build_processor(
+            chain(*steps, spec("Normalize", mean=[0.4], std=[0.2]), boxes="b", masks="m", fuse=fuse)
+        )
+        assert str(processor.plan).count("fused") == 3 * fuse
+        torch.manual_seed(seed)
+        results.append((processor({"image": image, "b": [[0, 0, 1, 1]], "m": mask}), torch.rand(())))
+    assert_same(*results)

@@ -26,6 +26,12 @@ def blend_lanes(source, row, column, weights, target, to_row):
     inside(target, to_row, column, 1, LANES)[:] = ((total + (1 << WEIGHT_BITS - 1)) >> WEIGHT_BITS).clip(0, 255)
 
 
+def blend_corners(source, corners, parts, target, at):
+    a, b, c, d = (inside(source[None], 0, corner, 1, 3).astype(float) for corner in corners)
+    top, bottom = a + (b - a) * parts[0], c + (d - c) * parts[0]
+    inside(target[None], 0, at, 1, 3)[:] = top + (bottom - top) * parts[1]
+
+
 @pytest.fixture
 def as_python(monkeypatch):
     """Gives a copy of a module of kernels that Numba has not touched."""
@@ -37,7 +43,7 @@ def as_python(monkeypatch):
             patch.setattr(compiling, "Kernel", lambda signature, function: function)
             module = importlib.util.module_from_spec(compiled.__spec__)
             compiled.__spec__.loader.exec_module(module)
-        module.transpose_tile, module.blend_lanes = transpose_tile, blend_lanes
+        module.transpose_tile, module.blend_lanes, module.blend_corners = transpose_tile, blend_lanes, blend_corners
         module.f32, module.i32, module.index = np.float32, int, unsigned
         return module
 
