@@ -21,7 +21,7 @@ Rule = Callable[[Any], Field] | None
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 _SHAPE_ADVICE = (
-    "Give pictures one size, by a crop or `size: [h, w]`. "
+    "Give pictures one size, by a crop or `size: [h, w]`, or pass `bucket_by` after `aspect_bucket`. "
     "To pad or flatten values or keep a list, declare `collate: {%s: pad}` (or `flatten`, or `list`) in the dataset's "
     "config and use `build_loader` or `Collator`, or wrap them in `Padded` or `Flat`."
 )

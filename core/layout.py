@@ -44,8 +44,6 @@ class Join:
         if self.kind == "concatenated":
             rows = [[piece for row in rows for piece in row]]
         inner = self.axes - 1 - (self.kind != "concatenated")
-        if inner < 0:
-            return torch.stack([piece for row in rows for piece in row])
         shapes = [[(1, *piece.shape)[-inner - 1 :] for piece in row] for row in rows]
         tail = [max(sizes) for sizes in zip(*(shape[1:] for row in shapes for shape in row), strict=True)]
         lengths = [sum(shape[0] for shape in row) for row in shapes]
@@ -78,8 +76,8 @@ class BatchLayout:
     """The `batch_layout` of a processor, or of all those of a dataset."""
 
     joins: Mapping[str, Join] = field(default_factory=dict)
-    buckets: Mapping[str, int] = field(default_factory=dict)
-    """The fields that number a bucket, each with the number of buckets. With `bucket_by`, no batch mixes two."""
+    buckets: Mapping[str, list[Any]] = field(default_factory=dict)
+    """The fields that number a bucket, each with what its numbers stand for. With `bucket_by`, no batch mixes two."""
     packing_refusal: str = ""
     """Why the model could not keep the samples of a packed row apart."""
     grid_merge_size: int = 0

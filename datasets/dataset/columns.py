@@ -15,7 +15,9 @@ Head = list[tuple[str, Record]]
 _NEAR_MISS = 0.8
 
 
-class _Absent(DataError):
+class MissingColumn(DataError):
+    """A record lacks a field's column."""
+
     is_near_miss = False
 
 
@@ -39,7 +41,7 @@ class ColumnPath:
             value = _opened(value)
             if key not in value and self.default is ...:
                 missing = ".".join((self.name, *self.inside[:depth]))
-                error = _Absent(f"the record has no {missing!r}.{suggest(key, value)}")
+                error = MissingColumn(f"the record has no {missing!r}.{suggest(key, value) if value else ''}")
                 error.is_near_miss = nearest(key, value, _NEAR_MISS) is not None
                 raise error
             value = value.get(key)
@@ -54,7 +56,7 @@ def _opened(value: Any) -> Mapping[Any, Any]:
     except ValueError as error:
         raise DataError(f"a field looks inside {value!r:.60}, which is no JSON ({error})") from None
     if isinstance(value, list | tuple):
-        return {str(position): item for position, item in enumerate(value)}
+        return {str(position): item for at, item in enumerate(value) for position in (at, at - len(value))}
     return value if isinstance(value, Mapping) else {}
 
 
@@ -87,7 +89,7 @@ def _checked(path: ColumnPath, head: Head) -> ColumnPath:
             replace(path, default=...).of(record)
             return path
         except DataError as error:
-            if path.default is ... or (isinstance(error, _Absent) and error.is_near_miss):
+            if path.default is ... or (isinstance(error, MissingColumn) and error.is_near_miss):
                 faults.append(f"{where}: {error}")
     if faults:
         raise ConfigError(faults[0])

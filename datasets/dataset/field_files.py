@@ -40,7 +40,7 @@ class FieldFiles:
             except OSError as error:  # Pillow reads an opened file only now.
                 raise ValueError(error) from None
         if not isinstance(value, list | torch.Tensor | np.ndarray):
-            raise ValueError("it names no file")
+            raise ValueError("it names no file. If a record may have no picture, use `dtype: images`")
         return value
 
     def images(self, value: Any) -> ImageFiles:

@@ -135,6 +135,8 @@ class BatchAssembler:
         columns, partial_keys = dict(rows.columns), set(rows.partial_keys)
         for key, column in rows.columns.items():
             join, is_list = self.layout.joins.get(key), isinstance(column, list)
+            if join and join.kind == "tokens" and key in partial_keys:
+                continue  # Collation names the sample, which would otherwise have no labels without a word.
             if join and key not in self.rules and (is_list or join.kind == "concatenated") and join.takes(column):
                 partial_keys.discard(key)
                 if (batch := join(entries(column))) is None:

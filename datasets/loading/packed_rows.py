@@ -103,6 +103,10 @@ class Packer:
         ids = sample["input_ids"] = torch.as_tensor(sample["input_ids"])
         if "position_ids" in sample:
             raise fault("it has `position_ids` of its own")
+        if "pixel_values" in sample and "pixel_values" not in self._joins:
+            raise fault(
+                "it is not known how its model takes the pictures. Make it with `chat`, or read an export of that"
+            )
         if not torch.as_tensor(sample.pop("attention_mask", True)).all():
             raise fault("it is padded. Leave the padding out")
         sample.setdefault("labels", ids)

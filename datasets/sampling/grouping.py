@@ -90,7 +90,7 @@ class Grouping:
         elif bucket_by and bucket_by in layout.buckets:
             if edges or budget:
                 raise ConfigError(f"{bucket_by!r} numbers buckets, so it takes no edges or `max_tokens`", "bucket_by")
-            edges = range(layout.buckets[bucket_by])
+            edges = range(len(layout.buckets[bucket_by]))
         return cls(
             size, bool(shuffle), bool(drop_last), bucket_by, tuple(map(int, edges)) if edges else None, budget, pack
         )

@@ -34,10 +34,10 @@ class Lengths:
     """The length of the field `grouping.bucket_by` in each sample of indexed data."""
 
     def __init__(self, view: DatasetView, grouping: Grouping, map_chunks: MapChunks = map) -> None:
-        self._view, self._grouping, self._field = view, grouping, str(grouping.bucket_by)
+        self._view, self._grouping = view, grouping
         self._map_chunks = map_chunks
         self.estimates = view.per_sample(
-            lambda leaf: call_isolated(LengthEstimator(leaf, self._field).all_lengths, map_chunks)
+            lambda leaf: call_isolated(LengthEstimator(leaf, grouping).all_lengths, map_chunks)
         )
         """Without built-in noise, and with the first epoch's seeds. They serve wherever they keep the limits."""
         self.have_varied = False
@@ -59,7 +59,7 @@ class Lengths:
         return real
 
     def _measured(self, samples: np.ndarray, seeding: SeedContext) -> np.ndarray:
-        return LengthEstimator(self._view, self._field, is_exact=True).in_chunks(samples, seeding, self._map_chunks)
+        return LengthEstimator(self._view, self._grouping, is_exact=True).in_chunks(samples, seeding, self._map_chunks)
 
 
 def lengths_may_vary(view: DatasetView) -> bool:
@@ -80,8 +80,9 @@ class LengthEstimator(Observer):
     Unless it `is_exact`, built-in noise is left out.
     """
 
-    def __init__(self, view: DatasetView, field: str, is_exact: bool = False) -> None:
-        self._view, self._field, self._paddings = view, field, view.paddings
+    def __init__(self, view: DatasetView, grouping: Grouping, is_exact: bool = False) -> None:
+        self._view, self._field, self._paddings = view, str(grouping.bucket_by), view.paddings
+        self._option = "pack" if grouping.pack else "bucket_by"
         self._substitutes: dict[Stage, Stage] = {}
         self._later: dict[Stage, list[Stage]] = {}
         self._image_keys = [key for leaf in view.leaves if leaf.fields for key in leaf.fields.image_keys]
@@ -144,7 +145,7 @@ class LengthEstimator(Observer):
         chunk = with_named_parts(self._view.fetch(samples, seeding, Stats(), self))
         if chunk.indices and (self._field not in chunk.columns or self._field in chunk.partial_keys):
             raise ConfigError(
-                f"not every sample has {self._field!r}, whose length counts.{suggest(self._field, chunk.columns)}"
+                f"not every sample has {self._field!r}.{suggest(self._field, chunk.columns)}", self._option
             )
         found = dict(zip(chunk.indices, lengths_in(chunk, self._field, self._paddings), strict=True))
         numbers = samples if self._view.stream is None else map(number_of, samples)

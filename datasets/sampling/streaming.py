@@ -59,7 +59,7 @@ class StreamSchedule:
             items = _shuffled(items, self._buffer_size, rng)
         if grouping.bucket_by:
             is_exact = grouping.has_limits and seeding.epoch != self.estimated_epoch and lengths_may_vary(self._view)
-            estimator = LengthEstimator(self._view, grouping.bucket_by, is_exact)
+            estimator = LengthEstimator(self._view, grouping, is_exact)
             measure = partial(estimator.lengths, seeding=seeding if is_exact else self._view.seeding())
             if self._view.leaves[0].needs_seeding:
                 measure = partial(call_isolated, measure)

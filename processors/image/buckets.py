@@ -67,7 +67,8 @@ class AspectBucket(BaseProcessor):
 
     @property
     def batch_layout(self) -> BatchLayout:  # type: ignore[override]
-        return BatchLayout(buckets={"bucket": len(self.shapes)})
+        """Tells a loader which shapes `bucket` numbers."""
+        return BatchLayout(buckets={"bucket": list(map(list, self.shapes))})
 
     def process_batch(self, columns: Columns) -> Mapping[str, Any]:
         ratios = [math.log(height / width) for height, width in self.shapes]

@@ -49,7 +49,8 @@ class Pretrained(BaseProcessor):
         """The model's tokenizer, or None if it has none."""
         return Library(self.processor, {}).tokenizer
 
-    def _call_options(self) -> dict[str, Any]:
+    def _library(self) -> Library:
+        """The processor, with the options of its calls."""
         raise NotImplementedError
 
     def _kinds(self, library: Library) -> list[str]:
@@ -61,7 +62,7 @@ class Pretrained(BaseProcessor):
         from .planning import plan  # Numba takes a second to load.
 
         if self._plan is None or self._plan[0] != self._settings(self._plan[1].encoder.library):
-            library = Library(self.processor, self._call_options())
+            library = self._library()
             planned = plan(library, self._kinds(library), self.params.fuse)
             self._plan = self._settings(library), planned
         return self._plan[1]
@@ -78,6 +79,7 @@ class Pretrained(BaseProcessor):
 
     @property
     def batch_layout(self) -> BatchLayout:  # type: ignore[override]
+        """The joins that its trial has shown, and whether the model takes packed rows."""
         planned = self.plan
         library = planned.encoder.library
         refusal = "" if self.params.packable else packing_refusal(self._model_config, library)

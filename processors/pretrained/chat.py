@@ -17,8 +17,8 @@ from mmproc.core.stats import MarkedTokens
 from mmproc.core.storage import storage
 from .base import Pretrained
 from .labels import after_expansion, trained_tokens
-from .library import Library, quietly
-from .messages import IMAGE_MARK, count_pictures, require_marks, text_of, turns_of
+from .library import Library
+from .messages import IMAGE_MARK, count_pictures, require_marks, text_of, tools_in, turns_of
 from .template import Span, Template
 
 IGNORED = -100
@@ -41,7 +41,7 @@ class ChatCounts:
         return ChatCounts(*map(add, astuple(self), astuple(other)))
 
     def __str__(self) -> str:
-        return f"{self.tokens:,} tokens, {self.share:.1%} trained, {self.cut:,} sample{'s' * (self.cut != 1)} cut"
+        return f"{self.tokens:,} tokens kept, {self.share:.1%} trained, {self.cut:,} sample{'s' * (self.cut != 1)} cut"
 
 
 @dataclass
@@ -86,9 +86,9 @@ class ChatProcessor(Pretrained):
         chat_template: str | None = param("A Jinja template or a `.jinja` file, in place of the model's own.", None)
         template_options: dict[str, Any] = param("Variables for the template, such as `enable_thinking`.", {})
 
-    uses_up = ("messages", "image", "images")
+    uses_up = ("messages", "image", "images", "system", "tools")
     reads = ("messages",)
-    also_reads = ("image", "images")
+    also_reads = uses_up[1:]
 
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
@@ -97,21 +97,21 @@ class ChatProcessor(Pretrained):
             raise ConfigError("needs a tokenizer with a tokenizer.json, which tells each token's characters", "model")
         if source and source.endswith(".jinja"):
             source = storage.read(find_data(source, self.data_dir, "chat_template")).decode()
-        with quietly():
-            self._template = Template(library, source, self.params.template_options)
+        self._template = Template(library, source, self.params.template_options)
         if self.params.generation_prompt and not self.params.padding_side:
             library.tokenizer.padding_side = "left"  # A model goes on from the end of each row.
         self._added_ids = frozenset(library.tokenizer.get_added_vocab().values())
         self.plan  # noqa: B018  The trial is run now, and not in each worker.
 
-    def _call_options(self) -> dict[str, Any]:
-        return {} if self._template.adds_special_tokens else {"add_special_tokens": False}
+    def _library(self) -> Library:
+        return Library(self.processor, {} if self._template.adds_special_tokens else {"add_special_tokens": False})
 
     def _kinds(self, library: Library) -> list[str]:
         return [kind for kind in library.parts if kind in ("text", "images")]
 
     @property
     def batch_layout(self) -> BatchLayout:  # type: ignore[override]
+        """The joins that its trial has shown, and that of the labels."""
         layout = super().batch_layout
         if self.params.generation_prompt:
             return replace(layout, packing_refusal="they are prompts, from whose end a model generates")
@@ -141,12 +141,20 @@ class ChatProcessor(Pretrained):
 
     def _conversations(self, columns: Columns) -> list[_Conversation]:
         library, pictures = self.plan.encoder.library, self._pictures(columns) or [[]] * columns.size
-        return [self._conversation(*sample, library) for sample in zip(columns["messages"], pictures, strict=True)]
+        more = (columns.get(key, [None] * columns.size) for key in ("system", "tools"))
+        return [
+            self._conversation(library, *sample) for sample in zip(columns["messages"], pictures, *more, strict=True)
+        ]
 
-    def _conversation(self, messages: Any, pictures: list[Any], library: Library) -> _Conversation:
+    def _conversation(
+        self, library: Library, messages: Any, pictures: list[Any], system: Any, tools: Any
+    ) -> _Conversation:
         if pictures and "images" not in library.parts:
             raise BadSample(f"it has a picture, but {self.params.model!r} takes only text", "marks and pictures differ")
         turns, answer = turns_of(messages, has_marks="images" in library.parts), ""
+        if system and not (turns and turns[0]["role"] == "system"):
+            turns = turns_of([{"role": "system", "content": system}], has_marks=False) + turns
+        template = self._template.with_tools(tools_in(tools)) if tools else self._template
         require_marks(count_pictures(turns), len(pictures), IMAGE_MARK)
         answers = [number for number, turn in enumerate(turns) if turn["role"] == "assistant"]
         if is_prompt := self.params.generation_prompt:
@@ -154,10 +162,10 @@ class ChatProcessor(Pretrained):
                 answer = text_of(turns.pop())
         elif not answers:
             raise BadSample("the conversation has no assistant turn, so there is nothing to train", "no assistant turn")
-        text = self._template.render(turns, add_generation_prompt=is_prompt)
+        text = template.render(turns, add_generation_prompt=is_prompt)
         if library.image_token and library.image_token in text:
             require_marks(text.count(library.image_token), len(pictures), library.image_token)
-        return _Conversation(text, pictures, [] if is_prompt else self._template.spans(turns, text), answer)
+        return _Conversation(text, pictures, [] if is_prompt else template.spans(turns, text), answer)
 
     def _labelled(self, conversations: list[_Conversation]) -> list[_Labelled]:
         encoder, texts = self.plan.encoder, [conversation.text for conversation in conversations]

@@ -37,6 +37,8 @@ class Encoder:
         self.library = library
         self.needs_whole_batch: set[str] = set()
         """The kinds of input whose batch is more than the samples' results, padded."""
+        self.token_keys: set[str] = set()
+        """The results with an entry for each token."""
         self.batches_texts = False
         """Whether texts alone give plain lists of numbers, so that one call can serve many samples."""
 
@@ -47,10 +49,11 @@ class Encoder:
             return _by_sample(tokens, size)
         try:
             if any(any(map(len, inputs[kind])) for kind in self.needs_whole_batch & inputs.keys()):
-                return _rows_of(self.batch(inputs), size)
-            has_more = [any(len(inputs[kind][n]) for kind in inputs if kind != "text") for n in range(size)]
+                return self._rows_of(self.batch(inputs), size)
+            words = {kind: values for kind, values in inputs.items() if kind in ("text", *self.library.more_texts)}
+            has_more = [any(len(inputs[kind][n]) for kind in inputs.keys() - words.keys()) for n in range(size)]
             plain = [n for n in range(size) if not has_more[n]] if self.batches_texts and "text" in inputs else []
-            texts = self.library(only({"text": inputs["text"]}, plain), return_tensors=None) if plain else {}
+            texts = self.library(only(words, plain), return_tensors=None) if plain else {}
             found = dict(zip(plain, _by_sample(texts, len(plain)), strict=True))
             return [found.get(n) or self.library(only(inputs, [n]), return_tensors="pt") for n in range(size)]
         except MMProcError:
@@ -67,22 +70,27 @@ class Encoder:
                 raise
             return self.library(inputs, return_tensors="pt", padding=True)
 
+    def _rows_of(self, batch: dict[str, Any], size: int) -> list[Encoded]:
+        """Each sample's row of `batch`, without the padding at the end of its tokens, which a loader puts back."""
+        for key, value in batch.items():
+            if not hasattr(value, "__len__") or len(value) != size:
+                raise DataError(
+                    f"the processor's {key!r} has no row for each sample, and cannot be made sample by sample"
+                )
+        rows = [{key: value[position : position + 1] for key, value in batch.items()} for position in range(size)]
+        for row in rows if "input_ids" in batch and "attention_mask" in batch else ():
+            mask = row["attention_mask"]
+            real, is_left = mask[0].nonzero()[:, 0].tolist() or [0], self.library.tokenizer.padding_side == "left"
+            kept = slice(real[0], None) if is_left else slice(real[-1] + 1)
+            row.update(
+                {key: row[key][:, kept] for key in self.token_keys & row.keys() if row[key].shape[:2] == mask.shape}
+            )
+        return rows
+
 
 def _by_sample(columns: dict[str, Any], size: int) -> list[Encoded]:
     tensors = {key: as_tensors(rows) for key, rows in columns.items()}
     return [{key: column[position] for key, column in tensors.items()} for position in range(size)]
-
-
-def _rows_of(batch: dict[str, Any], size: int) -> list[Encoded]:
-    """Each sample's row of `batch`, without the padding of its tokens."""
-    for key, value in batch.items():
-        if not hasattr(value, "__len__") or len(value) != size:
-            raise DataError(f"the processor's {key!r} has no row for each sample, and cannot be made sample by sample")
-    rows = [{key: value[position : position + 1] for key, value in batch.items()} for position in range(size)]
-    for row in rows if "input_ids" in batch and "attention_mask" in batch else ():
-        real = row["attention_mask"].bool()
-        row.update({k: v[real][None] for k, v in row.items() if tuple(getattr(v, "shape", ()))[:2] == real.shape})
-    return rows
 
 
 class FusedEncoder(Encoder):

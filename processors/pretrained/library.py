@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from mmproc.core.errors import ConfigError
+from mmproc.core.errors import ConfigError, nearest
 from mmproc.core.files import SealedFolder
 from mmproc.core.images.decoding import ImageFile
 from mmproc.core.plugins import import_extra
@@ -49,12 +49,16 @@ def load(name: str, data_dir: PathLike | None, trusts_code: bool, options: Mappi
         )
     folder = find_model(name, data_dir, (*_FILES, *["*.py"] * trusts_code), "model")
     try:
-        return getattr(library, _auto_class(folder)).from_pretrained(
-            folder, trust_remote_code=trusts_code, **options
-        ), folder
+        loaded = getattr(library, _auto_class(folder)).from_pretrained(folder, trust_remote_code=trusts_code, **options)
     except Exception as error:  # The library refuses with any type.
         cause = " ".join(str(error).split())
         raise ConfigError(f"transformers cannot load a processor from {folder}: {cause:.500}", "model") from error
+    # The library passes over a keyword that it does not know.
+    settings = getattr(getattr(getattr(loaded, "image_processor", loaded), "valid_kwargs", None), "__annotations__", ())
+    for key in options:
+        if key not in settings and (match := nearest(key, settings, 0.9)):
+            raise ConfigError(f"is no setting of this processor. Did you mean {match!r}?", "options", key)
+    return loaded, folder
 
 
 def _auto_class(folder: Path) -> str:
@@ -96,6 +100,8 @@ class Library:
 
     loaded: Any
     options: dict[str, Any]
+    more_texts: Sequence[str] = ()
+    """The keywords of further texts that go with each `text`."""
     nests_pictures: bool = True
     """Whether it takes a list of pictures for each sample, or one list for all."""
 
@@ -131,7 +137,8 @@ class Library:
             options.setdefault("sampling_rate", self.parts["audio"].sampling_rate)
         if not given:
             return {}
-        return dict(self.loaded(**given, **options) if self.is_whole else self.loaded(*given.values(), **options))
+        alone = [] if self.is_whole else [given.pop(next(iter(self.parts)))]
+        return dict(self.loaded(*alone, **given, **options))
 
     def _picture(self, picture: Any) -> Any:
         pixels = picture.pixels() if isinstance(picture, ImageFile) else picture

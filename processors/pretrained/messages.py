@@ -1,6 +1,8 @@
 """A conversation in any of the usual forms, as the turns that a chat template takes."""
 
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from mmproc.core.errors import BadSample, suggest
@@ -10,7 +12,7 @@ Turn = dict[str, Any]
 """A `role`, and a `content` that is a list of parts. Further keys, such as `tool_calls`, reach the template too."""
 
 _ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
-_ROLES |= {"model": "assistant", "tool": "tool", "observation": "tool"}
+_ROLES |= {"model": "assistant", "tool": "tool", "observation": "tool", "developer": "developer"}
 _READ = ("role", "from", "content", "value")
 
 
@@ -55,6 +57,14 @@ def _parts(part: Any, number: int, has_marks: bool) -> list[dict[str, str]]:
     return parts
 
 
+def tools_in(value: Any) -> list[Any]:
+    """The schemas of a conversation's tools, which a table holds as JSON text."""
+    with suppress(ValueError):
+        if isinstance(tools := json.loads(value) if isinstance(value, str) else value, list):
+            return tools
+    raise _malformed(f"`tools` must be a list of schemas, not {value!r:.60}")
+
+
 def text_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
 
@@ -62,6 +72,11 @@ def text_part(text: str) -> dict[str, str]:
 def text_of(turn: Turn, image_token: str = "") -> str:
     """The content of `turn` as one string, with `image_token` for each picture."""
     return "".join(part.get("text", image_token) for part in turn["content"])
+
+
+def is_trained(turn: Turn) -> bool:
+    """Whether it is the assistant's, and is not left out by OpenAI's `weight: 0`."""
+    return bool(turn["role"] == "assistant" and turn.get("weight", 1))
 
 
 def count_pictures(turns: list[Turn]) -> int:
@@ -76,4 +91,6 @@ def require_marks(marks: int, pictures: int, mark: str) -> None:
     """Refuse a sample whose text does not have one `mark` for each picture."""
     if marks != pictures:
         counts = f"{marks} {mark} mark{'s' * (marks != 1)}, but {pictures} picture{'s' * (pictures != 1)}"
-        raise BadSample(f"it has {counts}. Each mark stands for the next picture.", "marks and pictures differ")
+        raise BadSample(
+            f"it has {counts}. Each mark stands for the next of the sample's `images`.", "marks and pictures differ"
+        )

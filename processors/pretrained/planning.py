@@ -68,7 +68,7 @@ def plan(library: Library, kinds: list[str], fuse: bool) -> Planned:
 
 
 def _learn_texts(planned: Planned) -> list[str]:
-    library, inputs = planned.encoder.library, {"text": list(_TEXTS)}
+    library, inputs = planned.encoder.library, _texts(planned.encoder.library, list(_TEXTS))
     try:
         singles, lists = Encoder(library)(inputs), library(inputs, return_tensors=None)
     except Exception:  # Some processors take no text without a picture.
@@ -93,10 +93,10 @@ def _learn(planned: Planned, kind: str) -> None:
             except Exception:  # It takes its inputs in another form.
                 continue
             trial = replace(planned, joins={}, empty={}, one_per_picture=set())
-            _note_joins(trial, inputs, singles)
+            _note_joins(trial, inputs, singles, batch)
             if _difference(trial.joins, singles, batch, 1e-5):
                 planned.encoder.needs_whole_batch.add(kind)
-            _note_joins(planned, inputs, singles)
+            _note_joins(planned, inputs, singles, batch)
             return
     planned.encoder.needs_whole_batch.add(kind)
 
@@ -137,7 +137,7 @@ def _family_of(library: Library) -> Family | str:
     known = _COMMON_SETTINGS | FAMILIES[name].known
     # These belong to a setting that must be off.
     unknown = [key for key in given if key not in known and not key.startswith(("_", "pan_and_scan_"))]
-    unknown += library.options.keys() - _TEXT_OPTIONS
+    unknown += [*(library.options.keys() - _TEXT_OPTIONS), *library.more_texts]
     unknown += [key for key in ("do_resize", "do_rescale") if not given.get(key)]
     unknown += ["resample"] * (given.get("resample") not in range(4))
     if not unknown:
@@ -166,11 +166,18 @@ def _trials(library: Library, kind: str) -> Iterator[Inputs]:
             # Asked to pad the texts, the library would also change how it pads the audio.
             texts = _TEXTS[:1] * 2 if kind == "audio" else _TEXTS
             counts = list(map(len, values)) if kind == "images" else [1, 1]
-            yield {"text": [mark * count + text for count, text in zip(counts, texts, strict=True)], kind: values}
+            yield _texts(library, [mark * count + text for count, text in zip(counts, texts, strict=True)]) | {
+                kind: values
+            }
         yield {kind: values}
 
 
-def _note_joins(planned: Planned, inputs: Inputs, singles: list[Encoded]) -> None:
+def _texts(library: Library, texts: list[str]) -> Inputs:
+    return {"text": texts} | {key: list(_TEXTS) for key in library.more_texts}
+
+
+def _note_joins(planned: Planned, inputs: Inputs, singles: list[Encoded], batch: Any = None) -> None:
+    """The library's own `batch` shows what it pads with. The first sample is the shorter."""
     tokenizer, counts = planned.encoder.library.tokenizer, list(map(len, inputs.get("images", ())))
     ids = next((key for key in ("input_ids", "labels") if key in singles[0]), None)
     for key, first in singles[0].items():
@@ -185,11 +192,15 @@ def _note_joins(planned: Planned, inputs: Inputs, singles: list[Encoded]) -> Non
                 "token_type_ids": tokenizer.pad_token_type_id,
                 "special_tokens_mask": 1,
             }
-            planned.joins[key] = Join("tokens", axes, pads.get(key) or 0, tokenizer.padding_side == "left")
+            is_left = tokenizer.padding_side == "left"
+            if batch and key in batch and key not in pads and shapes[0][1] < batch[key].shape[1]:
+                pads[key] = batch[key][0, 0 if is_left else -1].flatten()[-1].item()
+            planned.joins[key] = Join("tokens", axes, pads.get(key) or 0, is_left)
+            planned.encoder.token_keys.add(key)
             continue
-        is_by_row = all(shape[0] == 1 for shape in shapes) and (max(counts, default=2) > 1)
+        is_by_row = all(shape[0] == 1 for shape in shapes) and max(counts, default=2) > 1 and axes > 1
         planned.joins[key] = Join("rows" if is_by_row else "concatenated", axes)
-        if counts and axes > is_by_row:
+        if counts:
             planned.empty[key] = torch.empty((0, *shapes[0][1 + is_by_row :]), dtype=first.dtype, device="cpu")
         if counts == [shape[0] for shape in shapes] and not is_by_row:
             planned.one_per_picture.add(key)

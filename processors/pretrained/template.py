@@ -6,14 +6,16 @@ differs is the assistant's.
 
 import os
 import re
+import warnings
 from collections.abc import Mapping
+from copy import copy
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
 from mmproc.core.errors import BadSample, ConfigError
 from .library import Library
-from .messages import Turn, text_of, text_part
+from .messages import Turn, is_trained, text_of, text_part
 
 # Digits come through a template that changes case, escapes or trims.
 _MARKER = "7305918264470391"
@@ -41,6 +43,12 @@ class Template:
         self._image_token, self._tokenizer = library.image_token or "", library.tokenizer
         opening, between, closing = self._trial(tries_parts=library.is_whole)
         self._endings = self._find_endings(opening, between, closing)
+        if not "".join(self._endings).strip():
+            advice = "Give a `chat_template` that ends it with the model's end token."
+            warnings.warn(
+                f"No token ends an answer in this chat template, so a model cannot learn to stop. {advice}",
+                stacklevel=2,
+            )
         bos = self._tokenizer.bos_token
         self.adds_special_tokens = library.is_whole and not (bos and opening.startswith(bos))
         """Whether the library would still add the tokenizer's own, such as that which begins a text."""
@@ -58,7 +66,8 @@ class Template:
             # A template that expects the other form prints the list itself.
             if len(pieces := text.split(_MARKER)) == 5 and "'type'" not in text.lower():
                 return pieces[0], pieces[2], pieces[4]
-        raise ConfigError(f"its chat template cannot render a plain conversation: {failure}", "model")
+        key = "chat_template" if self._options["chat_template"] else "model"
+        raise ConfigError(f"the chat template cannot render a plain conversation: {failure}", key)
 
     def _find_endings(self, opening: str, between: str, closing: str) -> list[str]:
         """The texts that may end an assistant's turn: up to a special token if there is one, or else plain text."""
@@ -75,6 +84,12 @@ class Template:
         endings = [closing[: last.end()], between[: other.end()] if other and not only_opens else ""]
         return [*filter(None, endings), common if common.isspace() else ""]
 
+    def with_tools(self, tools: Any) -> "Template":
+        """The same template for a conversation that has these `tools`."""
+        other = copy(self)
+        other._options = self._options | {"tools": tools}
+        return other
+
     def render(self, turns: list[Turn], add_generation_prompt: bool = False) -> str:
         """The text of `turns`, with one token for each picture."""
         if not self._takes_parts:
@@ -87,14 +102,14 @@ class Template:
 
     def spans(self, turns: list[Turn], text: str) -> list[Span]:
         """Where the assistant's turns lie in `text`, which `render` made of `turns`."""
-        numbers = [number for number, turn in enumerate(turns) if turn["role"] == "assistant"]
+        numbers = [number for number, turn in enumerate(turns) if is_trained(turn)]
         marker = _MARKER
         while marker in text:
             marker += "5"
-        found = self._unchanged_answers(turns, numbers, text, marker)
-        if found is None:
-            found = list(filter(None, (self._rewritten_answer(turns, number, text, marker) for number in numbers)))
-        return [self._with_ending(start, stop, text) for start, stop in found]
+        has_calls = any("tool_calls" in turn for turn in turns)
+        if not has_calls and (found := self._unchanged_answers(turns, numbers, text, marker)) is not None:
+            return [self._with_ending(start, stop, text) for start, stop in found]
+        return list(filter(None, (self._rewritten_answer(turns, number, text, marker) for number in numbers)))
 
     def _around(self, turns: list[Turn], numbers: list[int], marker: str) -> list[str]:
         """The pieces of the text around the answers in the turns with these `numbers`."""
@@ -116,9 +131,15 @@ class Template:
             start += len(shown) + len(piece)
         return found if start == len(text) else None
 
-    def _rewritten_answer(self, turns: list[Turn], number: int, text: str, marker: str) -> tuple[int, int] | None:
+    def _rewritten_answer(self, turns: list[Turn], number: int, text: str, marker: str) -> Span | None:
         """None if the template leaves this turn out."""
-        pieces = self._around(turns, [number], marker)
+        try:
+            pieces = self._around(turns, [number], marker)
+        except BadSample:  # It takes no tool's result without the call. So the turn is what it adds to those before.
+            prompt, whole = self.render(turns[:number], add_generation_prompt=True), self.render(turns[: number + 1])
+            if not text.startswith(prompt):
+                raise
+            return Span(len(prompt), len(_common_start(text, whole).rstrip()))
         if len(pieces) == 1:
             return None
         if len(pieces) > 2:
@@ -128,7 +149,7 @@ class Template:
             # What comes before depends on the answer, as a block of reasoning does. The model writes that too.
             prompt = self.render(turns[:number], add_generation_prompt=True)
             start = min(start, len(prompt)) if text.startswith(prompt) else start
-        return start, max(start, len(text) - len(_common_start(text[::-1], pieces[1][::-1])))
+        return self._with_ending(start, max(start, len(text) - len(_common_start(text[::-1], pieces[1][::-1]))), text)
 
     def _with_ending(self, start: int, stop: int, text: str) -> Span:
         ending = next((ending for ending in self._endings if text.startswith(ending, stop)), "")

@@ -5,6 +5,7 @@ from itertools import groupby
 import pytest
 import torch
 from PIL import Image
+from torch.utils.data import ConcatDataset
 
 from mmproc import ConfigError, DataError, build_loader, build_processor
 from support import assert_same, dataset_in, dataset_of, spec, write_jsonl
@@ -257,3 +258,30 @@ def test_a_model_without_a_template_is_refused(tmp_path):
     (tmp_path / "own.jinja").write_text(CHATML)
     chat = build_processor(spec("chat", model=str(tmp_path), chat_template="own.jinja"), tmp_path)
     assert torch.count_nonzero(chat({"messages": turns("<image>", "a")})["labels"] + 100) == 2
+
+
+def test_a_template_that_insists_on_the_call_before_a_tools_result(text_model):
+    insist = "{{ raise_exception('no call') if m.role == 'tool' and not loop.previtem.tool_calls }}"
+    template = each_turn(
+        f"{insist}{TEXT}|",
+        f"A={TEXT}{{{{ m.tool_calls | tojson if m.tool_calls }}}}</s>\n",
+        "{{ tools | tojson }}",
+        "{{ 'A=' if add_generation_prompt }}",
+    )
+    messages = [
+        *turns("Sum?"),
+        {"role": "assistant", "tool_calls": [1]},
+        {"role": "tool", "content": "3"},
+        turns("", "3")[1],
+    ]
+    messages += [*turns("Again?"), {"role": "assistant", "content": "No", "weight": 0}]
+    chat = build_processor(spec("chat", model=text_model, chat_template=template))
+    sample = chat({"messages": messages, "tools": '[{"name": "add"}]', "system": "Be brief"})
+    assert trained_texts(tokenizer(), sample) == ["[1]</s>", "3</s>"]
+    assert tokenizer().decode(sample["input_ids"]).startswith('[{"name": "add"}]Be brief|Sum?|')
+
+
+def test_text_with_no_labels_is_not_mixed_in_unnoticed(text_model):
+    plain = dataset_of([{"text": "a"}], processors={"hf": spec("hf_processor", model=text_model)})
+    with pytest.raises(DataError, match=r"'labels'.*does not"):
+        list(build_loader(ConcatDataset([chats([{"messages": turns("a", "b")}], text_model), plain]), 2))

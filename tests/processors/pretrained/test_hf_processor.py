@@ -252,3 +252,44 @@ def test_a_part_of_a_processor_that_was_saved_alone(part, key, tmp_path):
     item = {"text": "a cat", "image": noise(40, 50)}
     alone, together = (build_processor(spec("hf_processor", model=str(tmp_path / name))) for name in ("part", "clip"))
     assert_same(alone(item)[key], together(item)[key])
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("family", ["PaliGemma", "Donut", "Blip2", "LlavaOnevision"])
+def test_processors_with_ways_of_their_own(family, side, files, tmp_path):
+    t, words, square = library(), tokenizer(padding_side=side), {"size": {"height": 32, "width": 32}}
+    grid = {"image_grid_pinpoints": [[32, 64], [64, 32]]}
+    reference = {
+        "PaliGemma": lambda: t.PaliGemmaProcessor(t.SiglipImageProcessor(image_seq_length=2, **square), words),
+        "Donut": lambda: t.DonutProcessor(t.DonutImageProcessor(**square), words),
+        "Blip2": lambda: t.Blip2Processor(t.BlipImageProcessor(**square), words, num_query_tokens=4),
+        "LlavaOnevision": lambda: t.LlavaOnevisionProcessor(
+            t.LlavaOnevisionImageProcessor(**square, **grid),
+            words,
+            t.LlavaOnevisionVideoProcessor(),
+            num_image_tokens=4,
+        ),
+    }[family]()
+    reference.save_pretrained(tmp_path)
+    lists = {"PaliGemma": [files[:2], files[2:3]], "LlavaOnevision": [files[:2], [], files[2:3]]}.get(
+        family, [files[:1], files[1:2]]
+    )
+    mark, more = "<image>" * (family in ("PaliGemma", "LlavaOnevision")), {}
+    records = [
+        {"text": mark * len(own) + text, "images": own} for own, text in zip(lists, ["a", "!?%", "b"], strict=False)
+    ]
+    if family == "PaliGemma":
+        more = {"suffix": ["cat", "two dogs"]}
+        records = [record | {"suffix": suffix} for record, suffix in zip(records, more["suffix"], strict=True)]
+    assert_batches(dataset(records, str(tmp_path), more_texts=list(more)), reference, records, 3, **more)
+
+
+def test_max_length_cuts_the_text_and_not_the_audio():
+    whisper = build_processor(spec("hf_processor", model="openai/whisper-tiny", max_length=6))
+    result = whisper({"audio": torch.zeros(16000), "text": "one two three four five six seven"})
+    assert (result["input_features"].shape, result["labels"].shape) == ((80, 3000), (6,))
+
+
+def test_a_mistyped_option_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match="Did you mean 'max_pixels'"):
+        build_processor(spec("hf_processor", model=saved(tmp_path, "qwen2_vl"), options={"max_pixel": 9}))
