@@ -6,7 +6,7 @@ The names here are imported when they are first used, so `import mmproc` and `mm
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from mmproc.core.errors import BadSample, ConfigError, DataError, MMProcError, ProcessorError
+from mmproc.core.errors import BadSample, ConfigError, DataError, MMProcError, ProcessorError, StoreError
 from mmproc.core.registry import registry
 
 if TYPE_CHECKING:
@@ -37,9 +37,9 @@ _MODULES = {
 
 __all__ = [
     "BadSample", "Bundle", "ConfigError", "DataError", "Flat", "Indices", "MMProcError", "Padded", "Permutation",
-    "ProcessorError", "RangeSample", "Sample", "SampleList", "Sequences", "Shuffle", "Stats", "TensorData",
-    "as_transform", "attach_processors", "build_dataset", "build_loader", "build_processor", "collate",
-    "export_dataset", "load_bundle", "load_config", "registry", "save_bundle", "uncollate",
+    "ProcessorError", "RangeSample", "Sample", "SampleList", "Sequences", "Shuffle", "Stats", "StoreError",
+    "TensorData", "as_transform", "attach_processors", "build_dataset", "build_loader", "build_processor",
+    "collate", "export_dataset", "load_bundle", "load_config", "registry", "save_bundle", "uncollate",
 ]  # fmt: skip
 
 registry.add_built_ins("mmproc.processors")

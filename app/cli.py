@@ -77,7 +77,9 @@ def run(
         int | None, typer.Option("--workers", "--num-workers", min=0, help="Default: 2, or with --ray one per core.")
     ] = None,
     epoch: Annotated[int, typer.Option(min=0, help="The epoch whose random numbers are used.")] = 0,
-    out: Annotated[Path | None, typer.Option(help="Write the samples to this folder, or resume an export.")] = None,
+    out: Annotated[
+        str | None, typer.Option(help="Write the samples to this folder or URL, or resume an export.")
+    ] = None,
     shard_size: Annotated[int | None, typer.Option(min=1, help="Records per shard. Default: by their size.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the export in that folder.")] = False,
     ray: Annotated[bool, typer.Option("--ray", help="Do the work on Ray, at RAY_ADDRESS or on this machine.")] = False,

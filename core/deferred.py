@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from xxhash import xxh3_128_digest
 
-from .storage import PathLike, storage
+from .remote.paths import RemotePath
+from .storage import Place, storage
 
 
 class Deferred:
@@ -58,9 +59,11 @@ def has_deferred(column: Any) -> bool:
     return isinstance(column, list) and any(issubclass(kind, Deferred) for kind in set(map(type, column)))
 
 
-def file_key(path: PathLike) -> bytes | None:
-    """A `content_key` for a file. None if it cannot be found, which loading it will report."""
+def file_key(path: Place) -> bytes | None:
+    """A `content_key` for a file. None if it has no version, or cannot be found, which loading it will report."""
     try:
-        return xxh3_128_digest(b"%b %d %d %d" % (os.fsencode(path), *storage.signature(path)))
+        signature = storage.signature(path)
+        name = os.fsencode(path.key if isinstance(path, RemotePath) else path)
     except (OSError, TypeError, ValueError):
         return None
+    return xxh3_128_digest(b"%b %d %d %d" % (name, *signature)) if signature.changed else None

@@ -1,16 +1,22 @@
 """Our exceptions, and the wording that they share."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NoReturn
 
 _path: ContextVar[tuple[str, ...]] = ContextVar("config_path", default=())
+_PASSWORD = re.compile(r"://[^/\s'\"]*@")
+_QUERY = re.compile(r"(https?://[^\s?'\"]*)\?[^\s'\"]*[^\s'\".,;:)]", re.IGNORECASE)
 
 
 class MMProcError(Exception):
     """Base of every error that mmproc raises on purpose."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(redacted(message))
 
 
 class ConfigError(MMProcError, ValueError):
@@ -46,8 +52,19 @@ class BadSample(DataError):
         self.cause = cause
 
 
+class StoreError(MMProcError, RuntimeError):
+    """A remote store is down, refuses access, or has changed a file that was being read. It is never skipped."""
+
+
 class ProcessorError(MMProcError, RuntimeError):
     """A processor broke the contract, or raised an exception that would have ended a loop silently."""
+
+
+def redacted(text: str) -> str:
+    """`text` without the passwords and queries of any URLs in it."""
+    if "://" not in text:
+        return text
+    return _QUERY.sub(r"\1?…", _PASSWORD.sub("://", text))
 
 
 @contextmanager

@@ -1,12 +1,15 @@
 """Finding the files that a config names, and where the well-known ones can be downloaded."""
 
 import os
-from collections.abc import Iterable
+import shutil
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from .dependencies import note_file
-from .errors import MissingFileError, nearest
-from .storage import PathLike, storage
+from .dependencies import digest, note_file
+from .errors import ConfigError, MissingFileError, nearest
+from .remote.paths import RemotePath, is_url
+from .storage import AnyPath, PathLike, storage
+from .writing import atomic_write
 
 _FASTTEXT = "https://dl.fbaipublicfiles.com/fasttext"
 _GLOVE = "https://nlp.stanford.edu/data"
@@ -34,7 +37,20 @@ def cache_folder() -> Path:
 
 
 def under(data_dir: PathLike | None, name: PathLike) -> Path:
-    return Path(data_dir or "").expanduser().joinpath(Path(name).expanduser()).absolute()
+    """The local path `name`. Beside a `data_dir` that is a URL, it is relative to the working directory."""
+    if is_url(name):
+        raise ConfigError(f"{name} is a URL, where a local path is needed")
+    folder = "" if is_url(data_dir) else data_dir or ""
+    return Path(folder).expanduser().joinpath(Path(name).expanduser()).absolute()
+
+
+def place_of(data_dir: PathLike | None, name: PathLike) -> AnyPath:
+    """Like `under`, but either may be a URL."""
+    if is_url(name):
+        return RemotePath(str(name))
+    if is_url(data_dir) and not os.path.isabs(os.path.expanduser(name)):
+        return RemotePath(str(data_dir)) / os.fspath(name)
+    return under(data_dir, name)
 
 
 class SealedFolder(str):
@@ -44,17 +60,18 @@ class SealedFolder(str):
     """Whether the caller, and not just the bundle's config, lets a model's Python files run."""
 
 
-def places_of(name: PathLike, data_dir: PathLike | None, further: Iterable[PathLike] = ()) -> list[Path]:
+def places_of(name: PathLike, data_dir: PathLike | None, further: Iterable[PathLike] = ()) -> list[AnyPath]:
     """As given, under `data_dir`, then in the `further` folders."""
-    folders = [data_dir] if isinstance(data_dir, SealedFolder) else [None, data_dir, *further]
-    return list(dict.fromkeys(under(folder, name) for folder in folders))
+    if isinstance(data_dir, SealedFolder):
+        return [under(data_dir, name)]
+    return list(dict.fromkeys(place_of(folder, name) for folder in (None, data_dir, *further)))
 
 
-def asset_places(name: PathLike, data_dir: PathLike | None) -> list[Path]:
+def asset_places(name: PathLike, data_dir: PathLike | None) -> list[AnyPath]:
     return places_of(name, data_dir, [cache_folder()])
 
 
-def first_existing(places: list[Path], *keys: object, folders_too: bool = False) -> Path:
+def first_existing(places: Sequence[AnyPath], *keys: object, folders_too: bool = False) -> AnyPath:
     """The first of `places` that is a file. The error, about config key `keys`, lists them all."""
     places = list(dict.fromkeys(places))
     for place in places:
@@ -65,7 +82,7 @@ def first_existing(places: list[Path], *keys: object, folders_too: bool = False)
         raise MissingFileError(
             f"{message} To download it, run: mmproc fetch {places[0].name.removesuffix('.txt')}", *keys
         )
-    for place in places:
+    for place in (each for each in places if isinstance(each, Path)):
         if storage.is_folder(place):
             raise MissingFileError(f"{place} is a folder, where a file is needed.", *keys)
         if storage.is_folder(place.parent) and (match := nearest(place.name, storage.listing(place.parent), 0.75)):
@@ -74,16 +91,44 @@ def first_existing(places: list[Path], *keys: object, folders_too: bool = False)
     raise MissingFileError(message + advice, *keys)
 
 
-def find_file(name: PathLike, places: list[Path], *keys: object, folders_too: bool = False) -> Path:
-    """`first_existing`, which also notes the file as a dependency of the processor that is being built."""
-    found = first_existing(places, *keys, folders_too=folders_too)
+def local_copy(place: AnyPath, companions: Sequence[str] = ()) -> Path:
+    """The file or folder itself, or if it is remote, a copy in the cache folder. That is made anew once it changes.
+
+    `companions` are patterns of the files that are needed in the folder, or beside the file.
+    """
+    if isinstance(place, Path):
+        return place
+    is_file = bool(place.suffix) and storage.is_file(place)
+    folder, names = (place.parent, [place.name]) if is_file else (place, [])
+    for pattern in companions or ["**"] * (not is_file):
+        names += storage.glob(folder, pattern) if "*" in pattern else [pattern] * storage.is_file(folder / pattern)
+    if not names and not storage.is_file(place):
+        raise MissingFileError(f"{place} has none of the files that are needed")
+    files = {name: place if is_file and name == place.name else folder / name for name in names} or {place.name: place}
+    signatures = {name: storage.signature(file) for name, file in sorted(files.items())}
+    copy = cache_folder() / "remote" / digest((place.key, signatures))
+    for name, file in files.items():
+        if not (signatures[name].changed and (copy / name).is_file()):
+            with storage.open(file) as source, atomic_write(copy / name) as target:
+                shutil.copyfileobj(source, target)
+    return copy / place.name if is_file or not names else copy
+
+
+def find_file(name: PathLike, places: Sequence[AnyPath], *keys: object, folders_too: bool = False) -> Path:
+    """`first_existing`, as a local file. It is noted as a dependency of the processor that is being built."""
+    found = local_copy(first_existing(places, *keys, folders_too=folders_too))
     note_file(os.fspath(name), found)
     return found
 
 
 def find_data(name: PathLike, data_dir: PathLike | None, *keys: object, folders_too: bool = False) -> Path:
     """A dataset's own file: under `data_dir`, or in the working directory if there is none."""
-    return find_file(name, [under(data_dir, name)], *keys, folders_too=folders_too)
+    return find_file(
+        name,
+        [under(data_dir, name) if isinstance(data_dir, SealedFolder) else place_of(data_dir, name)],
+        *keys,
+        folders_too=folders_too,
+    )
 
 
 def find_asset(name: PathLike, data_dir: PathLike | None, *keys: object) -> Path:

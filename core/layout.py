@@ -27,6 +27,8 @@ class Join:
     """Of the result. A sample's tensor has one less, or may have as many if it is `concatenated`."""
     pad_value: int | float = 0
     pad_left: bool = False
+    made_from: Sequence[str] = field(default=(), compare=False)
+    """The keys of the processor's input, without one of which it gives no such field."""
 
     def takes(self, values: Iterable[Any]) -> bool:
         """False for a field that merely has the same name, such as class numbers under `labels`."""
@@ -83,14 +85,15 @@ class BatchLayout:
     grid_merge_size: int = 0
     """If the model gives picture tokens positions on a grid: the patches along each side of a token."""
 
-    def renamed(self, target: Callable[[str], str | None]) -> "BatchLayout":
-        """The layout under the keys that `target` gives. A key for which that is None is left out."""
-        joins = {name: join for key, join in self.joins.items() if (name := target(key))}
+    def renamed(self, target: Callable[[str], str | None], inputs: Iterable[str] | None) -> "BatchLayout":
+        """The layout of a stage that gets only these `inputs`, and whose `target` gives a result's key or None."""
+        made = {key: join for key, join in self.joins.items() if not inputs or {*join.made_from} & {*inputs}}
+        joins = {name: join for key, join in made.items() if (name := target(key))}
         return replace(self, joins=joins, buckets={name: n for key, n in self.buckets.items() if (name := target(key))})
 
     @classmethod
     def merged(cls, layouts: Iterable["BatchLayout"]) -> "BatchLayout":
-        """The layout of batches that hold the results of several processors."""
+        """The layout of batches that hold the samples of several datasets."""
         joins, buckets, refusal, merge_size = dict[str, Any](), dict[str, Any](), "", 0
         for layout in layouts:
             for known, more in ((joins, layout.joins), (buckets, layout.buckets)):
@@ -99,6 +102,15 @@ class BatchLayout:
                         raise ConfigError(f"two datasets that are loaded together batch {key!r} in different ways")
             refusal, merge_size = refusal or layout.packing_refusal, merge_size or layout.grid_merge_size
         return cls(joins, buckets, refusal, merge_size)
+
+    @classmethod
+    def of_stages(cls, layouts: Iterable["BatchLayout | None"]) -> "BatchLayout":
+        """The layout of one pipeline. Of two stages that could make a field, the first uses up what it is made from."""
+        whole = cls()
+        for layout in filter(None, layouts):
+            joins = {key: join for key, join in layout.joins.items() if key not in whole.joins}
+            whole = cls.merged([whole, replace(layout, joins=joins)])
+        return whole
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "BatchLayout":

@@ -83,6 +83,7 @@ class Stats:
         skipped: The samples that `on_error: skip` left out, by cause. In `dropped` they count under `on_error`.
         faults: What was wrong with each of those, and in which file.
         seconds: The time spent in each stage, summed over the workers.
+        sources: For a Mix, the samples that were kept of each of its datasets.
     """
 
     read: int = 0
@@ -93,6 +94,7 @@ class Stats:
     skipped: Counter[str] = field(default_factory=Counter)
     faults: list[str] = field(default_factory=list, compare=False, repr=False)
     seconds: defaultdict[str, float] = field(default_factory=partial(defaultdict, float), compare=False, repr=False)
+    sources: Counter[str] = field(default_factory=Counter, repr=False)
 
     def report(self, member: str, statistic: Statistic) -> None:
         """Merge `statistic` into what the processor `member` has reported so far."""
@@ -113,6 +115,8 @@ class Stats:
             self.dropped.update(other.dropped)
             self.counters.update(other.counters)
             self.skipped.update(other.skipped)
+        if other.sources:
+            self.sources.update(other.sources)
         for stage, spent in other.seconds.items():
             self.seconds[stage] += spent
         for member, statistic in other.custom.items():
@@ -128,6 +132,7 @@ class Stats:
 
     def __str__(self) -> str:
         lines = [f"read {self.read:,}, kept {self.kept:,}"]
+        lines += [f"from {name}: {count:,}" for name, count in self.sources.items()]
         lines += [f"dropped by {member}: {count:,}" for member, count in self.dropped.items()]
         lines += [f"skipped for {cause}: {count:,}" for cause, count in self.skipped.items()]
         lines += [f"{name}: {count:,}" for name, count in self.counters.items()]

@@ -1,15 +1,23 @@
-"""The one interface through which data files are read. Today it knows the local file system alone."""
+"""The one interface through which data files are read. They are local, or at URLs."""
 
 import glob
 import hashlib
 import mmap
 import os
 import weakref
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from xxhash import xxh3_128
+from xxhash import xxh3_64_intdigest, xxh3_128
+
+from .remote import files as remote
+from .remote import reading
+from .remote.paths import RemotePath
 
 PathLike = str | os.PathLike[str]
+AnyPath = Path | RemotePath
+Place = PathLike | RemotePath
 _MAX_BYTES_TO_COPY = 1 << 22
 
 
@@ -24,12 +32,13 @@ class Signature(NamedTuple):
 class MappedFile:
     """A file's bytes, which are paged in as they are read."""
 
-    def __init__(self, stream: BinaryIO) -> None:
-        self._stream = stream
+    def __init__(self, stream: BinaryIO, origin: Signature | None = None) -> None:
+        """`origin` describes the remote file that this is a copy of."""
+        self._stream, self._origin = stream, origin
         weakref.finalize(self, stream.close)
         self.stamp = self._current_stamp()
         self.data: bytes | mmap.mmap
-        if self.stamp[0] > _MAX_BYTES_TO_COPY:
+        if os.fstat(stream.fileno()).st_size > _MAX_BYTES_TO_COPY:
             self.data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
         else:
             with stream:  # A mapping holds a descriptor, and a split may have thousands of small files.
@@ -37,7 +46,7 @@ class MappedFile:
 
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self._stream.fileno())
-        return status.st_size, status.st_mtime_ns
+        return self._origin[:2] if self._origin else (status.st_size, status.st_mtime_ns)
 
     def has_changed(self) -> bool:
         """Ask before each read, since reading a mapped file that has shrunk kills the process."""
@@ -45,47 +54,68 @@ class MappedFile:
 
 
 class Storage:
-    """Opens, describes and lists files. The methods raise OSError as the built-in functions do."""
+    """Opens, describes and lists files. The methods raise OSError as the built-in functions do, or a StoreError."""
 
-    def open(self, path: PathLike, buffering: int = -1) -> BinaryIO:
-        return open(path, "rb", buffering)
+    def open(self, path: Place, buffering: int = -1) -> BinaryIO:
+        return remote.open_file(path) if isinstance(path, RemotePath) else open(path, "rb", buffering)
 
-    def signature(self, path: PathLike) -> Signature:
+    def open_copy(self, path: Place) -> BinaryIO:
+        """Like `open`, for a reader that seeks a lot. A remote file is fetched whole first."""
+        return remote.open_file(path, as_copy=True) if isinstance(path, RemotePath) else self.open(path)
+
+    def signature(self, path: Place) -> Signature:
+        """Its times are 0 for a remote file that has no version."""
+        if isinstance(path, RemotePath):
+            size, version = reading.about(path)
+            return Signature(size, *[xxh3_64_intdigest(version.encode()) if version else 0] * 2)
         status = os.stat(path)
         return Signature(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
-    def is_file(self, path: PathLike) -> bool:
-        return os.path.isfile(path)
+    def is_file(self, path: Place) -> bool:
+        return remote.is_file(path) if isinstance(path, RemotePath) else os.path.isfile(path)
 
-    def is_folder(self, path: PathLike) -> bool:
-        return os.path.isdir(path)
+    def is_folder(self, path: Place) -> bool:
+        return remote.is_folder(path) if isinstance(path, RemotePath) else os.path.isdir(path)
 
-    def listing(self, folder: PathLike) -> dict[str, bool]:
+    def listing(self, folder: Place) -> dict[str, bool]:
         """The names in the folder, in order, and whether each is a folder itself."""
+        if isinstance(folder, RemotePath):
+            return remote.listing(folder)
         with os.scandir(folder) as entries:
             return dict(sorted((entry.name, entry.is_dir()) for entry in entries))
 
-    def glob(self, folder: PathLike, pattern: str) -> list[str]:
+    def glob(self, folder: Place, pattern: str) -> list[str]:
         """The matching paths, in order. They are relative to `folder`, unless the pattern is absolute."""
+        if isinstance(folder, RemotePath):
+            return sorted(remote.matches(folder, pattern.split("/")))
         return sorted(glob.glob(pattern, root_dir=folder, recursive=True))
 
-    def for_arrow(self, path: PathLike) -> Any:
+    def for_arrow(self, path: Place) -> Any:
         """A path or an open file for pyarrow, which reads a local path faster by itself."""
-        return path
+        return self.open(path) if isinstance(path, RemotePath) else path
 
-    def exists(self, path: PathLike) -> bool:
+    def exists(self, path: Place) -> bool:
         return self.is_file(path) or self.is_folder(path)
 
-    def read(self, path: PathLike) -> bytes:
+    def read(self, path: Place) -> bytes:
+        if isinstance(path, RemotePath) and not path.download:
+            return reading.read(path)
         with self.open(path, buffering=0) as stream:
             return stream.read()
 
-    def map(self, path: PathLike) -> MappedFile:
+    def map(self, path: Place) -> MappedFile:
+        if isinstance(path, RemotePath):
+            return MappedFile(self.open_copy(path), self.signature(path))
         return MappedFile(self.open(path, buffering=0))
 
-    def checksum(self, path: PathLike, algorithm: Any = xxh3_128) -> str:
+    def checksum(self, path: Place, algorithm: Any = xxh3_128) -> str:
         with self.open(path) as stream:
             return hashlib.file_digest(stream, algorithm).hexdigest()  # type: ignore[call-overload]
+
+    def delete(self, path: Place) -> None:
+        """A file that is not there is no error."""
+        with suppress(FileNotFoundError):
+            remote.delete(path) if isinstance(path, RemotePath) else os.remove(path)
 
 
 storage = Storage()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +13,9 @@ from typing import Any, BinaryIO
 from xxhash import xxh3_128_hexdigest
 
 from .errors import ConfigError, DataError
-from .storage import storage
+from .remote.files import upload
+from .remote.paths import RemotePath
+from .storage import AnyPath, storage
 
 _MAX_BYTES = 1 << 26
 
@@ -26,7 +29,11 @@ def require_new_file(path: Path, overwrite: bool) -> None:
     _require_writable(path.absolute().parent)
 
 
-def require_new_folder(path: Path) -> None:
+def require_new_folder(path: AnyPath) -> None:
+    if isinstance(path, RemotePath):
+        if storage.is_file(path) or (storage.is_folder(path) and storage.listing(path)):
+            raise ConfigError(f"{path} is not empty. Name a new folder.")
+        return
     if os.path.lexists(path) and not path.is_dir():
         raise ConfigError(f"{path} is a file. Name a new folder.")
     if path.is_dir() and any(path.iterdir()):
@@ -43,8 +50,14 @@ def _require_writable(folder: Path) -> None:
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
+def atomic_write(path: AnyPath) -> Iterator[BinaryIO]:
     """A file that appears under `path` once it is complete, or never."""
+    if isinstance(path, RemotePath):
+        with tempfile.TemporaryDirectory() as folder:
+            with atomic_write(copy := Path(folder, "copy")) as stream:
+                yield stream
+            upload(str(copy), path)
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
@@ -63,15 +76,15 @@ class Manifest:
     file_name: str
     version: int
 
-    def is_in(self, folder: Path) -> bool:
+    def is_in(self, folder: AnyPath) -> bool:
         return storage.is_file(folder / self.file_name)
 
-    def write(self, folder: Path, content: dict[str, Any]) -> None:
+    def write(self, folder: AnyPath, content: dict[str, Any]) -> None:
         whole = {"format": f"mmproc {self.kind}", "version": self.version} | content
         with atomic_write(folder / self.file_name) as stream:
             stream.write(json.dumps(whole | {"checksum": _checksum(whole)}, indent=1).encode() + b"\n")
 
-    def read(self, folder: Path) -> dict[str, Any]:
+    def read(self, folder: AnyPath) -> dict[str, Any]:
         file = folder / self.file_name
         if not storage.is_file(file):
             raise DataError(f"{folder} is no {self.kind}, or not all of one: it has no {self.file_name}")
@@ -88,7 +101,7 @@ class Manifest:
             raise DataError(f"{file} has changed since the {self.kind} was written")
         return content
 
-    def check_version(self, version: Any, where: Path) -> None:
+    def check_version(self, version: Any, where: AnyPath) -> None:
         if isinstance(version, int) and version > self.version:
             raise DataError(
                 f"{where} has {self.kind} format {version}, from a later mmproc. This one reads up to format "

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mmproc import Stats
+from mmproc.core.errors import ConfigError
 from mmproc.core.stats import TokenCounts
 from mmproc.core.writing import atomic_write
 from mmproc.datasets.loading.packed_rows import PackFill
@@ -69,6 +70,8 @@ def write_preview(
 ) -> None:
     """Write the preview page to `out`, and print a summary. The arguments are the command's options."""
     view = build_lenient(*data)
+    if view.children:
+        raise ConfigError(f"{data.name!r} is a mix. Name one of its datasets with --dataset.")
     survey = run_survey(view, samples, limit, batch_size, workers, partial(with_progress, "batches"))
     page = render_page(view, data.name, data.split, survey, draws, batch_size).encode()
     with atomic_write(out) as stream:

@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from mmproc import Stats, build_dataset, save_bundle
+from mmproc.core.errors import redacted
 from mmproc.core.iteration import groups_of
 from mmproc.core.structured.field import describe_fields
 from mmproc.datasets.dataset import unwrap
@@ -36,7 +37,7 @@ def _local_or_ray_workers(on_ray: bool, count: int | None) -> Iterator[tuple[Cal
         yield RayWorkers, count or cores()
 
 
-def write_export(dataset: Any, out: Path, on_ray: bool, workers: int | None, **options: Any) -> None:
+def write_export(dataset: Any, out: str, on_ray: bool, workers: int | None, **options: Any) -> None:
     """Write the export in `out`, and print a summary. `options` are arguments of `Export`."""
     began = perf_counter()
     with _local_or_ray_workers(on_ray, workers) as (start, count):
@@ -47,7 +48,8 @@ def write_export(dataset: Any, out: Path, on_ray: bool, workers: int | None, **o
     megabytes = sum(export.shards.values()) / 1e6
     earlier = f", {export.reused:,} from an earlier run" if export.reused else ""
     print(f"Samples: {export.stats}")
-    print(f"Shards:  {len(export.shards):,} in {out}{earlier} ({megabytes:,.1f} MB, {perf_counter() - began:.2f} s)")
+    spent = perf_counter() - began
+    print(f"Shards:  {len(export.shards):,} in {redacted(out)}{earlier} ({megabytes:,.1f} MB, {spent:.2f} s)")
     print(f"To read them, set `annotations: {export.folder}` in a dataset's config.")
 
 

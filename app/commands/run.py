@@ -36,8 +36,10 @@ def profile_stages(data: Selected, batch_size: int, workers: int, max_batches: i
     """Time up to `max_batches` batches, and print the time per sample of each stage."""
     # The workers are kept, so that the timing of the second loop leaves out their start-up.
     loader = build_loader(build_dataset(*data), batch_size, num_workers=workers, persistent_workers=True)
-    has_pipeline = unwrap(loader.dataset).leaves[0].source is not None
-    plan = str(loader.dataset.pipeline) if has_pipeline else "the dataset's own __getitem__"
+    leaves = unwrap(loader.dataset).leaves
+    plan = "\n".join(
+        "the dataset's own __getitem__" if leaf.source is None else str(leaf.dataset.pipeline) for leaf in leaves
+    )
     print(f"Plan:\n{indent(plan or 'no processors', '  ')}\nWorkers: {loader.workers}\n")
 
     began = perf_counter()

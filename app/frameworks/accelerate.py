@@ -150,8 +150,8 @@ class PreparedLoader(DataLoaderStateMixin):
         """The position after the last batch that was yielded. The wrapped loader is one batch further."""
         return self._step.state if self._step and self._step.state else self.loader.state_dict()
 
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Continue from the position `saved`, which `state_dict` gave."""
+    def load_state_dict(self, saved: Any) -> None:
+        """Continue from the position `saved`, which `state_dict` gave, or from a list of those of all ranks."""
         self.loader.load_state_dict(saved)
         self._step = self._peeked_epoch = None
 
@@ -166,10 +166,16 @@ class PreparedLoader(DataLoaderStateMixin):
         self, folder: PathLike, number: int = 0, advice: str = "Load it before preparing the loader."
     ) -> None:
         """Continue from the position that `save_position` wrote. `advice` ends the error if there is none."""
-        for rank in (self.loader.rank, 0):
-            if (file := _position_file(folder, number, rank)).exists():
-                return self.load_state_dict(torch.load(file, weights_only=True))
-        raise ConfigError(f"the checkpoint has no position for the loader: {file} is missing. {advice}")
+        files = {rank: _position_file(folder, number, rank) for rank in (self.loader.rank, 0)}
+        if (file := next(filter(Path.exists, files.values()), None)) is None:
+            raise ConfigError(f"the checkpoint has no position for the loader: {files[0]} is missing. {advice}")
+        # Rank 0 always writes its file. Another's may be left from an earlier run in this folder.
+        first = torch.load(files[0] if files[0].exists() else file, weights_only=True)
+        size = first["traits"]["world_size"]
+        ranks = [self.loader.rank] if size == self.loader.world_size else range(size)
+        others = filter(Path.exists, (_position_file(folder, number, rank) for rank in ranks))
+        states = [torch.load(each, weights_only=True) for each in others]
+        self.load_state_dict([each for each in states if _run_of(each) == _run_of(first)] or first)
 
     def gather(self, data: Any, use_gather_object: bool = False) -> Any:
         """Gather `data` from all ranks, for the valid samples only. The ranks' batches may differ in size."""
@@ -229,3 +235,7 @@ def _check_split(loader: Loader, accelerator: Any) -> None:
 
 def _position_file(folder: PathLike, number: int, rank: int) -> Path:
     return Path(folder, f"mmproc_loader_{number}_rank_{rank}.pt")
+
+
+def _run_of(state: Mapping[str, Any]) -> tuple[int, int]:
+    return state["traits"]["world_size"], state["epoch"]

@@ -14,7 +14,7 @@ from mmproc.core.plugins import import_extra
 from mmproc.core.sample import SampleList, label_batch
 from mmproc.core.structured.splitting import size_of
 from mmproc.datasets import BaseDataset, Loader, build_dataset, build_loader
-from mmproc.datasets.config.splits import find_entry, has_own_data
+from mmproc.datasets.config.splits import find_entry, has_own_data, is_mix, with_split_overrides
 from mmproc.datasets.sampling import group_size
 from .loaders import EACH_ONCE, IN_ORDER, checked_options, steps_of, with_fixed_length
 
@@ -75,7 +75,9 @@ class DataModule(LightningDataModule):
         self._shared = checked_options(options)
         given = {"train": train, "val": val, "test": test, "predict": predict}
         self._own = {stage: checked_options(own, stage, also=("split",)) for stage, own in given.items()}
-        self.splits = {stage: own.pop("split", None) or _usual_split(entry, stage) for stage, own in self._own.items()}
+        self.splits = {
+            stage: own.pop("split", None) or _usual_split(self.config, entry, stage) for stage, own in self._own.items()
+        }
         self._datasets: dict[str, Any] = {}
         if "batch_size" in self._own["train"]:  # The batch size finder changes the attribute.
             self._own = {stage: {"batch_size": batch_size} | own for stage, own in self._own.items()}
@@ -136,9 +138,16 @@ class DataModule(LightningDataModule):
         return self._loader("predict")
 
 
-def _usual_split(entry: Any, stage: str) -> str | None:
+def _usual_split(config: Any, entry: Any, stage: str) -> str | None:
     """The split that has a usual name for `stage`. A file that all splits share is used only for training."""
-    usual = (split for split in _USUAL_SPLITS[stage] if has_own_data(entry, split))
+
+    def has_data(split: str) -> bool:
+        if not is_mix(entry):
+            return has_own_data(entry, split)
+        weights = with_split_overrides(entry, split)["mix"].items()
+        return all(has_own_data(find_entry(config, part)[1], split) for part, weight in weights if weight is not None)
+
+    usual = filter(has_data, _USUAL_SPLITS[stage])
     return next(usual, "train" if stage == "train" else None)
 
 
@@ -209,7 +218,8 @@ class _TrainingLoader:
         done = self._progress.current.processed if self._trainer.fit_loop.restarting and self._states else 0
         if done and (self._states[done]["finished"] or done >= self._trainer.num_training_batches):
             return
-        if done:  # Load the position again, because a hook may have fetched a batch since.
+        if done or (self._trainer.fit_loop.restarting and self._states.get(0, {}).get("handover")):
+            # Load the position again, because a hook may have fetched a batch since.
             self.loader.load_state_dict(self._states[done])
         # Not `current_epoch`, which is one behind when a resumed trainer first fetches ahead.
         self.loader.set_epoch(self._trainer.fit_loop.epoch_progress.current.processed)
@@ -231,8 +241,12 @@ class _TrainingLoader:
         if not (done := self._progress.current.processed):
             return
         states = saved.get("ranks", [saved])  # A checkpoint that was saved with a plain Loader has one state.
-        state = states[self._trainer.global_rank % len(states)]
-        self.loader.load_state_dict(state)
+        self.loader.load_state_dict(states)
+        state = self.loader.state_dict()
+        if states[0]["traits"]["world_size"] != self.loader.world_size and not state["finished"]:
+            # Lightning ends the epoch by its count of batches, which on these ranks is another.
+            counts, done = self._progress.current, state["step"]
+            counts.ready = counts.started = counts.processed = counts.completed = done
         self._states = {done: state}
         self._reopen_epoch(state["epoch"])
 

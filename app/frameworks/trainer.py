@@ -77,6 +77,10 @@ class Trainer(transformers.Trainer):
         loader = self._loader(self.train_dataset, options | self.loader_options | {"training": True})
         return _ModelInputs(with_fixed_length(loader), self)
 
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        self._training_loader = dataloader if isinstance(dataloader, _ModelInputs) else None
+        return super().set_initial_training_values(args, dataloader)
+
     def _check_packing(self) -> None:
         """The loader knows only the processor's model, and this one may be another."""
         config = getattr(self.accelerator.unwrap_model(self.model), "config", None)
@@ -124,12 +128,19 @@ class Trainer(transformers.Trainer):
         }
         return build_loader(dataset, **workers | options)
 
-    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
-        self._training_loader = train_dataloader if isinstance(train_dataloader, _ModelInputs) else None
-        if self._training_loader is not None and resume_from_checkpoint and not self.args.ignore_data_skip:
-            advice = "Set ignore_data_skip to start its epoch again."
-            self._training_loader.load_position(resume_from_checkpoint, advice=advice)
-        return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+    def _init_training_state(self, max_steps: int, updates: int, epochs: int, checkpoint: Any, trial: Any) -> Any:
+        """Take the epoch and its steps from the loader, since the total of steps misleads on other ranks."""
+        start = super()._init_training_state(max_steps, updates, epochs, checkpoint, trial)
+        if (inputs := self._training_loader) is None or not checkpoint or self.args.ignore_data_skip:
+            return start
+        inputs.load_position(checkpoint, advice="Set ignore_data_skip to start its epoch again.")
+        if not inputs.loader.has_length:
+            return start
+        epoch, step = (inputs.epoch + 1, 0) if inputs.loader.step >= len(inputs) else (inputs.epoch, inputs.loader.step)
+        if self.args.max_steps <= 0:
+            left = (epochs - epoch) * updates - step // self.args.gradient_accumulation_steps
+            self.state.max_steps = self.state.global_step + left if (epoch, step) != start else self.state.max_steps
+        return epoch, step
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if isinstance(dataloader, _ModelInputs):

@@ -11,8 +11,9 @@ from mmproc.core.errors import ConfigError, DataError
 from mmproc.core.pipeline import Observer, Stage, look_at_inputs
 from mmproc.core.processor import token_counter
 from mmproc.core.stats import Stats, TokenCounts
-from mmproc.datasets.config.splits import find_entry, with_split_overrides
+from mmproc.datasets.config.splits import find_entry, is_mix, with_split_overrides
 from mmproc.datasets.dataset import DatasetView, build_dataset, unwrap
+from mmproc.datasets.dataset.build import build_mix
 from mmproc.datasets.loading import BatchAssembler, DatasetPass, ShowProgress, TaskResult, workers_for
 from mmproc.datasets.loading.packed_rows import PackFill
 from mmproc.datasets.sampling import Grouping, Task, batch_count, lengths_in, packed_rows, tasks_in_order
@@ -21,6 +22,8 @@ from mmproc.datasets.sampling import Grouping, Task, batch_count, lengths_in, pa
 def build_lenient(config: Any, name: str | None, split: str) -> DatasetView:
     """Build the dataset without its cache, so that it skips bad samples instead of raising."""
     name, block = find_entry(config, name)
+    if is_mix(block):
+        return unwrap(build_mix(config, name, split, lambda *part: build_lenient(*part).dataset))
     entry = with_split_overrides(block, split) | {"on_error": "skip", "max_errors": sys.maxsize, "cache": None}
     return unwrap(build_dataset({"dataset_config": {name: escaped(entry)}}, name, split))
 

@@ -14,6 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 from mmproc.core.errors import ConfigError, suggest
 from mmproc.core.files import first_existing, under
 from mmproc.core.plugins import load_user_dir
+from mmproc.core.remote.paths import is_url
 from mmproc.core.storage import PathLike
 from .values import as_config_error, as_omegaconf, merge, resolved_config, to_plain
 
@@ -92,7 +93,8 @@ def _find_config(name: PathLike, folder: Path, *keys: object) -> Path:
     if not place.is_file() and short_name in shipped:
         return shipped[short_name]
     try:
-        return first_existing([place], *keys)
+        first_existing([place], *keys)
+        return place
     except ConfigError as error:
         error.args = (f"{error} The shipped configs are: {', '.join(sorted(shipped))}.",)
         raise
@@ -185,6 +187,8 @@ def _anchor(config: DictConfig, keys: Keys, folder: Path) -> None:
         value = parent[keys[-1]] if _raw(config, keys) is not None else "."
     except OmegaConfBaseException:
         return  # Reported if and when this dataset is built.
+    if is_url(value):
+        return
     place = under(folder, str(value or "."))
     if keys[-1] == "data_dir" or (value and place.exists()):  # `user_dir` may be a module name
         parent[keys[-1]] = str(place)

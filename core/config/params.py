@@ -65,7 +65,8 @@ def check_keys(
         if key in unused:
             warnings.warn(located("has no effect here and is ignored", key), stacklevel=2)
         elif not allow_extra or nearest(key, set(known) - set(values), _NEAR_MISS):
-            raise ConfigError(f"unknown key (set to {value!r}).{suggest(key, known)}", key)
+            shown = "{…}" if "storage" in str(key) else repr(value)  # It may hold credentials.
+            raise ConfigError(f"unknown key (set to {shown}).{suggest(key, known)}", key)
 
 
 def convert(value: Any, hint: Any) -> Any:

@@ -13,7 +13,8 @@ from PIL import Image
 from xxhash import xxh3_128_digest
 
 from mmproc.core.deferred import Deferred, file_key, resolved
-from mmproc.core.errors import BadSample, DataError
+from mmproc.core.errors import BadSample, DataError, MMProcError
+from mmproc.core.remote.paths import RemotePath
 from mmproc.core.storage import storage
 from .jpeg import Jpeg, means_lost_pixels
 from .pillow import (
@@ -51,7 +52,7 @@ class ImageFile(Deferred):
     __slots__ = ("_pixels", "cache", "may_be_mask", "params", "source", "stated_size")
 
     def __init__(
-        self, source: str | bytes, params: DecodeParams = DEFAULT_DECODING, cache: PixelCache | None = None
+        self, source: str | bytes | RemotePath, params: DecodeParams = DEFAULT_DECODING, cache: PixelCache | None = None
     ) -> None:
         self.source = source
         self.params = params
@@ -61,7 +62,7 @@ class ImageFile(Deferred):
         self._pixels: np.ndarray | None = None
 
     def __str__(self) -> str:
-        return self.source if isinstance(self.source, str) else f"an image of {len(self.source):,} bytes"
+        return f"an image of {len(self.source):,} bytes" if isinstance(self.source, bytes) else str(self.source)
 
     @property
     def held_bytes(self) -> int:  # type: ignore[override]
@@ -148,6 +149,8 @@ class ImageFile(Deferred):
             return self.source
         try:
             return storage.read(self.source)
+        except MMProcError:
+            raise
         except (OSError, ValueError) as error:
             if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
                 raise  # The process is out of resources. The file may be fine, so the sample must not be skipped.

@@ -94,7 +94,7 @@ class Stage:
     def batch_layout(self) -> BatchLayout | None:
         """The processor's layout, under the keys that the sample has for its results."""
         layout = trait(self.processor, "batch_layout")
-        return layout and layout.renamed(self.target)
+        return layout and layout.renamed(self.target, self.inputs)
 
     def source(self, key: str) -> str:
         """The sample's key for this key of the processor's input."""

@@ -11,7 +11,7 @@ from omegaconf import DictConfig
 
 from mmproc.core.config import parse_params, resolved_config, to_plain
 from mmproc.core.deferred import resolved
-from mmproc.core.errors import DataError
+from mmproc.core.errors import DataError, redacted
 from mmproc.core.registry import is_built_in
 from mmproc.core.stats import Statistic, running_stage
 from mmproc.core.storage import PathLike
@@ -106,7 +106,7 @@ class BaseProcessor(Traits):
         shown = to_plain(self.config)
         if declares_params(type(self)) and dataclasses.is_dataclass(self.params):
             shown = vars(self.params) | shown
-        return f"{type(self).__name__}({', '.join(f'{key}={value!r}' for key, value in shown.items())})"
+        return redacted(f"{type(self).__name__}({', '.join(f'{key}={value!r}' for key, value in shown.items())})")
 
 
 def declares_params(cls: type) -> bool:

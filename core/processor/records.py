@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import is_dataclass
 from functools import cached_property
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,11 @@ from mmproc.core.config import to_plain
 from mmproc.core.dependencies import Dependencies, FileDependency, digest, open_record
 from mmproc.core.encoding import NotStorable, encode
 from mmproc.core.errors import ConfigError
-from mmproc.core.files import first_existing, places_of, under
+from mmproc.core.files import first_existing, local_copy, places_of, under
 from mmproc.core.iteration import leaves
 from mmproc.core.reachable import attributes
 from mmproc.core.registry import is_built_in
+from mmproc.core.remote.paths import is_url
 from mmproc.core.storage import PathLike, storage
 from .base import BaseProcessor, declares_params
 from .code import code_digest
@@ -67,16 +68,18 @@ def _add_users_class(record: Dependencies, processor: Any, params: dict[str, Any
     if (declared := trait(processor, "file_dependencies")) is not None:
         for name in map(str, leaves(declared)):
             first_existing(places := places_of(name, data_dir), "file_dependencies", folders_too=True)
-            for found in filter(storage.exists, places):
+            for found in map(local_copy, filter(storage.exists, places)):
                 # A path that the class has joined to `data_dir` itself has to lie under a bundle's `data_dir` too.
                 is_joined = name not in given and found.is_relative_to(root)
                 own_name = str(found.relative_to(root)) if is_joined else name
                 record.files.append(FileDependency(own_name, found, is_users=True))
         return
     noted = {file.given_as or file.name for file in record.files}
+    if is_url(data_dir) or any(is_url(name) and name not in noted for name in given):
+        record.is_complete = False  # It may fetch a file itself, of which nothing is known.
     for name in (name for name in given if name.strip("./") and name not in noted and name not in record.classes):
         with suppress(RuntimeError, OSError, ValueError):  # Most strings are not paths at all.
-            for place in filter(storage.exists, places_of(name, data_dir)):
+            for place in filter(storage.exists, (each for each in places_of(name, data_dir) if isinstance(each, Path))):
                 if not root.resolve().is_relative_to(place.resolve()):
                     record.files.append(FileDependency(name, place, is_users=True, is_declared=False))
 

@@ -125,6 +125,8 @@ class CachedStage(Stage):
     def _file_keys(self, path: Any) -> list[bytes | None]:
         """A key for each file that the stage could mean by `path`. A folder gets None, so it is read anew each time."""
         places = places_of(path, self._cache.data_dir) if isinstance(path, str | PurePath) else ()
+        if not all(isinstance(place, PurePath) for place in places):  # A record must not make it fetch a URL.
+            return [None]
         return [file_key(place) if storage.is_file(place) else None for place in places if storage.exists(place)]
 
     def _compute(

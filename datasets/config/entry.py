@@ -11,9 +11,27 @@ from mmproc.core.images.pillow import DEFAULT_DECODING, DecodeParams
 @dataclass
 class FieldSpec:
     column: str | int | None = param("The column, or `a.b` inside one. By default, the one named like the field.", None)
-    dtype: str | None = param("`image`, `images`, `mask`, `npy`, `str`, `json`, or a type such as `int64`.", None)
+    dtype: str | None = param(
+        "`image`, `images`, `mask`, `video`, `audio`, `npy`, `str`, `json`, or a type such as `int64`.", None
+    )
     pattern: str | None = param("A text with `{}` for the value, such as `{:012d}.jpg`.", None)
     default: Any = param("The value where the column is absent, null or empty.", ...)
+    frames: int | None = param("For a video: how many frames to take. Default: 8.", None, minimum=1, maximum=4096)
+    sample_rate: int | None = param(
+        "For audio: the samples a second. Default: the file's own.", None, minimum=1, maximum=384_000
+    )
+
+    def __post_init__(self) -> None:
+        for key, dtype in (("frames", "video"), ("sample_rate", "audio")):
+            if getattr(self, key) is not None and self.dtype != dtype:
+                raise ConfigError(f"has a meaning only with `dtype: {dtype}`", key)
+
+
+@dataclass(frozen=True)
+class RemoteParams:
+    allow: tuple[str, ...] = param("The folders and hosts whose URLs records may name. `*` is all web hosts.", ())
+    timeout: float = param("The seconds to wait for an answer, or for more of one.", 30.0, minimum=0.01)
+    retries: int = param("How often a failed request is repeated, after ever longer pauses.", 5, minimum=0)
 
 
 @dataclass
@@ -37,6 +55,13 @@ class QuestionFiles:
 
 
 @dataclass
+class MixEntry:
+    mix: dict[str, float | None] = param("The name of another entry: its weight. Null leaves it out of a split.")
+    until: Literal["all", "first"] = param("With a stream: the datasets whose running out ends a pass.", "all")
+    data_dir: str | None = param("It has no effect, since each of the datasets has its own.", None)
+
+
+@dataclass(repr=False)  # Its `storage_options` hold credentials.
 class Entry:
     type: str | None = param("The name of a registered dataset class.", None)
     data_dir: str | None = param("The folder that the other paths are relative to.", None)
@@ -55,6 +80,8 @@ class Entry:
     batch_processors: dict[str, Any] | None = param("Like `processors`, but run on the collated batch.", None)
     decode: DecodeParams = param("How image files become RGB pictures.", DEFAULT_DECODING)
     cache: CacheParams | None = param("Keep decoded pixels and costly results on disk.", None)
+    storage_options: dict[str, Any] | None = param("For fsspec, such as credentials, or those by scheme.", None)
+    remote: RemoteParams = param("How files at URLs are fetched.", RemoteParams())
     stream: bool = param("Read the records front to back, with no index. Tar shards always are.", False)
     collate: dict[str, Any] | None = param("Field: how its values of unlike sizes are put into a batch.", None)
     on_error: Literal["raise", "skip"] = param("What to do with a bad record or image.", "raise")

@@ -15,7 +15,7 @@ from .entry import Entry
 _PER_SPLIT = ("annotations", "images")
 _ENTRY_ONLY = (
     *("splits", "annotations", "fields", "processors", "pipeline", "batch_processors", "collate", "decode", "cache"),
-    *("stream", "on_error", "max_errors", "skip_rows", "delimiter", "column_names", "quotes"),
+    *("stream", "on_error", "max_errors", "skip_rows", "delimiter", "column_names", "quotes", "storage_options"),
 )
 """Keys such as `seed`, `training` and `data_dir` are not among these, since trainers have them at the top level."""
 _ROLES = {"src", "tgt", "align", "questions", "answers", "ocr"}
@@ -26,6 +26,15 @@ def is_training(block: Mapping[str, Any], split: str) -> bool:
     with config_path("training"):
         told: bool | None = convert(block.get("training"), bool | None)
     return split.lower().startswith("train") if told is None else told
+
+
+def is_mix(block: Any) -> bool:
+    """Whether the entry mixes others. A dataset class may have a key `mix` of its own, beside further keys."""
+    return (
+        isinstance(block, Mapping)
+        and isinstance(block.get("mix"), Mapping)
+        and block.keys() <= {"mix", "until", "splits", "data_dir"}
+    )
 
 
 def has_own_data(block: Mapping[str, Any], split: str) -> bool:
@@ -52,6 +61,9 @@ def find_entry(config: Any, name: str | None) -> tuple[str, Any]:
     if not isinstance(datasets, Mapping) or not datasets:
         raise ConfigError(f"the config has no `dataset_config` with a dataset in it. Its keys are: {list(config)}")
     _refuse_misplaced_keys(OmegaConf.to_container(config))
+    mixes = [key for key, block in OmegaConf.to_container(datasets).items() if is_mix(block)]  # type: ignore[union-attr]
+    if name is None and len(mixes) == 1:
+        name = str(mixes[0])
     if name is None and len(datasets) > 1:
         raise ConfigError(f"name one of the datasets: {', '.join(map(str, datasets))}", "dataset_config")
     name = str(next(iter(datasets))) if name is None else name

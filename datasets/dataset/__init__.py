@@ -3,6 +3,7 @@
 from .base import BaseDataset
 from .build import attach_processors, build_dataset
 from .members import Members
+from .mix import Mix
 from .protocol import (
     CONTENT,
     WHOLE,
@@ -16,4 +17,4 @@ from .protocol import (
 from .reader import KeepFiles, nothing_left, report_faults
 from .seeding import REPEAT, DistinctIndices, MeasuredIndices, tag_repeats
 from .transform import BatchTransform
-from .views import Mix, hazard_in, unwrap
+from .views import Drawn, hazard_in, round_seeding, unwrap

@@ -104,13 +104,15 @@ class BaseDataset(Dataset[Any]):
         """The raw records: `records[i]` is a dict."""
         images = self._block.get("images")
         training_images = images.get("train") if isinstance(images, dict) else None
-        return open_source(self._reading_entry, training_images if isinstance(training_images, str) else None)
+        with self._members.access.in_use():
+            return open_source(self._reading_entry, training_images if isinstance(training_images, str) else None)
 
     @cached_property
     def fields(self) -> Fields:
         """How a record's columns become a sample's keys."""
-        with fetch_scope(SeedContext(self.seed)):  # It reads the first records, which may run a user's code.
-            return Fields(self._reading_entry, self.records, self._cache)
+        # It reads the first records, which may run a user's code.
+        with fetch_scope(SeedContext(self.seed)), self._members.access.in_use():
+            return Fields(self._reading_entry, self.records, self._cache, training=self.training)
 
     @cached_property
     def pipeline(self) -> Pipeline:

@@ -1,16 +1,19 @@
 """Building datasets, and giving processors to datasets that exist."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-from mmproc.core.config import resolved_config
-from mmproc.core.errors import config_path
+from mmproc.core.config import parse_params, resolved_config
+from mmproc.core.errors import ConfigError, config_path
 from mmproc.core.mmf import construct, dataset_arguments
 from mmproc.core.registry import registry
 from mmproc.core.storage import PathLike
-from mmproc.datasets.config.splits import entry_in, find_entry, with_split_overrides
+from mmproc.datasets.config.entry import MixEntry
+from mmproc.datasets.config.splits import entry_in, find_entry, is_mix, with_split_overrides
 from mmproc.datasets.sources.opening import wrap_source
 from .base import BaseDataset
 from .members import Members
+from .mix import Mix
 
 AnyDataset = TypeVar("AnyDataset")
 
@@ -20,13 +23,13 @@ def build_dataset(config: Any, name: str | None = None, split: str = "train", *,
 
     Args:
         config: The result of `load_config`, or a dict with the key `dataset_config`.
-        name: The entry under `dataset_config`. It may be left out if there is only one.
+        name: The entry under `dataset_config`. It may be left out if there is only one, or only one mix.
         split: The split, whose files and overrides apply.
         source: Records to read in place of `annotations`: a sequence, torch dataset or iterable of dicts or tuples.
 
     Returns:
         The dataset, with each processor as a member. Its class is the one registered under the entry's `type` or
-        name, if there is one, and that class need not derive from BaseDataset.
+        name, if there is one, and that class need not derive from BaseDataset. An entry with `mix` gives a Mix.
 
     Example:
         >>> config = {"dataset_config": {"words": {"processors": {"split": "simple_sentence"}}}}
@@ -34,6 +37,10 @@ def build_dataset(config: Any, name: str | None = None, split: str = "train", *,
         ['two', 'dogs']
     """
     name, block = find_entry(config, name)
+    if is_mix(block) and name not in registry.datasets():
+        if source is not None:
+            raise ConfigError("cannot go with a mix, whose datasets each have their own records", "source")
+        return build_mix(config, name, split, build_dataset)
     with config_path("dataset_config", name):
         merged = with_split_overrides(block, split)
         with config_path("type"):
@@ -50,6 +57,18 @@ def build_dataset(config: Any, name: str | None = None, split: str = "train", *,
         if isinstance(dataset, BaseDataset) and not dataset.has_own_getitem:
             dataset.pipeline  # noqa: B018 (finds the files and checks the keys now)
     return dataset
+
+
+def build_mix(config: Any, name: str, split: str, build: Callable[[Any, str, str], Any]) -> Any:
+    """The Mix of the entry `name`. `build(config, name, split)` gives each of its datasets."""
+    with config_path("dataset_config", name):
+        entry = parse_params(MixEntry, with_split_overrides(find_entry(config, name)[1], split))
+    weights = {part: weight for part, weight in entry.mix.items() if weight is not None}
+    for part in (part for part in weights if is_mix(find_entry(config, part)[1])):
+        raise ConfigError("is a mix itself. List its datasets here.", "dataset_config", name, "mix", part)
+    datasets = [build(config, part, split) for part in weights]
+    with config_path("dataset_config", name, "mix"):
+        return Mix(datasets, list(weights.values()), entry.until)
 
 
 def attach_processors(

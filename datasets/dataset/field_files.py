@@ -1,8 +1,8 @@
-"""A record's value as the image, mask or array that it names or holds. No file is opened until it is needed."""
+"""A record's value as the image, mask, clip or array that it names or holds. No file is opened until it is needed."""
 
 import io
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isnan
 from typing import Any
 
@@ -14,25 +14,64 @@ from PIL.JpegImagePlugin import JpegImageFile
 from mmproc.core.images.decoding import ImageFile, ImageFiles, PixelCache
 from mmproc.core.images.masks import MaskFile, as_mask
 from mmproc.core.images.pillow import DecodeParams, upright_rgb
+from mmproc.core.media.audio import AudioFile
+from mmproc.core.media.files import MediaFile
+from mmproc.core.media.video import VideoFile
+from mmproc.core.remote.paths import Access, RemotePath, is_url
+from mmproc.core.remote.reading import Group
 from mmproc.core.structured.tensors import from_array
+from mmproc.datasets.config.entry import FieldSpec
 from mmproc.datasets.sources.dtypes import ArrayFile, from_json
 from mmproc.datasets.sources.opening import portable
+
+Root = str | RemotePath
 
 
 @dataclass
 class FieldFiles:
-    """Each method raises a ValueError for a value that it cannot take. The roots end in a separator, or are empty."""
+    """Each method raises a ValueError for a value that it cannot take. A local root is empty or ends in a slash."""
 
-    data_root: str
-    image_root: str
+    data_root: Root
+    image_root: Root
     decoding: DecodeParams
     cache: PixelCache | None
+    access: Access
+    group: Group | None = None
+
+    def together(self) -> "FieldFiles":
+        """For the values of one column. Their remote files are then fetched all at once."""
+        return replace(self, group=Group()) if self.access.allowed else self
+
+    def place(self, root: Root, name: str) -> Root:
+        """The file that a record means by `name`."""
+        if is_url(name):
+            path = RemotePath(name, self.access, is_from_record=True)
+        elif isinstance(root, str):
+            name = portable(name)
+            return name if os.path.isabs(name) else root + name
+        else:
+            path = replace(root / portable(name), is_from_record=True)
+        return self.group.add(path) if self.group else path
+
+    def media(self, spec: FieldSpec, value: Any) -> Any:
+        if isinstance(value, torch.Tensor | np.ndarray | MediaFile):  # It is decoded already, as in an export.
+            return value
+        if not (isinstance(value := _as_file(value), str | bytes | RemotePath) and value != ""):
+            raise ValueError("it names no file")
+        # A video may be large, and only parts of it are needed.
+        files = replace(self, group=None) if spec.dtype == "video" else self
+        source = files.place(self.data_root, value) if isinstance(value, str) else value
+        return (
+            VideoFile(source, spec.frames or VideoFile.frames)
+            if spec.dtype == "video"
+            else AudioFile(source, spec.sample_rate)
+        )
 
     def image(self, value: Any) -> Any:
         value = _as_file(value)
         if isinstance(value, str) and value:
-            return ImageFile(joined(self.image_root, value), self.decoding, self.cache)
-        if isinstance(value, bytes):
+            return ImageFile(self.place(self.image_root, value), self.decoding, self.cache)
+        if isinstance(value, bytes | RemotePath):
             return ImageFile(value, self.decoding, self.cache)
         if isinstance(value, Image.Image):
             try:
@@ -53,12 +92,12 @@ class FieldFiles:
             image.may_be_mask = True
         return image
 
-    def mask(self, root: str, value: Any) -> Any:
+    def mask(self, root: Root, value: Any) -> Any:
         if isinstance(value, MaskFile):
             return value
         if isinstance(value := _as_file(value), str) and value:
-            path = joined(root, value)
-            return MaskFile(ArrayFile(path) if path.lower().endswith(".npy") else ImageFile(path, self.decoding))
+            path = self.place(root, value)
+            return MaskFile(ArrayFile(path) if str(path).lower().endswith(".npy") else ImageFile(path, self.decoding))
         return MaskFile(ImageFile(value, self.decoding)) if isinstance(value, bytes) else as_mask(value)
 
     def array(self, value: Any) -> Any:
@@ -68,7 +107,7 @@ class FieldFiles:
             return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
         if not (isinstance(value, str | os.PathLike) and value):
             raise ValueError("it names no file")
-        return ArrayFile(joined(self.data_root, os.fspath(value)))
+        return ArrayFile(self.place(self.data_root, os.fspath(value)))
 
 
 def listed(value: Any) -> list[Any]:
@@ -104,8 +143,3 @@ def _as_file(value: Any) -> Any:
     if hasattr(value, "read"):  # an open file, such as an upload
         value = value.read()
     return bytes(value) if isinstance(value, bytearray | memoryview) else value
-
-
-def joined(root: str, name: str) -> str:
-    name = portable(name)
-    return name if os.path.isabs(name) else root + name

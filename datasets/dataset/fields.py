@@ -5,23 +5,27 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from string import Formatter
 from typing import Any
 
-from mmproc.core.chunk import ABSENT, Column, columns_of
+from mmproc.core.chunk import ABSENT, Chunk, Column, columns_of
 from mmproc.core.errors import BadSample, ConfigError, DataError, MissingFileError, config_path, located, suggest
-from mmproc.core.files import under
+from mmproc.core.files import place_of
 from mmproc.core.images.decoding import ImageFile, PixelCache
+from mmproc.core.media.files import pyav
+from mmproc.core.media.video import VideoFile
 from mmproc.core.processor import parse_specs
-from mmproc.core.storage import storage
+from mmproc.core.remote.paths import current_access, is_url
+from mmproc.core.storage import AnyPath, storage
 from mmproc.datasets.config.entry import Entry, FieldSpec
 from mmproc.datasets.sources.dtypes import TENSOR_TYPES, as_dtype, as_text, from_json, stated_size
 from mmproc.datasets.sources.opening import find_folder, portable
 from mmproc.datasets.sources.records import Record, Source
 from .columns import ColumnPath, Head, find_column
-from .field_files import FieldFiles, joined, listed
+from .field_files import FieldFiles, Root, listed
 
 _ALIASES = {"int": "int64", "long": "int64", "float": "float32", "double": "float64", "string": "str"}
 
@@ -29,13 +33,23 @@ _ALIASES = {"int": "int64", "long": "int64", "float": "float32", "double": "floa
 class Fields:
     """Makes the columns of a chunk from records, as the entry's `fields` say."""
 
-    def __init__(self, entry: Entry, source: Source, cache: PixelCache | None = None, has_folder: bool = True) -> None:
+    def __init__(
+        self,
+        entry: Entry,
+        source: Source,
+        cache: PixelCache | None = None,
+        has_folder: bool = True,
+        training: bool = False,
+    ) -> None:
         """If `has_folder` is false, the paths in records are relative to the working directory."""
         head = source.head()
         self._columns: dict[str, ColumnPath] | None = None
         taken_as_images = [(spec.inputs or {}).get("image") for spec in parse_specs(entry.processors).values()]
         self.dtypes = dict.fromkeys([*source.image_fields, *filter(None, taken_as_images)], "image")
         self._patterns: dict[str, str] = {}
+        self.media: dict[str, FieldSpec] = {}
+        """The specs of the fields of video and audio."""
+        self._training = training
         available = list(dict.fromkeys(column for _, record in head for column in record))
         declared: Mapping[str, Any] | None = entry.fields or source.default_fields
         if entry.fields and all(spec is None for spec in entry.fields.values()):
@@ -67,9 +81,9 @@ class Fields:
         )
         """The keys that most samples have, if a sample that lacks one is a bad sample."""
         self.image_keys = [key for key, dtype in self.dtypes.items() if dtype in ("image", "images")]
-        data_root = os.path.join(under(entry.data_dir, ""), "") if has_folder else ""
-        image_root = os.path.join(self._find_image_root(entry, head), "") if has_folder else ""
-        self._files = FieldFiles(data_root, image_root, entry.decode, cache)
+        data_root = _as_root(place_of(entry.data_dir, "")) if has_folder else ""
+        self._files = FieldFiles(data_root, "", entry.decode, cache, current_access.get())
+        self._files.image_root = _as_root(self._find_image_root(entry, head)) if has_folder else ""
         self._mask_roots = {
             key: self._find_mask_root(key, head) for key, dtype in self.dtypes.items() if dtype == "mask"
         }
@@ -85,9 +99,14 @@ class Fields:
     def _read_spec(self, key: str, spec: FieldSpec) -> None:
         if spec.dtype is not None:
             dtype = _ALIASES.get(spec.dtype, spec.dtype).removeprefix("torch.")
-            if dtype not in (known := ("image", "images", "mask", "npy", "str", "json", *TENSOR_TYPES)):
+            if dtype not in (
+                known := ("image", "images", "mask", "video", "audio", "npy", "str", "json", *TENSOR_TYPES)
+            ):
                 raise ConfigError(f"unknown type {spec.dtype!r}.{suggest(spec.dtype, known)}", "dtype")
             self.dtypes[key] = dtype
+            if dtype in ("video", "audio"):
+                pyav()  # A missing extra is refused now.
+                self.media[key] = spec
         if spec.pattern is not None:
             self._patterns[key] = _checked_pattern(spec.pattern)
 
@@ -112,14 +131,14 @@ class Fields:
         for where, record in head:
             with suppress(ValueError):  # It is reported when the record's turn comes.
                 found += [(where, name) for key in keys for name in self._file_names(key, record)]
-        return found
+        return [(where, name) for where, name in found if not is_url(name)]
 
-    def _find_image_root(self, entry: Entry, head: Head) -> Path:
-        root = find_folder(entry.images, entry.data_dir, "images") if entry.images else under(entry.data_dir, "")
+    def _find_image_root(self, entry: Entry, head: Head) -> AnyPath:
+        root = find_folder(entry.images, entry.data_dir, "images") if entry.images else place_of(entry.data_dir, "")
         names = self._first_files(self.image_keys, head)
         # Records may name the images' folder themselves, as Hateful Memes does with `img/01235.png`.
-        for candidate in (root, under(entry.data_dir, ""), root.parent):
-            if not names or any(storage.exists(os.path.join(candidate, name)) for _, name in names):
+        for candidate in (root, place_of(entry.data_dir, ""), root.parent if isinstance(root, Path) else root):
+            if not names or self._has_any(_as_root(candidate), names):
                 return candidate
         where, name = names[0]
         raise MissingFileError(
@@ -128,10 +147,19 @@ class Fields:
             "images",
         )
 
-    def _find_mask_root(self, key: str, head: Head) -> str:
+    def _has_any(self, root: Root, names: list[tuple[str, str]]) -> bool:
+        files = self._files.together()
+        places = [self._files.place(root, names[0][1]), *(files.place(root, name) for _, name in names[1:])]
+        for place in places:
+            with suppress(BadSample):  # It is reported when the record's turn comes.
+                if storage.is_file(place):
+                    return True
+        return False
+
+    def _find_mask_root(self, key: str, head: Head) -> Root:
         names = self._first_files([key], head)
         for root in (self._files.data_root, self._files.image_root):
-            if not names or any(storage.exists(joined(root, name)) for _, name in names):
+            if not names or self._has_any(root, names):
                 return root
         where, name = names[0]
         advice = "Their paths are relative to `data_dir`, and `pattern` can add a folder."
@@ -140,7 +168,7 @@ class Fields:
     def _check_arrays(self, key: str, head: Head) -> None:
         """Look at the first files now, so that a wrong folder or a pickle is refused when the dataset is built."""
         files = [(where, self._files.array(name)) for where, name in self._first_files([key], head)]
-        found = next((file for _, file in files if storage.exists(file.path)), None)
+        found = next((file for _, file in files if storage.is_file(file.path)), None)
         if found is not None:
             try:
                 with suppress(BadSample):
@@ -188,17 +216,40 @@ class Fields:
             if key in columns
         }
 
+    @property
+    def is_random(self) -> bool:
+        """Whether a sample's frames change from epoch to epoch."""
+        return self._training and any(spec.dtype == "video" for spec in self.media.values())
+
+    def seeded(self, chunk: Chunk) -> Chunk:
+        """The chunk, whose videos have been told the seeds of their frames."""
+        for key in self.media.keys() & chunk.columns.keys() if self.is_random else ():
+            seeds = chunk.seeding.for_samples(f"frames of {key}", chunk.indices)
+            pairs = zip(chunk.columns[key], seeds, strict=True)
+            chunk.columns[key] = [
+                replace(each, seed=seed) if isinstance(each, VideoFile) else each for each, seed in pairs
+            ]
+        return chunk
+
     def image_files(self, record: Record) -> list[str]:
         return [str(self._files.image(name)) for key in self.image_keys for name in self._file_names(key, record)]
 
     def _typed(self, key: str, values: list[Any], dtype: str, partial_keys: bool) -> Column:
         converters: dict[str, Callable[[Any], Any]]
-        converters = {"image": self._files.image, "npy": self._files.array, "str": as_text, "json": from_json}
-        converters["images"] = self._files.images
+        files = self._files.together()
+        converters = {
+            "image": files.image,
+            "images": files.images,
+            "npy": files.array,
+            "str": as_text,
+            "json": from_json,
+        }
         if dtype == "mask":
-            converters["mask"] = partial(self._files.mask, self._mask_roots[key])
+            converters["mask"] = partial(files.mask, self._mask_roots[key])
+        if key in self.media:
+            converters[dtype] = partial(files.media, self.media[key])
         if key in self._may_be_masks:
-            converters["image"] = self._files.image_or_mask
+            converters["image"] = files.image_or_mask
         convert = converters.get(dtype) or partial(as_dtype, dtype=dtype)
         try:
             if dtype in TENSOR_TYPES and not partial_keys and set(map(type, values)) <= {int, float, str, bool}:
@@ -206,6 +257,10 @@ class Fields:
             return [value if value is ABSENT else convert(value) for value in values]
         except (ValueError, TypeError, OverflowError, EOFError) as error:
             raise DataError(f"field {key!r} cannot be read as {dtype}: {values[0]!r:.60} ({error})") from None
+
+
+def _as_root(folder: AnyPath) -> Root:
+    return os.path.join(folder, "") if isinstance(folder, Path) else folder
 
 
 def _checked_pattern(pattern: str) -> str:

@@ -11,6 +11,7 @@ from mmproc.core.storage import PathLike
 from mmproc.datasets.caching.cache import Cache, with_cached_stages
 from mmproc.datasets.config.collate import check_fields, parse_rules
 from mmproc.datasets.config.splits import is_training
+from .access import access_for
 
 _RESERVED = {"config", "dataset_name", "dataset_type", "data_dir", "training", "seed", "entry"}
 
@@ -21,6 +22,7 @@ class Members:
     def __init__(self, block: Mapping[str, Any], split: str, data_dir: PathLike | None = None) -> None:
         self.data_dir, self.training = data_dir or block.get("data_dir"), is_training(block, split)
         require(self.data_dir, "data_dir")
+        self.access = access_for(block)
         self.collate_rules = parse_rules(block.get("collate"))
         with config_path("processors"):
             self.specs = parse_specs(block.get("processors"))
@@ -37,7 +39,7 @@ class Members:
 
     def attach(self, owner: object) -> None:
         for key, specs in (("processors", self.specs), ("batch_processors", self.batch_specs)):
-            with config_path(key):
+            with config_path(key), self.access.in_use():
                 for name in specs:
                     inherited = getattr(type(owner), name, None)
                     if name in _RESERVED or inherited is not None or (specs is self.batch_specs and name in self.specs):

@@ -19,6 +19,7 @@ from mmproc.core.iteration import leaves
 from mmproc.core.layout import BatchLayout
 from mmproc.core.pipeline import NO_OBSERVER, NoStages, Observer, Stage
 from mmproc.core.processor import Padding, dependencies_of
+from mmproc.core.remote.paths import RemotePath, is_url
 from mmproc.core.rng import SeedContext
 from mmproc.core.stats import Stats
 from mmproc.core.storage import PathLike
@@ -99,8 +100,7 @@ class DatasetView(ABC):
     def batch_layout(self) -> BatchLayout:
         """How its samples are joined, bucketed and packed, as its processors or its export say."""
         layouts = [leaf.source.batch_layout for leaf in self.leaves if leaf.source is not None]
-        for leaf in self.leaves:
-            layouts += [stage.batch_layout for stage in leaf.stages]
+        layouts += [BatchLayout.of_stages(stage.batch_layout for stage in leaf.stages) for leaf in self.leaves]
         return BatchLayout.merged(filter(None, layouts))
 
     def seeding(self, epoch: int = 0) -> SeedContext:
@@ -213,7 +213,7 @@ class LeafView(DatasetView):
 
 # A run may move to another machine, or be resumed to get past a bad file. Processors are compared one by one.
 _NOT_COMPARED = {"data_dir", "cache", "annotations", "images", "on_error", "max_errors"}
-_NOT_COMPARED |= {"processors", "batch_processors"}
+_NOT_COMPARED |= {"processors", "batch_processors", "storage_options", "remote"}
 
 
 def short_digest(value: Any) -> str:
@@ -231,6 +231,8 @@ def _portable(value: Any) -> Any:
         return sorted((str(key), _portable(item)) for key, item in value.items())
     if isinstance(value, list):
         return list(map(_portable, value))
+    if is_url(value):
+        return RemotePath(value).name
     if isinstance(value, str | PurePath):
         return PurePath(value).name if PurePath(value).is_absolute() else str(value)
     return value if isinstance(value, int | float | None) else type(value).__qualname__
@@ -259,7 +261,7 @@ def files_of_processors(leaf: LeafView) -> list[FileDependency]:
     """What its processors depend on, without folders of the data itself that a user's params happen to name."""
     config = to_plain(leaf.dataset.config) if leaf.entry else {}
     names = [name for name in leaves([config.get("images"), config.get("annotations")]) if isinstance(name, str)]
-    data = [under(leaf.data_dir, name).resolve() for name in names]
+    data = [under(leaf.data_dir, name).resolve() for name in names if not is_url(name)]
     return [
         file
         for processor in leaf.processors.values()

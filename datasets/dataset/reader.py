@@ -66,7 +66,7 @@ class Reader:
             if self._copies:
                 chunk.columns = {key: own_copy(column) for key, column in chunk.columns.items()}
             chunk.stats.seconds["reading records"] += perf_counter() - began
-            return chunk
+            return self._fields.seeded(chunk)
         intact = [index for index in chunk.indices if self._is_intact(chunk, index, read)]
         if len(intact) == len(chunk):
             raise_with_context(failure, f"the batch that starts with {chunk.describe(intact[0])}")

@@ -111,15 +111,15 @@ class BatchTransform:
     def _fit_to(self, table: dict[str, list[Any]]) -> tuple[Fields, Pipeline]:
         """The columns are known only once the first records come."""
         source = GivenRecords(_records(table), self._image_columns)
-        with config_path(*self._path):
+        with config_path(*self._path), self._members.access.in_use():
             cache = cache_for(self.entry, source)
-            fields = Fields(self.entry, source, cache)
+            fields = Fields(self.entry, source, cache, training=self._members.training)
             return fields, self._members.pipeline(self._owner, fields.names, cache)
 
     def _read(self, fields: Fields, table: dict[str, list[Any]], indices: list[int], seeding: SeedContext) -> Chunk:
         skips_faults = self.entry.on_error == "skip"
         with suppress(DataError, KeyError):  # The reader then finds the record that is at fault.
-            return Chunk(indices, fields.from_table(table), seeding=seeding, skips_faults=skips_faults)
+            return fields.seeded(Chunk(indices, fields.from_table(table), seeding=seeding, skips_faults=skips_faults))
         items = [Streamed(i, f"sample {i}", record) for i, record in zip(indices, _records(table), strict=True)]
         return Reader(GivenRecords(), fields, skips_faults).read(items, seeding, Stats())
 

@@ -1,11 +1,11 @@
-"""The DatasetView for each kind of dataset, and Mix, the one wrapper that torch lacks."""
+"""The DatasetView for each kind of dataset."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
 from itertools import accumulate
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
@@ -17,42 +17,14 @@ from mmproc.core.rng import SeedContext
 from mmproc.core.stats import Stats
 from mmproc.datasets.dataset.seeding import SeededReads
 from mmproc.datasets.sources.objects import IterableStream, is_plain_container, is_stream
-from mmproc.datasets.sources.records import Source, Stream
+from mmproc.datasets.sources.records import START, Seek, Source, Stream, Streamed, number_of
 from .base import BaseDataset
 from .fields import Fields
+from .mix import Mix
 from .protocol import DatasetView, LeafView, chunk_of, short_digest
 from .seeding import REPEAT, tag_repeats
 
 _REPEATS_IN_A_SUBSET = 251
-
-
-class Mix(ConcatDataset[Any]):
-    """Datasets that a loader draws from in proportion to `weights`, whatever their sizes.
-
-    Each keeps its own processors. A dataset repeats a sample only after it has given all its others.
-
-    Args:
-        datasets: Datasets with indices, which have the same `batch_processors`.
-        weights: A number of 0 or more for each. Only their proportions count.
-    """
-
-    def __init__(self, datasets: Sequence[Any], weights: Sequence[float]) -> None:
-        super().__init__(datasets)
-        if len(weights) != len(self.datasets) or not (min(weights) >= 0 and 0 < sum(weights) < float("inf")):
-            raise ConfigError(
-                f"a Mix of {len(self.datasets)} datasets needs as many weights of 0 or more, got {weights}"
-            )
-        self.weights = [weight / sum(weights) for weight in weights]
-
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        """Passes torch's hook on to the parts, so that they know that a DataLoader is asking for `indices`."""
-        if type(self).__getitem__ is not ConcatDataset.__getitem__:
-            return [self[index] for index in indices]
-        samples = []
-        for index in map(range(len(self)).__getitem__, indices):
-            number = bisect_right(self.cumulative_sizes, index)
-            samples += Subset(self.datasets[number], [index - [0, *self.cumulative_sizes][number]]).__getitems__([0])
-        return samples
 
 
 def unwrap(dataset: Any) -> DatasetView:
@@ -65,6 +37,8 @@ def unwrap(dataset: Any) -> DatasetView:
     parts = [dataset.dataset] if getitem is Subset.__getitem__ else dataset.datasets
     if any(isinstance(part, Mix) for part in parts):
         raise ConfigError("a Mix inside another dataset would lose its weights. Make it the outermost one.")
+    if isinstance(dataset, Mix) and dataset.has_stream:
+        return StreamMixView(dataset, list(map(unwrap, parts)))
     return (SubsetView if getitem is Subset.__getitem__ else ConcatView)(dataset, list(map(unwrap, parts)))
 
 
@@ -212,21 +186,34 @@ class ConcatView(DatasetView):
         return [leaf for i, child in enumerate(self.children) for leaf in child.named_leaves(f"part {i} of {name}")]
 
     def fetch(self, samples: list[Any], seeding: SeedContext, stats: Stats, observer: Observer = NO_OBSERVER) -> Chunk:
-        by_part: dict[int, list[int]] = {}
-        for index in samples:
-            by_part.setdefault(bisect_right(self._starts, index % REPEAT) - 1, []).append(index)
+        groups: dict[tuple[int, int], list[tuple[int, Any]]] = {}
+        for sample in samples:
+            part, number, inner = self._located(sample)
+            groups.setdefault((part, number), []).append((number_of(sample), inner))
         chunks, describers = [], {}
-        for part, outer in by_part.items():
-            inner = [index - self._starts[part] for index in outer]
-            chunk = self.children[part].fetch(inner, seeding.branch(f"part {part}"), stats, observer)
-            chunks.append(_renumbered(chunk, inner, outer))
+        for (part, number), pairs in groups.items():
+            outer, inner = map(list, zip(*pairs, strict=True))
+            chunk = self.children[part].fetch(inner, round_seeding(seeding, part, number), stats, observer)
+            chunks.append(_renumbered(chunk, list(map(number_of, inner)), outer))
             describers.update(dict.fromkeys(outer, chunk.describe))
+            if self.weights:
+                stats.sources[self._names[part]] += len(chunk)
         if len(chunks) == 1:
             return chunks[0]
         joined = Chunk.join(chunks)
         joined.describe = lambda index: describers[index](index)
-        place = {index: position for position, index in enumerate(samples)}
+        place = {number_of(sample): position for position, sample in enumerate(samples)}
         return joined.take(sorted(range(len(joined)), key=lambda position: place[joined.indices[position]]))
+
+    def _located(self, sample: Any) -> tuple[int, int, Any]:
+        """The part that has the sample, the round in which it was drawn from a stream, and the sample in that part."""
+        part = bisect_right(self._starts, sample % REPEAT) - 1
+        return part, 0, sample - self._starts[part]
+
+    @cached_property
+    def _names(self) -> list[str]:
+        names = [child.leaves[0].name for child in self.children]
+        return [name if names.count(name) == 1 else f"{name} {part}" for part, name in enumerate(names)]
 
     def per_sample(self, measure: Callable[[LeafView], np.ndarray]) -> np.ndarray:
         return np.concatenate([child.per_sample(measure) for child in self.children])
@@ -234,6 +221,49 @@ class ConcatView(DatasetView):
     def identity(self, name: str) -> dict[str, Any]:
         parts = [child.identity(f"part {i} of {name}") for i, child in enumerate(self.children)]
         return {f"the weights of {name}": self.weights} | {key: value for part in parts for key, value in part.items()}
+
+
+class Drawn(NamedTuple):
+    """A record of a mixed stream: the `item` of a `part`, which that gave in this `round` of its records."""
+
+    part: int
+    round: int
+    item: Streamed
+
+
+def round_seeding(seeding: SeedContext, part: int, number: int) -> SeedContext:
+    """The seeds of one `part` of a wrapper. A dataset that starts again in a mixed stream gets others."""
+    return seeding.branch(f"part {part}, round {number}" if number else f"part {part}")
+
+
+class _MixedStream(Stream):
+    """Says what the streams of a Mix are like. The loader's schedule draws their records."""
+
+    def __init__(self, streams: list[Stream]) -> None:
+        self.runs_user_code = any(stream.runs_user_code for stream in streams)
+        self.is_remote = any(stream.is_remote for stream in streams)
+
+    def scan(self, shard: int, seek: Seek = START) -> Iterator[Streamed]:
+        raise ConfigError("a Mix of streams can be read only by a loader. Do this with each of its datasets.")
+
+
+class StreamMixView(ConcatView):
+    """A Mix that has a stream in it."""
+
+    def refresh(self) -> Any:
+        self.stream = _MixedStream([child.stream for child in self.children if child.stream])
+        self.weights = list(self.dataset.weights)
+        return [self.weights, DatasetView.refresh(self)]
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def _located(self, sample: Any) -> tuple[int, int, Any]:
+        part, number, item = sample.raw
+        return part, number, item if self.children[part].stream else item.raw
+
+    def identity(self, name: str) -> dict[str, Any]:
+        return super().identity(name) | {f"`until` of {name}": self.dataset.until}
 
 
 def _renumbered(chunk: Chunk, inner: list[int], outer: list[int]) -> Chunk:

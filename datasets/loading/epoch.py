@@ -1,6 +1,7 @@
 """The steps of one epoch on one rank: taking as many as the others, and filling those that have no samples."""
 
 import warnings
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -14,7 +15,16 @@ from mmproc.core.background import call_isolated
 from mmproc.core.rng import SeedContext
 from mmproc.core.stats import Stats
 from mmproc.datasets.dataset import nothing_left, report_faults
-from mmproc.datasets.sampling import IndexSchedule, Ranks, StreamSchedule, Task, group_size, on_any_rank, post_steps
+from mmproc.datasets.sampling import (
+    IndexSchedule,
+    Mark,
+    Ranks,
+    StreamSchedule,
+    Task,
+    group_size,
+    on_any_rank,
+    post_steps,
+)
 from . import state
 from .assembly import BatchMaker, TaskResult
 from .workers import Workers, pinned
@@ -39,7 +49,8 @@ class Epoch:
         fallback_tasks = islice(self._fallback_tasks(), progress.fallback_tasks, None)
         needs_every_step = self.ranks.world_size > 1 or self.steps is not None
         self._most_steps = self._compare_steps()
-        made = self.workers.run(self.job, islice(tasks, progress.step, self.steps))
+        marks = deque[Mark | None]()
+        made = self.workers.run(self.job, _without_marks(islice(tasks, progress.step, self.steps), marks))
         pins_ahead = pins and self.workers.count > 0  # Without workers, nothing may be done ahead.
         with closing(made), closing(pinned(made) if pins_ahead else made) as results:
             while self._takes_step(has_own=(result := next(results, None)) is not None):
@@ -50,6 +61,8 @@ class Epoch:
                     batch = self._fallback_batch(fallback_tasks)
                 progress.step += 1
                 progress.stats += stats
+                if result is not None and (mark := marks.popleft()):
+                    progress.mark = mark._replace(step=progress.step)
                 if stats.faults:
                     report_faults(stats.faults, progress.stats.skipped.total(), self.job.view.max_faults)
                 if batch is not None:
@@ -98,3 +111,10 @@ class Epoch:
             else:
                 tried += result.stats
         raise nothing_left(tried)
+
+
+def _without_marks(tasks: Iterator[Task], marks: deque[Mark | None]) -> Iterator[Task]:
+    """A mark may be large, and the workers do not need it."""
+    for task in tasks:
+        marks.append(task.mark)
+        yield task._replace(mark=None) if task.mark else task

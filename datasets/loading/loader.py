@@ -3,10 +3,11 @@
 import operator
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from copy import deepcopy
 from dataclasses import dataclass
+from itertools import chain, repeat
 from typing import Any
 
 from torch.utils.data import SequentialSampler
@@ -16,6 +17,7 @@ from mmproc.core.rng import SeedContext
 from mmproc.core.stats import Stats
 from mmproc.datasets.dataset import DatasetView, nothing_left, short_digest
 from mmproc.datasets.sampling import (
+    SKIPPED,
     IndexSchedule,
     PlanCheck,
     RankOptions,
@@ -28,6 +30,7 @@ from . import state
 from .assembly import BatchAssembler, BatchMaker
 from .epoch import Epoch
 from .handover import ThreadsFirst, can_hand_over
+from .resuming import as_on_other_ranks, take_over_indices, take_over_stream
 from .workers import Workers, choose_workers
 
 _WARN_IF_KEPT_UNDER = 0.1
@@ -145,6 +148,11 @@ class Loader:
         return self._progress.epoch + self._progress.finished
 
     @property
+    def step(self) -> int:
+        """The steps of `epoch` that are done. After a change of the ranks, it counts as if these had taken them."""
+        return 0 if self._progress.finished else self._progress.step
+
+    @property
     def stats(self) -> Stats:
         """This rank's counts, for the batches given out so far in the latest epoch."""
         return deepcopy(self._progress.stats)
@@ -153,7 +161,8 @@ class Loader:
         """Make the next loop give `epoch`. After `load_state_dict`, the saved epoch keeps its position."""
         self._disagreement = None
         if self._begun or self._progress.finished or epoch != self._progress.epoch:
-            self._progress, self._begun = state.Progress(operator.index(epoch)), False
+            self._start_epoch(operator.index(epoch))
+            self._begun = False
 
     def __len__(self) -> int:
         """The steps that are planned. On a single rank, a batch that is wholly dropped is left out."""
@@ -172,7 +181,7 @@ class Loader:
         if self._begun or self._progress.finished:
             # One rank may have looked at a batch alone, and must not get an epoch ahead of the others by that.
             was_a_look = self._ranks.world_size > 1 and self._given <= 1 and not self._progress.finished
-            self._progress = state.Progress(self._progress.epoch + (not was_a_look))
+            self._start_epoch(self._progress.epoch + (not was_a_look))
         self._begun, self._given = True, 0
         loop = self._loops = self._loops + 1
         progress, process = self._progress, os.getpid()
@@ -225,6 +234,7 @@ class Loader:
         """Frameworks start the process group after the loader was built. The epoch then starts again, split."""
         if (ranks := self._rank_options.current()) != self._ranks:
             self._ranks, self._progress, self._begun = ranks, state.Progress(self.epoch), False
+            self._follow(self._progress)
             self._last_in_stream = None
             self._loops += 1
 
@@ -261,12 +271,19 @@ class Loader:
     def _tasks(self, progress: state.Progress) -> Iterator[Task]:
         """In training with `steps_per_epoch`, an epoch of a stream goes on where the last one stopped."""
         schedule, steps, position = self._schedule, self.steps_per_epoch, self._position
-        if not (isinstance(schedule, StreamSchedule) and steps and self.training):
-            return schedule.tasks(SeedContext(self.seed, progress.epoch), self._ranks)
+        seeding, handover = SeedContext(self.seed, progress.epoch), progress.handover
+        if isinstance(schedule, IndexSchedule):
+            return schedule.tasks(seeding, self._ranks)
+        if not (steps and self.training):
+            done = progress.step - (handover.step if handover else 0)
+            return chain(repeat(SKIPPED, progress.step), schedule.tasks(seeding, self._ranks, done))
         last, is_latest = self._last_in_stream, True
         if position is None or (position.ranks, position.steps) != (self._ranks, steps):
-            is_iterator = isinstance(self._view.stream and self._view.stream.origin, Iterator)
-            position = self._position = StreamPosition(schedule, self.seed, self._ranks, steps, is_iterator)
+            is_iterator = any(isinstance(leaf.stream and leaf.stream.origin, Iterator) for leaf in self._view.leaves)
+            position = self._position = StreamPosition(schedule, self.seed, self._ranks, steps, is_iterator, handover)
+            if last and last.mark and not is_iterator:
+                position.resume(last.epoch, last.mark)
+                schedule.mark = last.mark
             is_latest = False
         if last and last.stream_start:
             position.starts[last.epoch] = last.stream_start
@@ -287,19 +304,60 @@ class Loader:
         self._resolve_ranks()
         return state.save(self._progress, self._ranks.rank, self._identity_in(self._progress.epoch))
 
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Make the next loop give the rest of the epoch in `saved`. The number and kind of workers may differ."""
+    def load_state_dict(self, saved: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Make the next loop give the rest of the epoch in `saved`, which is one rank's state or a list of all ranks'.
+
+        The workers may differ. So may the ranks, and with them `batch_size`, `max_tokens` and `steps_per_epoch`.
+        """
         self._resolve_ranks()
         self._schedule.refresh()
         self._identity = None
-        progress, identity = state.read(saved, self._ranks.rank, self._view)
+        states: list[Any] = list(saved) if isinstance(saved, list | tuple) and saved else [saved]
+        by_rank = state.read_all(states, self._view)
+        own = next((each for each in states if each["rank"] == self._ranks.rank), states[0])
+        progress, identity = state.read(own, self._ranks.rank, self._view)
+        has_other_ranks = identity.get("world_size") != self._ranks.world_size
         self._schedule.estimated_epoch = progress.epoch if progress.is_of_format_1 else None
-        if difference := state.first_difference(identity, self._identity_in(progress.epoch)):
-            raise ConfigError(f"the loader cannot resume from this state: {difference}")
-        self._progress, self._begun, self._resumed = progress, False, True
+        try:
+            self._follow(progress)
+            current = self._identity_in(progress.epoch)
+            if has_other_ranks:
+                current = as_on_other_ranks(current, identity)
+            if difference := state.first_difference(identity, current):
+                raise ConfigError(f"the loader cannot resume from this state: {difference}")
+            if has_other_ranks:
+                progress = self._taken_over(by_rank, identity)
+            self._progress, self._begun, self._resumed = progress, False, True
+        finally:
+            self._follow(self._progress)
         self._position = self._disagreement = None
         self._last_in_stream = progress
         self._loops += 1
+
+    def _taken_over(self, saved: dict[int, state.Progress], old: dict[str, Any]) -> state.Progress:
+        if isinstance(self._schedule, StreamSchedule):
+            return take_over_stream(self._schedule, self._view, self.seed, self._ranks, saved, old, self._goes_on)
+        keeps_step = self._settings["steps_per_epoch"] is not None
+        return take_over_indices(self._schedule, self.seed, self._ranks, saved, old, self.steps_per_epoch, keeps_step)
+
+    def _follow(self, progress: state.Progress) -> None:
+        """Tell the schedule what other ranks have left, and where in a stream it can go on."""
+        if isinstance(self._schedule, IndexSchedule):
+            self._schedule.handover = progress.handover
+        else:
+            self._schedule.rest, self._schedule.mark = progress.handover and progress.handover.rest, progress.mark
+
+    def _start_epoch(self, epoch: int) -> None:
+        last, self._progress = self._progress, state.Progress(epoch)
+        if self._goes_on:
+            self._progress.handover = last.handover
+            self._progress.mark = last.mark._replace(step=0) if last.mark and epoch == last.epoch + 1 else None
+        self._follow(self._progress)
+
+    @property
+    def _goes_on(self) -> bool:
+        """Whether each epoch goes on where the last one stopped in a stream."""
+        return bool(isinstance(self._schedule, StreamSchedule) and self.steps_per_epoch and self.training)
 
     def _identity_in(self, epoch: int) -> dict[str, Any]:
         """What a resumed run must have in common with this one. A trainer may ask at every step, so it is kept."""

@@ -33,7 +33,7 @@ def _file_digests(value: Any, key: str, data_dir: PathLike | None) -> Iterator[s
             yield from _file_digests(item, str(inner), data_dir)
     elif isinstance(value, str | PurePath) and ("file" in key or "vocab" in key) and str(value).strip("./"):
         with suppress(RuntimeError, OSError, ValueError):
-            for place in asset_places(value, data_dir):
+            for place in (each for each in asset_places(value, data_dir) if isinstance(each, Path)):
                 for file in filter(Path.is_file, place.iterdir() if place.is_dir() else [place]):
                     with file.open("rb") as stream:
                         yield xxh3_64_hexdigest(stream.read(1 << 24), file.stat().st_size)

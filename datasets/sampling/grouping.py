@@ -40,6 +40,17 @@ class Batches:
     def pick(self, chosen: Any) -> "Batches":
         return Batches(self.order, self.starts[chosen], self.ends[chosen])
 
+    def after_empty(self, count: int) -> "Batches":
+        """With so many empty batches in front."""
+        return Batches(self.order, np.pad(self.starts, (count, 0)), np.pad(self.ends, (count, 0)))
+
+    def not_taken(self, done: Sequence[int], drop_last: bool) -> "Batches":
+        """Those that are left once each rank has `done` so many steps, in the order in which they would have come."""
+        own = [self.for_rank(rank, len(done), drop_last) for rank in range(len(done))]
+        starts, ends = np.stack([each.starts for each in own], 1), np.stack([each.ends for each in own], 1)
+        is_left = (np.arange(len(starts))[:, None] >= np.array(done)) & (starts < ends)
+        return Batches(self.order, starts[is_left], ends[is_left])
+
     def for_rank(self, rank: int, world_size: int, drop_last: bool) -> "Batches":
         """Every rank gets the same number. The last batches are split so that each gets one, which may be empty."""
         whole = len(self) - len(self) % world_size

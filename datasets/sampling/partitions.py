@@ -10,7 +10,8 @@ from mmproc.datasets.dataset import DatasetView
 from .grouping import Grouping
 from .ranks import Ranks
 from .schedule import IndexSchedule, Task
-from .streaming import StreamSchedule, seeded_scan
+from .shares import seeded
+from .streaming import StreamSchedule
 
 _TRIAL_SAMPLES = 16
 
@@ -31,7 +32,7 @@ class Partition(NamedTuple):
             start = self.first * part_size
             return iter([(self.first, list(range(start, min(start + part_size, len(view)))))])
         view.stream.set_epoch(seeding.epoch)
-        parts = enumerate(groups_of(seeded_scan(view.stream, self.file, seeding), part_size))
+        parts = enumerate(groups_of(seeded(view.stream, view.stream.scan(self.file), seeding), part_size))
         return islice(parts, self.first, None, self.step)
 
 

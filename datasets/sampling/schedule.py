@@ -17,6 +17,26 @@ from .ranks import Ranks
 from .samplers import UserSampler
 
 
+class Mark(NamedTuple):
+    """A rank's place in a stream: in the pass with this `number`, it has `done` so many tasks."""
+
+    number: int
+    done: int
+    checkpoint: tuple[int, str] | None
+    """The latest place before it from which reading can go on."""
+    step: int = 0
+    """The steps of the epoch that it had taken there."""
+
+
+class Handover(NamedTuple):
+    """Another number of ranks has begun this `epoch`, and these go on from this `step` with what those have left."""
+
+    epoch: int
+    step: int
+    rest: Any
+    """A `StreamSchedule.rest`, or else each earlier run's `batch_size`, `max_tokens` and steps by rank."""
+
+
 class Task(NamedTuple):
     """The work for one batch."""
 
@@ -27,6 +47,12 @@ class Task(NamedTuple):
     """It only keeps this rank in step with the others, and none of its samples count."""
     limits: Grouping | None = None
     """What its samples' lengths must keep, if they could turn out otherwise than they were measured."""
+    mark: Mark | None = None
+    """The place in a stream after it."""
+
+
+SKIPPED = Task([], SeedContext())
+"""Stands for a task that was done before a run was resumed."""
 
 
 class IndexSchedule:
@@ -56,6 +82,7 @@ class IndexSchedule:
         self._sampler_state: Any = None
         self.estimated_epoch: int | None = None
         """An epoch that is planned by estimated lengths alone, as it was for a state of format 1."""
+        self.handover: Handover | None = None
         self._plan: tuple[Any, Batches] | None = None
         self._digest: tuple[Batches | None, str] = None, ""
         self.refresh()
@@ -74,12 +101,14 @@ class IndexSchedule:
         return layout
 
     def plan(self, seeding: SeedContext, ranks: Ranks) -> Batches:
-        key = seeding, ranks, self.estimated_epoch
+        handover = self.handover if self.handover and self.handover.epoch == seeding.epoch else None
+        key = seeding, ranks, self.estimated_epoch, handover
         if self._plan is None or self._plan[0] != key:
             self._plan, self._digest = None, (None, "")  # This frees the old plan before the new one is made.
             is_split = self._is_split(seeding, ranks)
-            batches = self._all_batches(seeding, self.grouping)
-            self._plan = key, batches if is_split else batches.for_rank(*ranks, self.grouping.drop_last)
+            batches = self._rest(seeding, handover) if handover else self._all_batches(seeding, self.grouping)
+            batches = batches if is_split else batches.for_rank(*ranks, self.grouping.drop_last)
+            self._plan = key, batches.after_empty(handover.step) if handover else batches
             self._sampler_state = self._sampler and self._sampler.state()
         return self._plan[1]
 
@@ -120,6 +149,22 @@ class IndexSchedule:
             return self._sampler.batches(seeding, len(self._view))
         rng = seeding.numpy_generator("order")
         order = self._sampler.batches(seeding, len(self._view)).order if self._sampler else self._selection.order(rng)
+        return self._grouped(order, seeding, grouping, rng)
+
+    def _rest(self, seeding: SeedContext, handover: Handover) -> Batches:
+        """The batches that the earlier ranks have not taken. They are formed anew if their size has changed."""
+        groupings = [replace(self.grouping, batch_size=size, max_tokens=budget) for size, budget, _ in handover.rest]
+        batches = self._all_batches(seeding, groupings[0])
+        for (*_, done), old, new in zip(handover.rest, groupings, [*groupings[1:], self.grouping], strict=True):
+            batches = batches.not_taken(done, old.drop_last)
+            if new != old:
+                order = np.array([index for batch in batches for index in batch], np.int64)
+                batches = self._grouped(order, seeding, new, seeding.numpy_generator("order of the rest"))
+        return batches
+
+    def _grouped(
+        self, order: np.ndarray, seeding: SeedContext, grouping: Grouping, rng: np.random.Generator
+    ) -> Batches:
         if self._lengths is None:
             return grouping.batches(order, None, rng)
         lengths = self._lengths.of(order, seeding) if self._limits(seeding) else self._lengths.estimates[order % REPEAT]

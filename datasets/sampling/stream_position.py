@@ -3,12 +3,12 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
-from itertools import count, islice
+from itertools import count, islice, repeat
 from typing import Any
 
 from mmproc.core.rng import SeedContext
 from .ranks import Ranks
-from .schedule import Task
+from .schedule import SKIPPED, Handover, Mark, Task
 from .streaming import StreamSchedule
 
 Place = tuple[int, int]
@@ -20,11 +20,25 @@ Entry = tuple[Place, Task | None]
 class StreamPosition:
     """Gives this rank's tasks for each epoch. An epoch whose start is not known is reached by reading up to it."""
 
-    def __init__(self, schedule: StreamSchedule, seed: int, ranks: Ranks, steps: int, is_iterator: bool) -> None:
+    def __init__(
+        self,
+        schedule: StreamSchedule,
+        seed: int,
+        ranks: Ranks,
+        steps: int,
+        is_iterator: bool,
+        handover: Handover | None,
+    ) -> None:
         """With `is_iterator`, the stream cannot be read again, so it always goes on from where it is."""
         self._schedule, self._seed, self._is_iterator = schedule, seed, is_iterator
         self.ranks, self.steps = ranks, steps
         self.starts: dict[int, Place] = {0: (0, 0)}
+        self._resumed: dict[int, tuple[int, Place]] = {}
+        """For an epoch that is taken up in its middle: a step, and the place there."""
+        self._shortened_pass = handover and handover.rest[0]
+        if handover:
+            self.starts[handover.epoch] = handover.rest[0], 0
+            self._resumed[handover.epoch] = handover.step, self.starts[handover.epoch]
         self._reader: Iterator[Entry] | None = None
         self._place: Place = (0, 0)
         """That of the next entry."""
@@ -39,6 +53,12 @@ class StreamPosition:
     def close(self) -> None:
         """Close the open file. The next epoch reads up to its start again."""
         self._reader, self._handed_out, self._put_back = None, deque(), deque()
+
+    def resume(self, epoch: int, mark: Mark) -> None:
+        """Let `epoch` go on from `mark`, without reading up to it."""
+        self._resumed[epoch] = mark.step, (mark.number, mark.done)
+        if not mark.step:
+            self.starts[epoch] = mark.number, mark.done
 
     def tasks(self, epoch: int, steps_taken: Callable[[], int]) -> Iterator[Task]:
         """`steps_taken` says how far the trainer has come in them."""
@@ -66,12 +86,14 @@ class StreamPosition:
             self.close()
 
     def _epoch(self, epoch: int, steps_taken: Callable[[], int]) -> Iterator[Task]:
-        if self._reader is None or self._place != self.starts[epoch]:
+        step, place = self._resumed.get(epoch, (0, self.starts[epoch]))
+        if not step or step > steps_taken():
+            step, place = 0, self.starts[epoch]
+        if self._reader is None or self._place != place:
             self.close()
-            self._place = self.starts[epoch]
-            self._reader = self._read(*self._place)
+            self._place, self._reader = place, self._read(*place)
         self._handed_out.clear()
-        step = 0
+        yield from repeat(SKIPPED, step)
         while step < self.steps:
             (number, done), task = entry = self._next()
             while self._handed_out and self._handed_out[0][0] < steps_taken():
@@ -81,7 +103,8 @@ class StreamPosition:
             if task is not None:
                 step += 1
                 yield task
-            elif done <= step:  # The stream is shorter than an epoch, which the loader fills up.
+            elif done <= step and number != self._shortened_pass:
+                # The stream is shorter than an epoch, which the loader fills up.
                 self._handed_out.pop()
                 break
         self.starts[epoch + 1] = self._place
@@ -97,7 +120,7 @@ class StreamPosition:
     def _read(self, first: int, done: int) -> Iterator[Entry]:
         skipped, self._has_begun = 0 if self._is_iterator and self._has_begun else done, True
         for number in count(first):
-            for task in islice(self._schedule.tasks(SeedContext(self._seed, number), self.ranks), skipped, None):
+            for task in self._schedule.tasks(SeedContext(self._seed, number), self.ranks, skipped):
                 yield (number, done), task
                 done += 1
             yield (number, done), None

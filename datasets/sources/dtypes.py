@@ -1,6 +1,7 @@
 """A record's values as the type that a field declares: text, a tensor, or the array in a .npy file."""
 
 import errno
+import os
 from contextlib import suppress
 from decimal import Decimal
 from math import prod
@@ -12,7 +13,8 @@ import torch
 from numpy.lib import format as npy
 
 from mmproc.core.deferred import Deferred, file_key
-from mmproc.core.errors import BadSample, DataError
+from mmproc.core.errors import BadSample, DataError, MMProcError
+from mmproc.core.remote.paths import RemotePath
 from mmproc.core.storage import storage
 from mmproc.core.structured.tensors import from_array
 from .limits import check_content
@@ -76,11 +78,11 @@ class ArrayFile(Deferred):
 
     __slots__ = ("path",)
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str | RemotePath) -> None:
         self.path = path
 
     def __str__(self) -> str:
-        return self.path
+        return str(self.path)
 
     def content_key(self) -> bytes | None:
         return file_key(self.path)
@@ -93,7 +95,7 @@ class ArrayFile(Deferred):
             if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
                 raise  # The process is out of resources, which is not the file's fault.
             raise BadSample(f"cannot read the array {self}: {error.strerror}", "missing array") from None
-        except DataError:
+        except MMProcError:
             raise
         except (ValueError, SyntaxError, TypeError, TokenError) as error:  # NumPy parses the header as Python.
             raise BadSample(f"{self} is damaged or no .npy file of numbers: {error}", "damaged array") from None
@@ -109,7 +111,7 @@ class ArrayFile(Deferred):
             raise self._pickle_error()
         if dtype.kind not in "biuf":
             raise ValueError(f"its values are of type {dtype}")
-        needed, held = prod(shape) * dtype.itemsize, storage.signature(self.path).size - stream.tell()
+        needed, held = prod(shape) * dtype.itemsize, -stream.tell() + stream.seek(0, os.SEEK_END)
         if needed != held:
             raise ValueError(f"{dtype} of shape {list(shape)} takes {needed:,} bytes, and it has {held:,}")
         stream.seek(0)

@@ -1,15 +1,16 @@
 """The base of streams that read files: noticing that one changes, and telling them from other files."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, suppress
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
-from mmproc.core.storage import Signature, storage
-from .records import MAX_HASHED_BYTES, Stream, Streamed
+from mmproc.core.remote.paths import RemotePath
+from mmproc.core.remote.reading import read_ahead
+from mmproc.core.storage import AnyPath, Signature, storage
+from .records import MAX_HASHED_BYTES, START, Seek, Stream, Streamed
 
 _RECORDS_PER_CHECK = 32
 
@@ -17,17 +18,36 @@ _RECORDS_PER_CHECK = 32
 class FileStream(Stream):
     """A stream with one shard for each file."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[AnyPath]) -> None:
         self.paths = paths
         self.shard_count = len(paths)
-        self._digests: dict[Path, tuple[Signature, str]] = {}
+        self.is_remote = any(isinstance(path, RemotePath) for path in paths)
+        self._versions: dict[int, Any] = {}
+        self._digests: dict[AnyPath, tuple[Signature, str]] = {}
 
-    def scan_file(self, shard: int) -> Iterator[Streamed]:
-        """Like `scan`, which adds the check that the file stays the same."""
+    def scan_file(self, shard: int, path: AnyPath, seek: Seek) -> Iterator[Streamed]:
+        """Like `scan`, which adds the check that the file stays the same. `path` may have a local copy."""
         raise NotImplementedError
 
-    def scan(self, shard: int) -> Iterator[Streamed]:
-        path, items = self.paths[shard], self.scan_file(shard)
+    def copy_limit(self, path: AnyPath) -> int | None:
+        """The size past which a remote file is read as it arrives, and not copied ahead."""
+        return None
+
+    def scans(self, places: Sequence[tuple[int, Seek]]) -> Generator[Iterator[Streamed], None, None]:
+        with closing(read_ahead((self.paths[shard] for shard, _ in places), self.copy_limit)) as paths:
+            for (shard, seek), path in zip(places, paths, strict=True):
+                if isinstance(path, RemotePath):
+                    self._versions[shard] = list(_fingerprint_of(path))
+                yield self.scan_file(shard, path, seek) if isinstance(path, RemotePath) else self.scan(shard, seek)
+
+    def version_of(self, shard: int) -> Any:
+        return self._versions.get(shard)
+
+    def scan(self, shard: int, seek: Seek = START) -> Iterator[Streamed]:
+        items = self.scan_file(shard, path := self.paths[shard], seek)
+        return items if isinstance(path, RemotePath) else self._checked(path, items)  # Reading checks a remote file.
+
+    def _checked(self, path: AnyPath, items: Iterator[Streamed]) -> Iterator[Streamed]:
         before = storage.signature(path)[:2]
         while True:
             try:
@@ -43,15 +63,15 @@ class FileStream(Stream):
             yield from read
 
     def fingerprint(self) -> Any:
-        """The size of each file and a hash of its start only, since shards may add up to terabytes."""
-        found = []
-        for path in self.paths:
-            with storage.open(path) as stream:
-                found.append((storage.signature(path).size, xxh3_64_hexdigest(stream.read(1 << 16))))
-        return found
+        """Covers the start of each file, since shards may add up to terabytes. If they are remote, of the first."""
+        if self.is_remote:
+            return _fingerprint_of(self.paths[0]), [path.name for path in self.paths]
+        return list(map(_fingerprint_of, self.paths))
 
-    def content_digest(self) -> str:
+    def content_digest(self) -> str | None:
         """Covers the whole files, or of large ones, blocks that are spread over each."""
+        if self.is_remote:
+            return None
         for path in self.paths:
             if self._digests.get(path, [None])[0] != (signature := storage.signature(path)):
                 self._digests[path] = (
@@ -61,7 +81,12 @@ class FileStream(Stream):
         return xxh3_64_hexdigest("".join(self._digests[path][1] for path in self.paths).encode())
 
 
-def _spread_digest(path: Path, size: int, budget: int) -> str:
+def _fingerprint_of(path: AnyPath) -> tuple[int, str]:
+    with storage.open(path) as stream:
+        return storage.signature(path).size, xxh3_64_hexdigest(stream.read(1 << 16))
+
+
+def _spread_digest(path: AnyPath, size: int, budget: int) -> str:
     block, digest = 1 << 16, xxh3_64()
     with storage.open(path, buffering=0) as stream:
         for start in (*range(0, size, max(block, size * block // max(budget, block))), max(size - block, 0)):

@@ -2,10 +2,10 @@
 
 import gc
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from mmproc.core.errors import DataError
+from mmproc.core.storage import AnyPath
 
 MAX_RECORD_BYTES = 64 << 20
 MAX_SHARD_FILE_BYTES = 1 << 30
@@ -26,7 +26,7 @@ def check_size(size: int, limit: int = MAX_RECORD_BYTES, what: str = "the record
         raise DataError(f"{what} is larger than the limit of {limit >> 20:,} MiB")
 
 
-def check_expansion(path: Path, unpacked: int, packed: int) -> None:
+def check_expansion(path: AnyPath, unpacked: int, packed: int) -> None:
     """Raise if `packed` bytes of the file `path` have unpacked to suspiciously many, as in a decompression bomb."""
     if unpacked > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * packed):
         raise DataError(

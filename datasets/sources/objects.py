@@ -20,7 +20,7 @@ from mmproc.core.encoding import is_plain_tensor
 from mmproc.core.iteration import groups_of, leaves
 from mmproc.core.reachable import attributes
 from mmproc.core.sample import own_copy
-from .records import MAX_HASHED_BYTES, Record, Records, Source, Stream, Streamed
+from .records import MAX_HASHED_BYTES, START, Record, Records, Seek, Source, Stream, Streamed
 
 _FORMATS = (None, "torch", "numpy")
 _SAMPLED_ROWS = 32
@@ -138,7 +138,7 @@ class IterableStream(Stream):
         # Hugging Face's `split_dataset_by_node` leaves this mark.
         self.is_split = getattr(attributes(iterable).get("_distributed"), "world_size", 1) > 1
 
-    def scan(self, shard: int) -> Iterator[Streamed]:
+    def scan(self, shard: int, seek: Seek = START) -> Iterator[Streamed]:
         for number, sample in enumerate(self.origin):
             # It is read ahead, and may reuse its dict or its buffer for the next item.
             yield Streamed(number, f"item {number} of the stream", own_copy(sample))

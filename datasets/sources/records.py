@@ -1,14 +1,14 @@
 """The base classes of all sources of records."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from mmproc.core.errors import DataError
 from mmproc.core.layout import BatchLayout
+from mmproc.core.storage import AnyPath
 
 Record = Mapping[Any, Any]
 NUMBERS_PER_FILE = 1 << 40
@@ -44,7 +44,7 @@ class Source:
     runs_user_code = False
     origin: Any = None
     """The user's object that it reads, if there is one."""
-    paths: Sequence[Path] = ()
+    paths: Sequence[AnyPath] = ()
     """Its files, if it goes on reading them after it is opened."""
 
     def head(self) -> list[tuple[str, Record]]:
@@ -87,17 +87,27 @@ class Records(Source):
         return readable((self.where(index), partial(self.__getitem__, index)) for index in range(count))
 
 
-def file_changed(path: Path) -> RuntimeError:
+def file_changed(path: AnyPath) -> RuntimeError:
     """The error for a file that was changed while a dataset had it open."""
     return RuntimeError(f"{path} has changed since the dataset was built. Build it again.")
 
 
-def reopen(kind: Callable[..., Records], args: Sequence[Any], path: Path, fingerprint: Any) -> Records:
+def reopen(kind: Callable[..., Records], args: Sequence[Any], path: AnyPath, fingerprint: Any) -> Records:
     """Unpickle records by calling `kind(*args)`. Raises if the file `path` no longer has this `fingerprint`."""
     records = kind(*args)
     if records.fingerprint() != fingerprint:
         raise file_changed(path)
     return records
+
+
+class Seek(NamedTuple):
+    """A record's `number` in its shard, and for a format that can start there, the `offset` of its bytes."""
+
+    number: int
+    offset: int
+
+
+START = Seek(0, 0)
 
 
 class Streamed(NamedTuple):
@@ -107,6 +117,11 @@ class Streamed(NamedTuple):
     """Unique in the stream, whatever the order of its files. The sample's seeds are derived from it."""
     where: str
     raw: Any
+    offset: int = 0
+
+    @property
+    def seek(self) -> Seek:
+        return Seek(self.number % NUMBERS_PER_FILE, self.offset)
 
 
 class Stream(Source):
@@ -116,9 +131,19 @@ class Stream(Source):
     is_split = False
     """It is known to give one rank's records alone."""
 
-    def scan(self, shard: int) -> Iterator[Streamed]:
-        """Yield the unparsed records of the shard with this number."""
+    is_remote = False
+
+    def scan(self, shard: int, seek: Seek = START) -> Iterator[Streamed]:
+        """Yield the unparsed records of the shard with this number. It may leave out those before `seek`."""
         raise NotImplementedError
+
+    def scans(self, places: Sequence[tuple[int, Seek]]) -> Generator[Iterator[Streamed], None, None]:
+        """A `scan` for each shard and seek. Read each before you ask for the next, which may be fetched ahead."""
+        return (self.scan(*place) for place in places)
+
+    def version_of(self, shard: int) -> Any:
+        """Plain values that tell a shard which has been scanned from another, if `fingerprint` does not cover it."""
+        return None
 
     def parse(self, item: Streamed) -> Any:
         """Turn an `item` from `scan` into a record."""

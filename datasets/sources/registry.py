@@ -4,11 +4,10 @@ import codecs
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from mmproc.core.errors import ConfigError, DataError, suggest
-from mmproc.core.storage import storage
+from mmproc.core.storage import AnyPath, storage
 from mmproc.datasets.config.entry import Entry
 from mmproc.datasets.sources.file_stream import FileStream
 from mmproc.datasets.sources.formats.json_files import read_json
@@ -19,11 +18,15 @@ from .formats.json_files import has_json_lines
 from .formats.json_layouts import JSON_LAYOUTS
 from .packed import PackedRecords
 from .parsing import parse_records
-from .records import NUMBERS_PER_FILE, Record, Records, Streamed
+from .records import NUMBERS_PER_FILE, Record, Records, Seek, Streamed
 from .unpacking import COMPRESSIONS, START_BYTES, is_compressed
 
-Scan = Callable[[Path, Entry], Iterator[tuple[int, Record | bytes | DataError]]]
-"""Yields each record with its number, from 1. A record is a mapping, JSON bytes, or the error that it caused."""
+Scan = Callable[[AnyPath, Entry, Seek], Iterator[tuple[int, Record | bytes | DataError, int]]]
+"""Yields each record's number from 1, the record, and its offset or 0. It may leave out those before the seek.
+
+A record is a mapping, JSON bytes, or the error that it caused.
+"""
+_MAX_COPIED_TEXT_BYTES = 1 << 28
 TABLE_OPTIONS = ("skip_rows", "delimiter", "column_names", "quotes")
 TAR_SUFFIXES = (".tar", ".tgz", ".tbz2", ".txz", *(f".tar{suffix}" for suffix in COMPRESSIONS))
 
@@ -31,14 +34,17 @@ TAR_SUFFIXES = (".tar", ".tgz", ".tbz2", ".txz", *(f".tar{suffix}" for suffix in
 class RecordStream(FileStream):
     """Streams the files `paths`. For each, `scans` has its reader and the unit of its numbers, such as "line"."""
 
-    def __init__(self, paths: Sequence[Path], scans: Sequence[tuple[Scan, str]], entry: Entry) -> None:
+    def __init__(self, paths: Sequence[AnyPath], scans: Sequence[tuple[Scan, str]], entry: Entry) -> None:
         super().__init__(paths)
         self._scans, self._entry = scans, entry
 
-    def scan_file(self, shard: int) -> Iterator[Streamed]:
-        path, (scan, unit) = self.paths[shard], self._scans[shard]
-        for number, raw in scan(path, self._entry):
-            yield Streamed(shard * NUMBERS_PER_FILE + number - 1, f"{path}, {unit} {number}", raw)
+    def scan_file(self, shard: int, path: AnyPath, seek: Seek) -> Iterator[Streamed]:
+        (scan, unit), first, name = self._scans[shard], shard * NUMBERS_PER_FILE - 1, str(path)
+        for number, raw, offset in scan(path, self._entry, seek):
+            yield Streamed(first + number, f"{name}, {unit} {number}", raw, offset)
+
+    def copy_limit(self, path: AnyPath) -> int | None:
+        return None if path.suffix.lower() == ".parquet" else _MAX_COPIED_TEXT_BYTES
 
     def parse(self, item: Streamed) -> Record:
         if isinstance(item.raw, DataError):
@@ -49,7 +55,7 @@ class RecordStream(FileStream):
 class Format(NamedTuple):
     """How to read files of one kind."""
 
-    open: Callable[[Path, Entry], Records]
+    open: Callable[[AnyPath, Entry], Records]
     """Gives the records of one file, by index."""
     scan: Scan | None = None
     """Gives them front to back, for `stream: true`."""
@@ -61,8 +67,13 @@ class Format(NamedTuple):
     """It reads through `unpacking.py`, so its files may end in `.gz` and its like."""
 
 
+def _scan_table(path: AnyPath, entry: Entry, seek: Seek) -> Iterator[tuple[int, Record | DataError, int]]:
+    """A table is read from its start, since a quoted cell may span lines."""
+    return ((number, record, 0) for number, record in scan_table(path, entry))
+
+
 _JSON_LINES = Format(JsonLines, scan_json_lines, options=("skip_rows",))
-_TABLE = Format(partial(PackedRecords, read_table), scan_table, options=TABLE_OPTIONS)
+_TABLE = Format(partial(PackedRecords, read_table), _scan_table, options=TABLE_OPTIONS)
 _JSON = Format(partial(PackedRecords, read_json), options=("column_names", "records_key"))
 FORMATS = {
     ".jsonl": _JSON_LINES,
@@ -89,12 +100,17 @@ _UNREAD = {
 }
 
 
-def is_tar(path: Path, entry: Entry) -> bool:
+def has_data_suffix(path: AnyPath) -> bool:
+    """Whether its name is that of a file of records, and so not of a folder."""
+    return path.name.lower().endswith((*FORMATS, *TAR_SUFFIXES, *COMPRESSIONS))
+
+
+def is_tar(path: AnyPath, entry: Entry) -> bool:
     """Whether the file is a tar shard, which is read by TarShards and has no Format."""
     return entry.format.lower().lstrip(".") == "tar" if entry.format else path.name.lower().endswith(TAR_SUFFIXES)
 
 
-def format_of(path: Path, entry: Entry) -> Format:
+def format_of(path: AnyPath, entry: Entry) -> Format:
     """The format of a file: by the key `format`, or by its suffix, or else by what its options and its start show."""
     suffix = "".join(path.suffixes[-2 if is_compressed(path) else -1 :]).lower()
     names = [*(each[1:] for each in FORMATS), *JSON_LAYOUTS, "tar"]
@@ -122,7 +138,7 @@ def format_of(path: Path, entry: Entry) -> Format:
     return found
 
 
-def scan_of(path: Path, found: Format) -> tuple[Scan, str]:
+def scan_of(path: AnyPath, found: Format) -> tuple[Scan, str]:
     """The function that streams this file, and the word for what it numbers."""
     if found.scan is None:
         streamable = ", ".join(suffix for suffix, each in FORMATS.items() if each.scan)

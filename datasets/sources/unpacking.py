@@ -10,11 +10,10 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import IO, Any, BinaryIO, NamedTuple
 
 from mmproc.core.errors import DataError
-from mmproc.core.storage import storage
+from mmproc.core.storage import AnyPath, storage
 from .limits import MAX_RECORD_BYTES, check_expansion, check_size
 
 NAME_THE_ENCODING = "Set `encoding` to the file's own, such as cp1252 or utf-16."
@@ -35,7 +34,7 @@ COMPRESSIONS = {
 UNPACKING_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
 
 
-def is_compressed(path: Path) -> bool:
+def is_compressed(path: AnyPath) -> bool:
     """Whether the file's name ends in `.gz` or its like."""
     return path.suffix.lower() in COMPRESSIONS
 
@@ -45,7 +44,7 @@ def is_utf8(encoding: str) -> bool:
     return codecs.lookup(encoding).name.startswith("utf-8")
 
 
-def check_start(path: Path, start: bytes) -> None:
+def check_start(path: AnyPath, start: bytes) -> None:
     """Raise if the file's first bytes look like UTF-16. Most of its lines would pass as UTF-8 with zero bytes."""
     if b"\0" in start[:4] or start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise DataError(f"{path} is not UTF-8 text: it starts with {start!r}. {NAME_THE_ENCODING}")
@@ -60,7 +59,7 @@ def decode_utf8(data: bytes | bytearray) -> str:
 
 
 class _Limited(io.RawIOBase):
-    def __init__(self, path: Path, packed: BinaryIO, kind: Compression) -> None:
+    def __init__(self, path: AnyPath, packed: BinaryIO, kind: Compression) -> None:
         self._path, self._packed, self._stream = path, packed, kind.open(packed)
 
     def readable(self) -> bool:
@@ -72,20 +71,22 @@ class _Limited(io.RawIOBase):
         return count
 
 
-def unpacked(path: Path, packed: BinaryIO, kind: Compression) -> BinaryIO:
+def unpacked(path: AnyPath, packed: BinaryIO, kind: Compression) -> BinaryIO:
     """What `packed` unpacks to, within the limit on expansion. `path` is only for error messages."""
     return io.BufferedReader(_Limited(path, packed, kind), 1 << 16)
 
 
 @contextmanager
-def _open_text(path: Path, encoding: str, newline: str) -> Iterator[io.TextIOWrapper]:
+def _open_text(path: AnyPath, encoding: str, newline: str, offset: int | None = None) -> Iterator[io.TextIOWrapper]:
     """Open a file as text. Invalid UTF-8 is let through here, so that a later error can name its line."""
     try:
         with storage.open(path) as stored:
             binary: Any = unpacked(path, stored, COMPRESSIONS[path.suffix.lower()]) if is_compressed(path) else stored
+            if offset:
+                binary.seek(offset)
             if is_utf8(encoding):
                 check_start(path, binary.peek(START_BYTES)[:START_BYTES])
-                yield io.TextIOWrapper(binary, "utf-8-sig", "surrogateescape", newline)
+                yield io.TextIOWrapper(binary, "utf-8-sig" if offset is None else "utf-8", "surrogateescape", newline)
             else:
                 yield io.TextIOWrapper(binary, encoding, newline=newline)
     except UnicodeError as error:
@@ -96,16 +97,19 @@ def _open_text(path: Path, encoding: str, newline: str) -> Iterator[io.TextIOWra
         raise DataError(f"{path} is cut short, damaged or no {path.suffix} file: {error}") from None
 
 
-def utf8_blocks(path: Path, encoding: str) -> Iterator[bytes]:
+def utf8_blocks(path: AnyPath, encoding: str) -> Iterator[bytes]:
     """Yield the file's text in large blocks of UTF-8."""
     with _open_text(path, encoding, newline="\n") as text:
         while block := text.read(_BLOCK):
             yield block.encode(errors="surrogateescape")
 
 
-def utf8_lines(path: Path, encoding: str) -> Iterator[bytes]:
-    """Yield the file's lines as UTF-8, with their line ends, which may be LF, CRLF or CR."""
-    with _open_text(path, encoding, newline="") as text:
+def utf8_lines(path: AnyPath, encoding: str, offset: int | None = None) -> Iterator[bytes]:
+    """Yield the file's lines as UTF-8, with their line ends, which may be LF, CRLF or CR.
+
+    With an `offset`, they are the file's very bytes from there on, so a byte-order mark is kept.
+    """
+    with _open_text(path, encoding, "", offset) as text:
         number = 0
         while line := text.readline(MAX_RECORD_BYTES + 1).encode(errors="surrogateescape"):
             number += 1
@@ -114,7 +118,7 @@ def utf8_lines(path: Path, encoding: str) -> Iterator[bytes]:
             yield line
 
 
-def mapped_copy(path: Path, write: Callable[[IO[bytes]], Any]) -> bytes | mmap.mmap:
+def mapped_copy(path: AnyPath, write: Callable[[IO[bytes]], Any]) -> bytes | mmap.mmap:
     """Let `write` fill a temporary file, and map that into memory. `path` is only for error messages.
 
     The file has no name, so it is never left behind.

@@ -12,7 +12,7 @@ import torch
 
 from mmproc.core.dependencies import note_file
 from mmproc.core.errors import ConfigError
-from mmproc.core.files import first_existing, places_of
+from mmproc.core.files import first_existing, local_copy, places_of
 from mmproc.core.processor import Columns, ProcessorSpec, Reads, build_part, param, registry
 from mmproc.processors.text.counting import count_lookups
 from .base import AnswerParams, AnswerProcessor, soft_score, string_lists, zero_scores
@@ -157,7 +157,7 @@ class GraphVQAAnswerProcessor(VQAAnswerProcessor):
         super().__init__(config, *args, **kwargs)
         name, mmf_data = self.params.graph_vocab_file, os.environ.get("MMF_DATA_DIR")
         places = places_of(name, self.data_dir, [Path(mmf_data, "datasets")] if mmf_data else [])
-        file = first_existing(places, "graph_vocab_file")
+        file = local_copy(first_existing(places, "graph_vocab_file"))
         self.graph_vocab = _read_graph(file)
         note_file(name, file, content=json.dumps(self.graph_vocab).encode())
         if unknown := [entry for entry in self.graph_vocab if entry not in self.answer_vocab.stoi]:

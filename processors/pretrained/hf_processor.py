@@ -7,14 +7,14 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from mmproc.core.deferred import resolved
 from mmproc.core.errors import BadSample, ConfigError, DataError
 from mmproc.core.layout import BatchLayout
+from mmproc.core.media.audio import AudioFile
 from mmproc.core.processor import Columns, keys_read, param, registry
 from mmproc.core.stats import MarkedTokens
 from .base import Pretrained
-from .library import Library
-
-_KEYS = {"text": ("text",), "images": ("image", "images"), "audio": ("audio",), "videos": ("video",)}
+from .library import KEYS, Library
 
 
 @registry.register_processor("hf_processor")
@@ -46,7 +46,7 @@ class HuggingFaceProcessor(Pretrained):
 
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
-        self.uses_up = tuple(key for kind in self.plan.encoder.library.parts for key in _KEYS[kind])  # type: ignore[misc]
+        self.uses_up = tuple(key for kind in self.plan.encoder.library.parts for key in KEYS[kind])  # type: ignore[misc]
         self.reads = (self.uses_up, *self.params.more_texts)
         self.uses_up += tuple(self.params.more_texts)  # type: ignore[misc]
 
@@ -80,7 +80,7 @@ class HuggingFaceProcessor(Pretrained):
         if "audio" in parts and "audio" in columns:
             inputs["audio"] = [_waveform(value, parts["audio"].sampling_rate) for value in columns["audio"]]
         if "videos" in parts and "video" in columns:
-            inputs["videos"] = list(columns["video"])
+            inputs["videos"] = list(map(resolved, columns["video"]))
         results, library = encoder(inputs), encoder.library
         if "text_kwargs" in library.options and "audio" in inputs and "labels" in results[0]:
             # Whisper's processor passes over the options for the text.
@@ -108,6 +108,7 @@ def _text(value: Any) -> str:
 
 def _waveform(value: Any, rate: int) -> np.ndarray:
     """One channel of floats, from [samples], from [channels, samples], or from Hugging Face's dict."""
+    value = resolved(replace(value, sample_rate=rate) if isinstance(value, AudioFile) else value)
     if isinstance(value, Mapping):
         if value["sampling_rate"] != rate:
             raise DataError(f"the audio has {value['sampling_rate']} samples a second, but the model takes {rate}")

@@ -25,10 +25,13 @@ Inputs = dict[str, list[Any]]
 # No pattern starts with a star, which would also match the checkpoints inside a training run's folder.
 _FILES = (
     *("config.json", "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "chat_template.jinja"),
     *("tokenizer*", "qformer_tokenizer/*", "special_tokens_map.json", "added_tokens.json", "normalizer.json"),
     *("vocab*", "merges.txt", "bpe.codes", "spiece.model", "spm.model", "sentencepiece*.model", "tekken.json"),
     *("source.spm", "target.spm", "tiktoken.model", "chat_template.*", "additional_chat_templates/*"),
 )
+KEYS = {"text": ("text",), "images": ("image", "images"), "audio": ("audio",), "videos": ("video",)}
+"""The keys of a sample that hold each kind of input."""
 _PARTS = {"text": "tokenizer", "images": "image_processor", "audio": "feature_extractor", "videos": "video_processor"}
 
 

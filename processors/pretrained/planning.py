@@ -16,7 +16,7 @@ from mmproc.core.layout import Join
 from mmproc.core.rng import preserve_rngs
 from .encoders import Encoded, Encoder, FusedEncoder
 from .families import FAMILIES, Family
-from .library import Inputs, Library, is_librarys, quietly, transformers
+from .library import KEYS, Inputs, Library, is_librarys, quietly, transformers
 
 TESTED_VERSIONS = ("5.27",)
 _WHOLE_PROCESSORS = {"Blip", "CLIP", "Gemma3", "Idefics3", "Llava", "LlavaNext", "Qwen2VL", "Qwen2_5_VL", "Qwen3VL"}
@@ -179,6 +179,7 @@ def _texts(library: Library, texts: list[str]) -> Inputs:
 def _note_joins(planned: Planned, inputs: Inputs, singles: list[Encoded], batch: Any = None) -> None:
     """The library's own `batch` shows what it pads with. The first sample is the shorter."""
     tokenizer, counts = planned.encoder.library.tokenizer, list(map(len, inputs.get("images", ())))
+    made_from = [key for kind in inputs.keys() & KEYS.keys() - {"text"} for key in KEYS[kind]] or ["text", "messages"]
     ids = next((key for key in ("input_ids", "labels") if key in singles[0]), None)
     for key, first in singles[0].items():
         values = [single.get(key) for single in singles]
@@ -195,11 +196,11 @@ def _note_joins(planned: Planned, inputs: Inputs, singles: list[Encoded], batch:
             is_left = tokenizer.padding_side == "left"
             if batch and key in batch and key not in pads and shapes[0][1] < batch[key].shape[1]:
                 pads[key] = batch[key][0, 0 if is_left else -1].flatten()[-1].item()
-            planned.joins[key] = Join("tokens", axes, pads.get(key) or 0, is_left)
+            planned.joins[key] = Join("tokens", axes, pads.get(key) or 0, is_left, ("text", "messages"))
             planned.encoder.token_keys.add(key)
             continue
         is_by_row = all(shape[0] == 1 for shape in shapes) and max(counts, default=2) > 1 and axes > 1
-        planned.joins[key] = Join("rows" if is_by_row else "concatenated", axes)
+        planned.joins[key] = Join("rows" if is_by_row else "concatenated", axes, made_from=made_from)
         if counts:
             planned.empty[key] = torch.empty((0, *shapes[0][1 + is_by_row :]), dtype=first.dtype, device="cpu")
         if counts == [shape[0] for shape in shapes] and not is_by_row:

@@ -10,6 +10,7 @@ import numpy as np
 from mmproc.core.errors import MissingFileError, config_path
 from mmproc.core.files import find_asset
 from mmproc.core.processor import BaseProcessor, Columns, missing_key, param, registry
+from mmproc.core.remote.paths import is_url
 from mmproc.core.storage import PathLike
 from .fasttext_model import FastTextModel, open_model
 from .simple import texts_in
@@ -34,7 +35,9 @@ class FastTextProcessor(VocabProcessor):
                 self._load_fasttext_model(self.model_file)
         else:
             with suppress(MissingFileError):  # If the file is there already, it becomes a dependency.
-                find_asset(self.model_file, self.data_dir)
+                found = find_asset(self.model_file, self.data_dir)
+                if is_url(self.model_file) or is_url(self.data_dir):  # The store's credentials are known only now.
+                    self.model_file = str(found)
 
     @cached_property
     def model(self) -> FastTextModel:

@@ -12,7 +12,7 @@ from xxhash import xxh3_128_hexdigest
 
 from mmproc.core.dependencies import note_file
 from mmproc.core.errors import DataError
-from mmproc.core.files import ALIASES, asset_places, cache_folder, first_existing
+from mmproc.core.files import ALIASES, asset_places, cache_folder, first_existing, local_copy
 from mmproc.core.iteration import groups_of
 from mmproc.core.storage import PathLike, storage
 from mmproc.core.writing import atomic_write
@@ -36,8 +36,8 @@ def find_embedding(name: str, data_dir: PathLike | None, *keys: object, affects_
         names = [name] if name.lower().endswith((".txt", ".vec", ".bin")) else [f"{name}.txt", name]
     files = {place: file for file in names for place in asset_places(file, data_dir)}
     found = first_existing(list(files), *keys)
-    note_file(files[found], found, given_as=name, affects_samples=affects_samples)
-    return found
+    note_file(files[found], file := local_copy(found), given_as=name, affects_samples=affects_samples)
+    return file
 
 
 def special_rows(width: int) -> np.ndarray:

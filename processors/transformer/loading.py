@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from mmproc.core.dependencies import note_file
 from mmproc.core.errors import ConfigError, MissingFileError, nearest
-from mmproc.core.files import SealedFolder, asset_places
-from mmproc.core.storage import PathLike
+from mmproc.core.files import SealedFolder, asset_places, local_copy
+from mmproc.core.remote.paths import is_url
+from mmproc.core.storage import AnyPath, PathLike, storage
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -38,7 +39,9 @@ _COMMON_NAMES = (
 def find_model(name: PathLike, data_dir: PathLike | None, files: Sequence[str], *keys: object) -> Path:
     """Find the local file or folder `name`. If there is none, download `files` of that model from the Hub."""
     places = asset_places(name, data_dir)
-    found = next(filter(Path.exists, places), None)
+    # A folder on the web may have no page of its own, so a URL is not looked for first.
+    place = places[0] if is_url(name) else next(filter(storage.exists, places), None)
+    found = place and local_copy(place, files)
     if found is None and isinstance(data_dir, SealedFolder):
         raise MissingFileError(f"{str(name)!r} is not in {data_dir}", *keys)
     found = found or _download(name, files, places, *keys)
@@ -46,7 +49,7 @@ def find_model(name: PathLike, data_dir: PathLike | None, files: Sequence[str], 
     return found
 
 
-def _download(name: PathLike, files: Sequence[str], places: list[Path], *keys: object) -> Path:
+def _download(name: PathLike, files: Sequence[str], places: list[AnyPath], *keys: object) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import tqdm
 

@@ -21,6 +21,11 @@ def as_clip(value: Any) -> torch.Tensor:
     return clip
 
 
+def is_decoded_clip(clip: torch.Tensor) -> bool:
+    """Whether it is uint8 [time, 3, height, width], as `dtype: video` gives it."""
+    return clip.dtype == torch.uint8 and clip.shape[1] == 3 and clip.shape[-1] > 4
+
+
 def channels_first(value: Any) -> torch.Tensor:
     """Convert `value` to a [channels, time, height, width] clip. Refuse one whose channels are clearly still last."""
     clip = as_clip(value)
@@ -46,13 +51,14 @@ class ClipStep(ValueProcessor):
 @registry.register_processor("permute_and_rescale")
 @registry.register_processor("video_to_tensor")
 class VideoToTensor(ValueProcessor):
-    """Turns a `video` of [time, height, width, channels] into float32 [channels, time, height, width] / 255."""
+    """Turns a `video` field, or [time, height, width, channels], into float32 [channels, time, height, width] / 255."""
 
     key = "video"
 
     def transform(self, value: Any) -> torch.Tensor:
         # The result is made contiguous, since later steps are several times slower on interleaved channels.
-        clip = as_clip(value).permute(3, 0, 1, 2)
+        clip = as_clip(value)
+        clip = clip.transpose(0, 1) if is_decoded_clip(clip) else clip.permute(3, 0, 1, 2)
         return clip.to(torch.float32, memory_format=torch.contiguous_format, copy=True).div_(255)
 
 

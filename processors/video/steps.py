@@ -9,13 +9,15 @@ from mmproc.core.processor import registry
 from mmproc.processors.image.chain.adapters import Wrapper
 from mmproc.processors.image.chain.builder import StepBuilder, StepSpec
 from mmproc.processors.image.chain.operations import native_name
-from .clips import channels_first
+from .clips import as_clip, channels_first, is_decoded_clip
 
 
 class OnFrames(Wrapper):
     """Passes a clip to a torchvision step as a batch of images, so that all frames get the same random parameters."""
 
     def __call__(self, clip: Any) -> torch.Tensor:
+        if is_decoded_clip(clip := as_clip(clip)):
+            return self.step(clip)
         return self.step(channels_first(clip).transpose(0, 1)).transpose(0, 1)
 
 

@@ -123,7 +123,7 @@ class Bundle:
         rules = self._members.collate_rules.items()
         given = {path: rule for path, rule in rules if path in chunk.columns or path.partition(".")[0] in chunk.columns}
         stages = self._batch_stages if batch_processors else []
-        layout = BatchLayout.merged(filter(None, (stage.batch_layout for stage in self._pipeline.stages)))
+        layout = BatchLayout.of_stages(stage.batch_layout for stage in self._pipeline.stages)
         return BatchAssembler(stages, given, (self.dataset_name, self.dataset_type), layout)(chunk)
 
     def _run(self, items: Sequence[Mapping[str, Any]], indices: list[int]) -> Chunk:

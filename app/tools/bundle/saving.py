@@ -18,6 +18,7 @@ from mmproc.core.dependencies import FileDependency
 from mmproc.core.errors import ConfigError
 from mmproc.core.files import find_data, under
 from mmproc.core.processor import dependencies_of
+from mmproc.core.remote.paths import is_url
 from mmproc.core.rng import preserve_rngs
 from mmproc.core.storage import PathLike
 from mmproc.core.writing import require_new_folder
@@ -48,7 +49,7 @@ class Packer:
         """Copy the file or folder of `dependency`, and return its path in the bundle."""
         given, name = dependency.given_as or dependency.name, Path(dependency.name)
         if given not in self.renamed:
-            if name.anchor or not name.parts or ".." in name.parts or name.parts[0].startswith("~"):
+            if is_url(given) or name.anchor or not name.parts or ".." in name.parts or name.parts[0].startswith("~"):
                 name = Path("outside", str(len(self.renamed)), Path(os.path.abspath(dependency.path)).name)
             if dependency.content is not None and name.suffix != ".json":
                 name = name.with_name(f"{name.name}.json")
@@ -212,6 +213,10 @@ def _require_use(file: FileDependency, place: Path, verify_bundle: Callable[[], 
 def _write_config(file: Path, dataset: BaseDataset, block: dict[str, Any]) -> None:
     if not dataset.has_own_getitem and (names := dataset.fields.names):
         settings = {"dtype": dataset.fields.dtypes, "default": dataset.fields.defaults}
+        for name in ("frames", "sample_rate"):
+            settings[name] = {
+                key: value for key, spec in dataset.fields.media.items() if (value := getattr(spec, name))
+            }
         specs = {key: {name: each[key] for name, each in settings.items() if key in each} for key in names}
         block = {"fields": {key: spec or key for key, spec in specs.items()}} | block
     try:

@@ -9,9 +9,11 @@ import pyarrow as pa
 
 from mmproc.core.chunk import Chunk
 from mmproc.core.deferred import Deferred, has_deferred
-from mmproc.core.files import under
+from mmproc.core.files import place_of
 from mmproc.core.pipeline import NoStages
 from mmproc.core.processor import code_digest, dependencies_of, trait
+from mmproc.core.remote.paths import RemotePath
+from mmproc.core.remote.reading import Group
 from mmproc.core.rng import SeedContext
 from mmproc.core.stats import Stats
 from mmproc.core.storage import storage
@@ -21,7 +23,7 @@ from mmproc.datasets.sources.file_stream import FileStream
 from mmproc.datasets.sources.formats.export.shard import SOURCE_INDEX, table_of
 
 CODE = "the code of your processors or dataset"
-_FILE_TYPES = {"image", "mask", "npy"}
+_FILE_TYPES = {"image", "images", "mask", "video", "audio", "npy"}
 _SHARD_BYTES = 1 << 27
 _MIN_SHARDS = 16
 _SHARD_SIZE_RANGE = 256, 16_384
@@ -61,9 +63,11 @@ def fitting_shard_size(view: DatasetView, trial: pa.Table) -> int:
 def identity_of(view: DatasetView, trial: pa.Table) -> dict[str, Any]:
     """What must be unchanged for an export to be resumed. The keys are stored, and appear in error messages."""
     leaves = view.leaves
+    group = Group()
     streamed = [path for leaf in leaves if isinstance(leaf.source, FileStream) for path in leaf.source.paths]
+    streamed = [group.add(path) if isinstance(path, RemotePath) else path for path in streamed]
     folders = [
-        under(leaf.data_dir, leaf.entry.images or "").resolve()
+        place_of(leaf.data_dir, leaf.entry.images or "").resolve()
         for leaf in leaves
         if leaf.entry and leaf.fields and _FILE_TYPES & {*leaf.fields.dtypes.values()}
     ]

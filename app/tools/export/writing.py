@@ -1,23 +1,23 @@
 """Writing an export, and resuming one that was interrupted."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from mmproc.core.dependencies import digest
 from mmproc.core.errors import ConfigError, DataError
-from mmproc.core.files import under
+from mmproc.core.files import place_of
 from mmproc.core.iteration import groups_of
+from mmproc.core.remote.paths import Access
 from mmproc.core.rng import SeedContext
 from mmproc.core.stats import Stats
-from mmproc.core.storage import PathLike
+from mmproc.core.storage import AnyPath, PathLike, storage
 from mmproc.core.writing import require_new_folder
 from mmproc.datasets.dataset import DatasetView, unwrap
 from mmproc.datasets.loading import DatasetPass, TaskResult, Workers, first_difference, processes
 from mmproc.datasets.sampling import Task, partition_tasks, require_count
 from mmproc.datasets.sources.formats.export import shard
-from mmproc.datasets.sources.formats.export.folder import MANIFEST, is_left_over, is_shard, place_of, shard_name
+from mmproc.datasets.sources.formats.export.folder import MANIFEST, is_left_over, is_shard, numbers_in, shard_name
 from .planning import CODE, fitting_shard_size, identity_of, inputs_digest, processed, sample_digests, trial_table
 
 
@@ -30,6 +30,7 @@ def export_dataset(
     shard_size: int | None = None,
     epoch: int = 0,
     overwrite: bool = False,
+    storage_options: dict[str, Any] | None = None,
 ) -> Stats:
     """Write the processed samples to Parquet shards, or finish an export that was cut short. Returns the counts.
 
@@ -41,12 +42,13 @@ def export_dataset(
         shard_size: Records per shard. The default fills about 128 MiB.
         epoch: The epoch whose random numbers the samples get.
         overwrite: Replace an export that is in the folder.
+        storage_options: For a `folder` that is a URL. The default is those in the dataset's config.
 
     Example:
         >>> export_dataset([{"id": 0}, {"id": 1}], "two_samples").kept
         2
     """
-    export = Export(dataset, folder, batch_size, shard_size, epoch, overwrite)
+    export = Export(dataset, folder, batch_size, shard_size, epoch, overwrite, storage_options)
     for _ in export.run(export.tasks(num_workers), num_workers):
         pass
     return export.stats
@@ -59,11 +61,21 @@ class Export:
     """
 
     def __init__(
-        self, dataset: Any, folder: PathLike, batch_size: int, shard_size: int | None, epoch: int, overwrite: bool
+        self,
+        dataset: Any,
+        folder: PathLike,
+        batch_size: int,
+        shard_size: int | None,
+        epoch: int,
+        overwrite: bool,
+        storage_options: dict[str, Any] | None = None,
     ) -> None:
         for name, value, least in (("batch_size", batch_size, 1), ("shard_size", shard_size, 1), ("epoch", epoch, 0)):
             require_count(name, value, least)
-        self.folder, self._view = under(None, folder), unwrap(dataset)
+        self._view = unwrap(dataset)
+        access = members.access if (members := self._view.leaves[0].members) else Access()
+        with replace(access, options=storage_options or access.options, cache=None).in_use():
+            self.folder = place_of(None, folder)
         self._seeding, self._pass = self._view.seeding(epoch), DatasetPass(self._view)
         self.stats = self._pass.stats
         """The counts of the whole export so far, earlier runs included."""
@@ -113,15 +125,18 @@ class Export:
                 return {} if overwrite else MANIFEST.read(self.folder)
             except DataError as error:
                 raise DataError(f"{str(error).rstrip('.')}. To write the export anew, pass --overwrite.") from None
-        if not (self.folder.is_dir() and all(map(is_left_over, self.folder.iterdir()))):
+        if not (storage.is_folder(self.folder) and all(map(is_left_over, self._files()))):
             require_new_folder(self.folder)
         return {}
+
+    def _files(self) -> list[AnyPath]:
+        return [self.folder / name for name in storage.listing(self.folder)]
 
     def _clear(self) -> None:
         """Delete the shards. The manifest is replaced first, so that a half-deleted export is never resumed."""
         MANIFEST.write(self.folder, {"made_from": {"what was to be overwritten": "there"}, "shards": None})
-        for path in filter(is_shard, self.folder.iterdir()):
-            path.unlink()
+        for path in filter(is_shard, self._files()):
+            storage.delete(path)
 
     def _write_manifest(self, shards: dict[str, int] | None) -> None:
         counts = {name: getattr(self.stats, name) for name in ("read", "kept", "dropped", "skipped", "counters")}
@@ -154,7 +169,7 @@ class Export:
 
     def _add_shards(self, shards: list["_Shard"]) -> None:
         for name, was_there, has_samples in shards:
-            if not (self.folder / name).is_file():
+            if not storage.is_file(self.folder / name):
                 raise DataError(f"a worker wrote {name}, but it is not in {self.folder}. Is that folder shared?")
             if has_samples:
                 self.reused += was_there
@@ -162,14 +177,14 @@ class Export:
 
     def _finish(self) -> None:
         self._pass.require_samples()
-        paths = [self.folder / name for name in sorted(self._names, key=place_of)]
+        paths = [self.folder / name for name in sorted(self._names, key=numbers_in)]
         shard.align_types(paths)
-        self.shards = {path.name: path.stat().st_size for path in paths}
+        self.shards = {path.name: storage.signature(path).size for path in paths}
         self._write_manifest(self.shards)
-        for path in self.folder.iterdir():
+        for path in self._files():
             # An empty shard was kept only for its counts. Other tools would take its lack of columns for the schema.
             if is_left_over(path) or (is_shard(path) and path.name not in self.shards):
-                path.unlink(missing_ok=True)
+                storage.delete(path)
 
 
 class _Shard(NamedTuple):
@@ -183,7 +198,7 @@ class _ShardWriter:
     """A worker's job. It writes the same file wherever and however often it runs."""
 
     view: DatasetView
-    folder: Path
+    folder: AnyPath
     shard_size: int
     batch_size: int
     recipe: str
@@ -209,7 +224,7 @@ class _ShardWriter:
         """
         path = self.folder / name
         try:
-            if not (path.is_file() and shard.recipe_of(footer := shard.footer_of(path), path) == self.recipe):
+            if not (storage.is_file(path) and shard.recipe_of(footer := shard.footer_of(path), path) == self.recipe):
                 return None
             if not shard.is_intact(path, footer):
                 return None

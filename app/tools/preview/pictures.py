@@ -214,3 +214,16 @@ def locate_boxes(key: str, row: Mapping[str, Any], boxes: Boxes) -> FoundBoxes |
     note += " in fractions." if relative else " in pixels."
     note += f" The first {MAX_BOXES} are drawn." * (len(rows) > MAX_BOXES)
     return FoundBoxes(corners, [str(name)[:16] for name in names[:MAX_BOXES]], relative, note)
+
+
+def waveform(sound: torch.Tensor) -> Image.Image:
+    """A picture of the least and the greatest value over time, in all channels of [..., samples]."""
+    width, height = 2 * SIDE, SIDE // 2
+    values = sound.detach().float().nan_to_num(0, 0, 0).reshape(1, 1, -1, sound.shape[-1] or 1)
+    top, bottom = (
+        sign * torch.nn.functional.adaptive_max_pool2d(sign * values, (1, width)).flatten() for sign in (1, -1)
+    )
+    levels = torch.linspace(1, -1, height)[:, None] * values.abs().max().clamp(min=1e-9)
+    half_row = (levels[0] - levels[1]) / 2
+    is_drawn = (levels <= top + half_row) & (levels >= bottom - half_row)
+    return Image.fromarray(np.where(is_drawn.numpy()[..., None], (38, 89, 196), (238, 240, 244)).astype(np.uint8))

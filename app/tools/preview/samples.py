@@ -33,6 +33,8 @@ class Snapshot(NamedTuple):
 
 def can_vary(view: LeafView) -> bool:
     """Whether another epoch may give another sample."""
+    if view.fields and view.fields.is_random:
+        return True
     return view.source is None or view.source.runs_user_code or not all(stage.deterministic for stage in view.stages)
 
 

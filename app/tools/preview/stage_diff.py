@@ -16,11 +16,12 @@ from mmproc.core.buffers import bytes_of
 from mmproc.core.deferred import Deferred
 from mmproc.core.errors import DataError
 from mmproc.core.images.decoding import ImageFile
+from mmproc.core.media.audio import AudioFile
 from mmproc.core.pipeline import Stage
 from mmproc.core.structured.tree import parts_of
 from .colours import UINT8_RANGE, after
 from .field_roles import Boxes, FieldRoles
-from .pictures import SIDE, Picture, could_have, frames_of, locate_boxes, shown_size, thumbnail, with_masks
+from .pictures import SIDE, Picture, could_have, frames_of, locate_boxes, shown_size, thumbnail, waveform, with_masks
 from .text import failure_text
 from .views import View, summary_of, view_of
 
@@ -101,9 +102,11 @@ class StageDiff:
         self._row: dict[str, Any] = {}
         self._digests: dict[str, int] = {}
         self._original: Image.Image | None = None
+        self._sounds: set[str] = set()
 
     def at_record(self, row: Mapping[str, Any]) -> list[str]:
         """Start from the raw record `row`."""
+        self._sounds = {key for key, value in row.items() if isinstance(value, AudioFile)}
         changed = self._advance_to(row)
         self.roles = FieldRoles.of_record(self._stages, self._row)
         pictures = {key: value for key, value in self._row.items() if isinstance(value, Image.Image)}
@@ -176,6 +179,8 @@ class StageDiff:
         value = self._row[key]
         if key in self.roles.masks and isinstance(value, torch.Tensor | np.ndarray):
             return View(summary_of(value))  # They are drawn on their picture.
+        if key in self._sounds and isinstance(value, torch.Tensor) and value.ndim < 3 and value.is_floating_point():
+            return View(summary_of(value), pictures=[thumbnail(waveform(value))])
         frames = frames_of(value, self.roles.colours.get(key))
         if frames is None:
             return None

@@ -1,5 +1,6 @@
 """The vocabulary files that a dataset's entry names, and what goes into one."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,6 +15,7 @@ from mmproc.core.errors import ConfigError, config_path
 from mmproc.core.files import under
 from mmproc.core.processor import ProcessorSpec, parse_specs
 from mmproc.core.registry import registry
+from mmproc.core.remote.paths import is_url
 from mmproc.core.storage import PathLike
 from mmproc.core.writing import atomic_write
 from mmproc.processors.answers.base import AnswerProcessor, AnswerVocab
@@ -60,6 +62,10 @@ class Member:
         name = convert(self.file_params.get("vocab_file"), str | None)
         if name in (None, "", "???"):
             return None
+        if is_url(name) or (is_url(self.data_dir) and not os.path.isabs(name)):
+            raise ConfigError(
+                f"{name} is in a remote store. Set `vocab_file` to a local full path, and upload the file."
+            )
         is_there_as_given = not self.has_words and under(None, name).is_file()
         return under(None if is_there_as_given else self.data_dir, name).resolve()
 

@@ -1,13 +1,12 @@
 """A folder of images, with a subfolder per class or with no labels at all."""
 
 from collections.abc import Iterator
-from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
 from mmproc.core.errors import DataError, suggest
-from mmproc.core.storage import storage
-from mmproc.datasets.sources.packed import Listing
+from mmproc.core.storage import AnyPath, storage
 
 
 def image_extensions() -> tuple[str, ...]:
@@ -16,33 +15,36 @@ def image_extensions() -> tuple[str, ...]:
     return tuple(suffix for suffix, name in Image.registered_extensions().items() if name in formats)
 
 
-def read_image_folder(folder: Path, class_folder: Path) -> Listing:
-    """List the images in `folder`, each with the label of its subfolder.
+def labelled_images(folder: AnyPath, class_folder: AnyPath, files: list[str]) -> list[dict[str, Any]]:
+    """The images among the `files` of `folder`, each with the label of its subfolder.
 
     Classes are numbered in the order of `class_folder`, so a split that lacks one keeps the others' numbers.
     """
-    own_classes = _visible(folder, folders=True)
-    loose = list(_images(folder, "", descend=False))
-    place = f"{folder}, image {{}}"
-    labelled = [(name, image) for name in own_classes for image in _images(folder, f"{name}/", descend=True)]
+    extensions = image_extensions()
+    images = [name for name in files if name.lower().endswith(extensions)]
+    loose = [image for image in images if "/" not in image]
+    labelled = [(image.partition("/")[0], image) for image in images if "/" in image]
     if not labelled:
-        return Listing(({"image": image} for image in loose), place)
+        return [{"image": image} for image in loose]
     if loose:
         raise DataError(f"{folder} has class folders, and also images outside them, such as {loose[0]}. Move those.")
-    numbers = {name: number for number, name in enumerate(_visible(class_folder, folders=True) or own_classes)}
+    numbers = {name: number for number, name in enumerate(_visible(class_folder)[1] or _visible(folder)[1])}
     for name in {name for name, _ in labelled} - numbers.keys():
         raise DataError(f"{folder} has the class {name!r}, which {class_folder} lacks.{suggest(name, numbers)}")
-    return Listing(({"image": image, "label": numbers[name], "label_name": name} for name, image in labelled), place)
+    return [{"image": image, "label": numbers[name], "label_name": name} for name, image in labelled]
 
 
-def _visible(folder: Path, folders: bool) -> list[str]:
-    """The names of the subfolders, or of the files."""
-    listing = storage.listing(folder).items()
-    return [name for name, is_folder in listing if is_folder == folders and name[0] != "." and name != "__MACOSX"]
+def _visible(folder: AnyPath) -> tuple[list[str], list[str]]:
+    """The names of the files, and those of the subfolders."""
+    names = {
+        name: is_folder for name, is_folder in storage.listing(folder).items() if name[0] != "." and name != "__MACOSX"
+    }
+    return [name for name in names if not names[name]], [name for name in names if names[name]]
 
 
-def _images(root: Path, prefix: str, descend: bool) -> Iterator[str]:
-    extensions = image_extensions()
-    yield from (prefix + name for name in _visible(root / prefix, folders=False) if name.lower().endswith(extensions))
-    for name in _visible(root / prefix, folders=True) if descend else ():
-        yield from _images(root, f"{prefix}{name}/", descend)
+def files_in(root: AnyPath, prefix: str = "") -> Iterator[str]:
+    """The paths of all files below `root`. A folder's own come before those of its subfolders."""
+    files, folders = _visible(root / prefix)
+    yield from (prefix + name for name in files)
+    for name in folders:
+        yield from files_in(root, f"{prefix}{name}/")

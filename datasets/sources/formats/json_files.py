@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from math import isfinite
-from pathlib import Path
 from typing import Any
 
 from mmproc.core.errors import ConfigError, DataError, suggest
-from mmproc.core.storage import storage
+from mmproc.core.storage import AnyPath, storage
 from mmproc.datasets.config.entry import Entry
 from mmproc.datasets.sources.dtypes import stated_size
 from mmproc.datasets.sources.limits import MAX_JSON_BYTES, check_size
@@ -24,7 +23,7 @@ _DETECTION_FIELDS = {"image": "image", "target": "target"}
 _PER_BOX = ("boxes", "labels", "area", "iscrowd")
 
 
-def load_json(path: Path, encoding: str) -> Any:
+def load_json(path: AnyPath, encoding: str) -> Any:
     """Parse a whole JSON file. Errors name the file and the line."""
     what = f"{path}, which unlike JSONL has to be parsed whole,"
     check_size(storage.signature(path).size, MAX_JSON_BYTES, what)
@@ -42,7 +41,7 @@ def load_json(path: Path, encoding: str) -> Any:
         raise DataError(f"{path}, line {cause.lineno}: {error}") from None
 
 
-def has_json_lines(path: Path, entry: Entry) -> bool | None:
+def has_json_lines(path: AnyPath, entry: Entry) -> bool | None:
     """True if the file starts with two objects on lines of their own, False for one list, and otherwise None."""
     with suppress(DataError):  # A large file may be all one line. The reader reports a real fault.
         lines = islice(utf8_lines(path, entry.encoding), entry.skip_rows, None)
@@ -54,7 +53,7 @@ def has_json_lines(path: Path, entry: Entry) -> bool | None:
     return None
 
 
-def read_json(path: Path, entry: Entry) -> Listing:
+def read_json(path: AnyPath, entry: Entry) -> Listing:
     """List the records of a JSON file."""
     content = load_json(path, entry.encoding)
     if entry.records_key is not None:
@@ -68,7 +67,7 @@ def read_json(path: Path, entry: Entry) -> Listing:
     return Listing(records_in(content, path) if records is None else records, f"{path}, record {{}}")
 
 
-def records_in(content: Any, path: Path) -> list[Any]:
+def records_in(content: Any, path: AnyPath) -> list[Any]:
     """The file's list, or the one list of objects among its keys."""
     if isinstance(content, dict):
         lists = [
@@ -99,7 +98,7 @@ def is_coco(content: Any) -> bool:
     return isinstance(content, dict) and "images" in content and ("annotations" in content or "categories" in content)
 
 
-def read_coco(content: dict[str, Any], path: Path) -> Listing:
+def read_coco(content: dict[str, Any], path: AnyPath) -> Listing:
     """List the parsed `content` of the file `path`: by image if it has boxes, and otherwise by caption."""
     annotations = content.get("annotations", [])
     if not isinstance(annotations, list):
@@ -118,7 +117,7 @@ def read_coco(content: dict[str, Any], path: Path) -> Listing:
     return Listing(captions, f"{path}, annotation {{}}", default_fields=_CAPTION_FIELDS)
 
 
-def _images_by_id(images: Any, path: Path) -> dict[Any, dict[str, Any]]:
+def _images_by_id(images: Any, path: AnyPath) -> dict[Any, dict[str, Any]]:
     found: dict[Any, dict[str, Any]] = {}
     try:
         for number, image in enumerate(images, 1):
@@ -130,7 +129,9 @@ def _images_by_id(images: Any, path: Path) -> dict[Any, dict[str, Any]]:
     return found
 
 
-def _detection(images: dict[Any, dict[str, Any]], annotations: list[Any], path: Path) -> Iterator[Record | DataError]:
+def _detection(
+    images: dict[Any, dict[str, Any]], annotations: list[Any], path: AnyPath
+) -> Iterator[Record | DataError]:
     targets: dict[Any, dict[str, list[Any]]] = {image_id: {key: [] for key in _PER_BOX} for image_id in images}
     faults = {}
     for number, annotation in enumerate(annotations, 1):

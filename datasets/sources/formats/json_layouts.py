@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from mmproc.core.errors import ConfigError, DataError
+from mmproc.core.storage import AnyPath
 from mmproc.datasets.config.entry import Entry
 from mmproc.datasets.sources.records import Record
 
@@ -17,7 +17,7 @@ _NAME = re.compile(r"[^\W\d][^\d./]*\d{0,2}")
 _LOOKED_AT = 100
 
 
-def other_layout(content: Any, path: Path, entry: Entry) -> Iterable[Record] | None:
+def other_layout(content: Any, path: AnyPath, entry: Entry) -> Iterable[Record] | None:
     """The records, or None if they are a list of objects, in the file itself or under one of its keys."""
     if isinstance(content, list) and content and isinstance(content[0], list):
         if not entry.column_names:
@@ -57,7 +57,7 @@ def _are_names(keys: Iterable[str]) -> bool:
     return len(names) < _LOOKED_AT and 2 * sum(bool(_NAME.fullmatch(name)) for name in names) > len(names)
 
 
-def _keys_are_columns(content: dict[str, dict[str, Any]], path: Path, entry: Entry) -> bool:
+def _keys_are_columns(content: dict[str, dict[str, Any]], path: AnyPath, entry: Entry) -> bool:
     """For an object of objects, which is either a table or that table turned on its side."""
     inner = list(islice(content.values(), _LOOKED_AT))
     if any(each.keys() != inner[0].keys() for each in inner):
@@ -87,7 +87,7 @@ def _have_one_type(values: Iterable[Any]) -> bool:
     return len({float if type(value) is int else type(value) for value in values if value is not None}) <= 1
 
 
-def _ambiguous(path: Path, content: dict[str, Any]) -> DataError:
+def _ambiguous(path: AnyPath, content: dict[str, Any]) -> DataError:
     return DataError(
         f"{path} has the keys {list(islice(content, 5))}, which could be the ids of records or the names of columns. "
         "Set `format` to json_by_id or json_by_column."
@@ -98,7 +98,7 @@ def _by_id(content: dict[str, Any]) -> Iterator[Record]:
     return ({KEY: key} | (value if isinstance(value, dict) else {"value": value}) for key, value in content.items())
 
 
-def _by_column(content: dict[str, Any], path: Path) -> Iterator[Record]:
+def _by_column(content: dict[str, Any], path: AnyPath) -> Iterator[Record]:
     """A column is a list, or as pandas writes it, an object with the index as its keys."""
     if not all(isinstance(column, dict | list) for column in content.values()):
         raise DataError(f"{path} should hold a list or an object for each column")
@@ -114,7 +114,7 @@ def _counts_rows(index: Iterable[Any]) -> bool:
     return all(str(key) == str(number) for number, key in enumerate(index))
 
 
-def _rows(names: list[str], rows: list[Any], path: Path) -> Iterator[Record]:
+def _rows(names: list[str], rows: list[Any], path: AnyPath) -> Iterator[Record]:
     if len(set(names)) < len(names):
         raise DataError(f"{path} has two columns of one name: {names}")
     for number, row in enumerate(rows, 1):

@@ -3,20 +3,18 @@
 import codecs
 import mmap
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from mmproc.core.errors import DataError
-from mmproc.core.storage import storage
+from mmproc.core.storage import AnyPath, storage
 from mmproc.datasets.config.entry import Entry
 from mmproc.datasets.sources import unpacking
 from mmproc.datasets.sources.limits import MAX_CHARACTERS, MAX_RECORD_BYTES, check_content, check_size
 from mmproc.datasets.sources.parsing import Slices, is_plain, parse_records
-from mmproc.datasets.sources.records import Record, Records, file_changed
+from mmproc.datasets.sources.records import START, Record, Records, Seek, file_changed
 
 _SCAN_BYTES = 1 << 22
 _NEWLINE = ord("\n")
@@ -25,7 +23,7 @@ _NEWLINE = ord("\n")
 class Lines:
     """A file's lines by number, as UTF-8, at 4 or 8 bytes of memory each."""
 
-    def __init__(self, path: Path, entry: Entry, skip_blank: bool) -> None:
+    def __init__(self, path: AnyPath, entry: Entry, skip_blank: bool) -> None:
         self.path = path
         self._arguments = path, entry, skip_blank
         self._file = storage.map(path)
@@ -67,14 +65,14 @@ class Lines:
         return f"{self.path}, line {before + 1}"
 
 
-def _reopen(arguments: tuple[Path, Entry, bool], stamp: tuple[int, int]) -> Lines:
+def _reopen(arguments: tuple[AnyPath, Entry, bool], stamp: tuple[int, int]) -> Lines:
     lines = Lines(*arguments)
     if lines._file.stamp != stamp:
         raise file_changed(lines.path)
     return lines
 
 
-def _line_bounds(data: bytes | mmap.mmap, path: Path) -> np.ndarray:
+def _line_bounds(data: bytes | mmap.mmap, path: AnyPath) -> np.ndarray:
     """Where each line starts, and where the last ends."""
     array = np.frombuffer(data, np.uint8)
     dtype = np.uint32 if len(data) < 1 << 32 else np.int64
@@ -100,7 +98,7 @@ def _without_blanks(data: bytes | mmap.mmap, bounds: np.ndarray) -> np.ndarray:
 class JsonLines(Records):
     """The records of a JSONL file."""
 
-    def __init__(self, path: Path, entry: Entry) -> None:
+    def __init__(self, path: AnyPath, entry: Entry) -> None:
         self._lines = Lines(path, entry, skip_blank=True)
         self._plain = is_plain(self._lines.slices)
 
@@ -125,7 +123,7 @@ class TextLines(Records):
 
     column_advice = " If the file is a table, set `format` to csv or tsv."
 
-    def __init__(self, paths: Mapping[str, Path], entry: Entry) -> None:
+    def __init__(self, paths: Mapping[str, AnyPath], entry: Entry) -> None:
         self._files = {column: Lines(path, entry, skip_blank=len(paths) == 1) for column, path in paths.items()}
         self._first, *others = self._files.values()
         for lines in others:
@@ -158,7 +156,12 @@ class TextLines(Records):
         return [lines.fingerprint() for lines in self._files.values()]
 
 
-def scan_json_lines(path: Path, entry: Entry) -> Iterator[tuple[int, bytes]]:
-    """Yield each line that is not blank, with its number."""
-    numbered = islice(enumerate(unpacking.utf8_lines(path, entry.encoding), 1), entry.skip_rows, None)
-    return ((number, line) for number, line in numbered if not line.isspace())
+def scan_json_lines(path: AnyPath, entry: Entry, seek: Seek) -> Iterator[tuple[int, bytes, int]]:
+    """Yield each line that is not blank, with its number, and with its offset if the file is plain UTF-8."""
+    can_seek = unpacking.is_utf8(entry.encoding) and not unpacking.is_compressed(path)
+    number, offset = seek if can_seek and seek.offset else START
+    for line in unpacking.utf8_lines(path, entry.encoding, offset if can_seek else None):
+        number, start, offset = number + 1, offset, offset + len(line) * can_seek
+        line = line if number > 1 else line.removeprefix(codecs.BOM_UTF8)
+        if number > entry.skip_rows and line and not line.isspace():
+            yield number, line, start

@@ -4,16 +4,15 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from pathlib import Path
 from typing import IO, Any
 
 from xxhash import xxh3_64
 
 from mmproc.core.errors import DataError
-from mmproc.core.storage import storage
+from mmproc.core.storage import AnyPath, storage
 from mmproc.datasets.config.entry import Entry
 from mmproc.datasets.sources.limits import MAX_CHARACTERS, TOO_LONG, check_expansion
-from mmproc.datasets.sources.records import Record, Records, reopen
+from mmproc.datasets.sources.records import Record, Records, Seek, reopen
 from mmproc.datasets.sources.unpacking import mapped_copy
 
 _ROWS_CHUNK_SIZE = 256
@@ -23,7 +22,7 @@ _BLOCK_BYTES = 1 << 24
 class ParquetRecords(Records):
     """The rows of a Parquet file, read from an uncompressed copy in a mapped temporary file."""
 
-    def __init__(self, path: Path, entry: Entry) -> None:
+    def __init__(self, path: AnyPath, entry: Entry) -> None:
         import pyarrow as pa
 
         self._path, self._entry = path, entry
@@ -55,9 +54,19 @@ class ParquetRecords(Records):
         return self._fingerprint
 
 
-def scan_parquet(path: Path, entry: Entry) -> Iterator[tuple[int, Record | DataError]]:
+def scan_parquet(path: AnyPath, entry: Entry, seek: Seek) -> Iterator[tuple[int, Record | DataError, int]]:
     """Yield each row with its number. A row that cannot be read is yielded as its error."""
-    return enumerate((record for batch in batches_of(path) for record in _records_or_faults(batch)), 1)
+    for first, batch in batches_from(path, seek.number):
+        yield from ((number, record, 0) for number, record in enumerate(_records_or_faults(batch), first + 1))
+
+
+def batches_from(path: AnyPath, row: int) -> Iterator[tuple[int, Any]]:
+    """The record batches from the one that holds `row` on, each with the number of its first row."""
+    first = 0
+    for batch in batches_of(path):
+        if first + len(batch) > row:
+            yield first, batch
+        first += len(batch)
 
 
 def _records_or_faults(batch: Any) -> Sequence[Record | DataError]:
@@ -85,12 +94,12 @@ def _longest_text(value: Any) -> int:
     return len(value) if isinstance(value, str) else 0
 
 
-def unreadable(path: Path, error: Exception) -> DataError:
+def unreadable(path: AnyPath, error: Exception) -> DataError:
     """The DataError for a file that Arrow failed to read with `error`."""
     return DataError(f"{path} is cut short, damaged or no Parquet file: {error}")
 
 
-def batches_of(path: Path) -> Iterator[Any]:
+def batches_of(path: AnyPath) -> Iterator[Any]:
     """Yield the file's rows as Arrow record batches, checking checksums and how far the data expands."""
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -122,7 +131,7 @@ def _without_dictionaries(batch: Any) -> Any:
     return pa.record_batch(columns, names=batch.schema.names)
 
 
-def _blocks(path: Path) -> Iterator[list[Any]]:
+def _blocks(path: AnyPath) -> Iterator[list[Any]]:
     block, size = [], 0
     for batch in batches_of(path):
         block.append(batch)
@@ -133,7 +142,7 @@ def _blocks(path: Path) -> Iterator[list[Any]]:
         yield block
 
 
-def unpack(path: Path, copy: IO[bytes]) -> None:
+def unpack(path: AnyPath, copy: IO[bytes]) -> None:
     """Write the rows of the file `path` to `copy`, as an uncompressed Arrow stream."""
     import pyarrow as pa
 

@@ -1,10 +1,10 @@
 """Questions about images, as VQA v2 and TextVQA publish them: joined to their answers and to the image's words."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from mmproc.core.errors import DataError
+from mmproc.core.storage import AnyPath
 from mmproc.core.text import clean_word
 from mmproc.datasets.sources.packed import Listing
 from mmproc.datasets.sources.records import Record
@@ -14,7 +14,7 @@ from .json_files import load_json, records_in
 class _Lookup:
     """The records of a file, by the value of one column."""
 
-    def __init__(self, path: Path, encoding: str, key: str, needed: str) -> None:
+    def __init__(self, path: AnyPath, encoding: str, key: str, needed: str) -> None:
         self._path, self._key = path, key
         self._records: dict[Any, dict[str, Any]] = {}
         for number, record in enumerate(records_in(load_json(path, encoding), path), 1):
@@ -33,7 +33,7 @@ class _Lookup:
         return record | question
 
 
-def read_questions(questions: Path, others: Mapping[str, Path], encoding: str) -> Listing:
+def read_questions(questions: AnyPath, others: Mapping[str, AnyPath], encoding: str) -> Listing:
     """List the records in the file `questions`, joined to those of the files `answers` and `ocr` in `others`."""
     joins = {"answers": ("question_id", "answers"), "ocr": ("image_id", "ocr_tokens")}
     lookups = [_Lookup(path, encoding, *joins[role]) for role, path in others.items()]

@@ -6,10 +6,10 @@ from array import array
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
 from mmproc.core.errors import DataError
+from mmproc.core.storage import AnyPath
 from mmproc.datasets.config.entry import Entry
 from mmproc.datasets.sources.limits import MAX_CHARACTERS, TOO_LONG
 from mmproc.datasets.sources.packed import Listing
@@ -28,7 +28,7 @@ _HEADER_ADVICE = (
 )
 
 
-def read_table(path: Path, entry: Entry) -> Listing:
+def read_table(path: AnyPath, entry: Entry) -> Listing:
     """List the rows of a table. A bad row raises at once, unless the config has `on_error: skip`."""
     if is_compressed(path):
         deque(utf8_blocks(path, entry.encoding), maxlen=0)  # Find a damaged or oversized file before parsing it.
@@ -44,7 +44,7 @@ def read_table(path: Path, entry: Entry) -> Listing:
     return Listing(records(), f"{path}, line {{}}", numbers, column_advice=_HEADER_ADVICE)
 
 
-def scan_table(path: Path, entry: Entry) -> Iterator[tuple[int, Record | DataError]]:
+def scan_table(path: AnyPath, entry: Entry) -> Iterator[tuple[int, Record | DataError]]:
     """Yield each row, or the error of a bad row, with the number of the line that it starts on."""
     rows = _rows(path, entry)
     header_line, cells = (0, entry.column_names) if entry.column_names else next(rows, (0, []))
@@ -92,7 +92,7 @@ class _Header:
         return record
 
 
-def _lines(path: Path, entry: Entry) -> Iterator[str]:
+def _lines(path: AnyPath, entry: Entry) -> Iterator[str]:
     for number, line in islice(enumerate(utf8_lines(path, entry.encoding), 1), entry.skip_rows, None):
         try:
             yield decode_utf8(line)
@@ -100,7 +100,7 @@ def _lines(path: Path, entry: Entry) -> Iterator[str]:
             raise DataError(f"{path}, line {number}: {error}") from None
 
 
-def _rows(path: Path, entry: Entry) -> Iterator[tuple[int, list[str]]]:
+def _rows(path: AnyPath, entry: Entry) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, with their cells trimmed."""
     lines, delimiter = _lines_and_delimiter(path, entry)
     # The csv module has one limit for the whole process, which is too low by default.
@@ -158,7 +158,7 @@ def _shape(cell: str) -> str:
     return re.sub(r"\w+", lambda run: "0" if _DIGIT.search(run[0]) else "a", cell.strip())
 
 
-def _quotes_are_text(path: Path, entry: Entry) -> bool:
+def _quotes_are_text(path: AnyPath, entry: Entry) -> bool:
     """Whether a TSV file can only be read without quotes, and then has as many cells on each line."""
 
     def lines() -> Iterator[str]:
@@ -174,7 +174,7 @@ def _quotes_are_text(path: Path, entry: Entry) -> bool:
     return False
 
 
-def _lines_and_delimiter(path: Path, entry: Entry) -> tuple[Iterator[str], str]:
+def _lines_and_delimiter(path: AnyPath, entry: Entry) -> tuple[Iterator[str], str]:
     lines, start = _lines(path, entry), []
     for line in lines:
         start.append(line)
@@ -186,7 +186,7 @@ def _lines_and_delimiter(path: Path, entry: Entry) -> tuple[Iterator[str], str]:
     return chain(start, lines), entry.delimiter or (named[1] if named else _delimiter(path, first, entry))
 
 
-def _delimiter(path: Path, first_line: str, entry: Entry) -> str:
+def _delimiter(path: AnyPath, first_line: str, entry: Entry) -> str:
     """Only the first line is sniffed: the punctuation of captions misleads the sniffer."""
     usual = "," if "csv" in (entry.format or "".join(path.suffixes)).lower() else "\t"
     if usual == "\t" and usual in first_line:

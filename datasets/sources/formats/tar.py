@@ -12,24 +12,25 @@ import tarfile
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from mmproc.core.errors import DataError
-from mmproc.core.storage import storage
+from mmproc.core.storage import AnyPath, storage
 from mmproc.datasets.config.entry import Entry, FieldSpec
 from mmproc.datasets.sources.file_stream import FileStream
 from mmproc.datasets.sources.limits import MAX_SHARD_FILE_BYTES, check_content, check_size
 from mmproc.datasets.sources.parsing import parse_json
-from mmproc.datasets.sources.records import HEAD_SIZE, NUMBERS_PER_FILE, Record, Streamed, readable
+from mmproc.datasets.sources.records import HEAD_SIZE, NUMBERS_PER_FILE, Record, Seek, Streamed, readable
 from mmproc.datasets.sources.unpacking import COMPRESSIONS, NAME_THE_ENCODING, UNPACKING_ERRORS, unpacked
 from .image_folder import image_extensions
 
 _PARSERS: dict[str, Callable[[str], Any]] = {"txt": str.strip, "text": str.strip, "cls": int, "json": parse_json}
 _MAX_LINKS = 16
+_REMOTE_HEAD_BYTES = 1 << 17
 _TIME_AS_FOLDER = re.compile(r"[0-7]{11}/")
 _NO_SAMPLES = ("", "README", "LICENSE")
 """Names up to the first dot. The empty one is that of hidden files."""
@@ -43,7 +44,7 @@ class TarShards(FileStream):
 
     may_lack_columns = True
 
-    def __init__(self, paths: Sequence[Path], entry: Entry) -> None:
+    def __init__(self, paths: Sequence[AnyPath], entry: Entry) -> None:
         super().__init__(paths)
         self._encoding = entry.encoding
         masks = {
@@ -56,7 +57,8 @@ class TarShards(FileStream):
         """Where samples have several pictures, such as a photo and its mask: their extensions, as they first come."""
 
     def head(self) -> list[tuple[str, Record]]:
-        first = list(islice(self.scan(0), HEAD_SIZE))
+        start = _first_samples(self.paths[0]) if self.is_remote else None
+        first = list(islice(self._items(0, self.paths[0], enumerate(start)) if start else self.scan(0), HEAD_SIZE))
         pictures = [self._pictures_in(item.raw) for item in first if isinstance(item.raw, dict)]
         if 2 * sum(len(each) > 1 for each in pictures) >= len(pictures) > 0:
             self._pictures = max(pictures, key=len)
@@ -70,11 +72,14 @@ class TarShards(FileStream):
         is_first_picture = name in self._image_extensions and name not in self._pictures[1:]
         return "text" if name == "txt" else "image" if is_first_picture else name
 
-    def scan_file(self, shard: int) -> Iterator[Streamed]:
-        path = self.paths[shard]
-        for number, (key, files) in enumerate(_samples(path)):
+    def scan_file(self, shard: int, path: AnyPath, seek: Seek) -> Iterator[Streamed]:
+        return self._items(shard, path, enumerate(_samples(path, seek.number), seek.number))
+
+    def _items(self, shard: int, path: AnyPath, samples: Iterable[tuple[int, Any]]) -> Iterator[Streamed]:
+        name = str(path)
+        for number, (key, files) in samples:
             raw = files if isinstance(files, DataError) else {"__key__": key, **files}
-            yield Streamed(shard * NUMBERS_PER_FILE + number, f"{path}, sample {key}", raw)
+            yield Streamed(shard * NUMBERS_PER_FILE + number, f"{name}, sample {key}", raw)
 
     def parse(self, item: Streamed) -> Record:
         """Parse the files of one sample. The first picture is the column `image`, and `txt` is `text`."""
@@ -97,13 +102,37 @@ def _unpacked_name(extension: str) -> str:
     return name if name and f".{last}" in COMPRESSIONS else extension
 
 
-def _samples(path: Path) -> Iterator[tuple[str, dict[str, bytes] | DataError]]:
-    """Each sample's key and files, in the order of their first files."""
+def _first_samples(path: AnyPath) -> list[tuple[str, dict[str, bytes]]] | None:
+    """From just the start of a remote shard. None unless that shows each sample's files to follow one another."""
+    contents: dict[tarfile.TarInfo, bytes] = {}
+    with (
+        suppress(tarfile.TarError, *UNPACKING_ERRORS),
+        storage.open(path) as stream,
+        tarfile.open(None, "r|*", stream) as archive,
+    ):
+        for member in archive:
+            if member.size > MAX_SHARD_FILE_BYTES or member.islnk() or member.issym():
+                return None
+            contents[member] = member.isfile() and archive.extractfile(member).read()  # type: ignore[union-attr,assignment]
+            if member.offset > _REMOTE_HEAD_BYTES or len(contents) > 4 * HEAD_SIZE:
+                samples: list[Any] = list(_grouped(list(contents)))[:-1]
+                if any(
+                    isinstance(files, DataError) or files.keys() != samples[0][1].keys() or len(files) < 2
+                    for _, files in samples
+                ):
+                    return None
+                if len(samples) > 2:
+                    return [(key, {name: contents[each] for name, each in files.items()}) for key, files in samples]
+    return None
+
+
+def _samples(path: AnyPath, first: int) -> Iterator[tuple[str, dict[str, bytes] | DataError]]:
+    """Each sample's key and files, in the order of their first files, from the number `first` on."""
     try:
         with _seekable(path) as stream:
             archive, members = _index(stream, path)
             by_name = {posixpath.normpath(member.name): member for member in members}
-            for key, files in _grouped(members):
+            for key, files in islice(_grouped(members), first, None):
                 if not isinstance(files, DataError):
                     files = _followed(files, by_name)
                 if isinstance(files, DataError):
@@ -115,9 +144,9 @@ def _samples(path: Path) -> Iterator[tuple[str, dict[str, bytes] | DataError]]:
 
 
 @contextmanager
-def _seekable(path: Path) -> Iterator[Any]:
+def _seekable(path: AnyPath) -> Iterator[Any]:
     """The archive itself, or if it is compressed, an unpacked copy."""
-    with storage.open(path) as stored:
+    with storage.open_copy(path) as stored:
         start = stored.read(tarfile.BLOCKSIZE)
         stored.seek(0)
         kind = next((kind for kind in COMPRESSIONS.values() if start.startswith(kind.magic)), None)
@@ -130,7 +159,7 @@ def _seekable(path: Path) -> Iterator[Any]:
             yield copy
 
 
-def _index(stream: Any, path: Path) -> tuple[tarfile.TarFile, list[tarfile.TarInfo]]:
+def _index(stream: Any, path: AnyPath) -> tuple[tarfile.TarFile, list[tarfile.TarInfo]]:
     """The members of the archive, and of any others that `cat` has appended to it."""
     members = []
     while True:

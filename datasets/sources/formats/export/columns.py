@@ -61,7 +61,7 @@ def to_arrow(values: Any) -> tuple[pa.Array, Form]:
 
 def _image_files(files: Sequence[ImageFile]) -> pa.Array:
     """The files as a `{bytes, path}` column, which is how Hugging Face's `datasets` stores images."""
-    names = [None if isinstance(file.source, bytes) else os.path.basename(file.source) for file in files]
+    names = [None if isinstance(file.source, bytes) else os.path.basename(str(file.source)) for file in files]
     paths = pa.array([name and name.encode(errors="replace") for name in names], pa.string())
     return pa.StructArray.from_arrays([pa.array([file.read() for file in files]), paths], ["bytes", "path"])
 

@@ -1,10 +1,9 @@
 """The folder of an export: which files are its own, and whether they are all there."""
 
 import re
-from pathlib import Path
 
 from mmproc.core.errors import DataError
-from mmproc.core.storage import storage
+from mmproc.core.storage import AnyPath, storage
 from mmproc.core.writing import Manifest
 
 # Arrow, Spark and Ray ignore a file whose name starts with an underscore.
@@ -18,22 +17,22 @@ def shard_name(file: int, part: int) -> str:
     return f"part-{file:05}-{part:05}.parquet"
 
 
-def place_of(name: str) -> list[int]:
+def numbers_in(name: str) -> list[int]:
     """The file and part numbers in a shard's name, for sorting. Names sort wrongly once a number has six digits."""
     return list(map(int, re.findall(r"\d+", name)))
 
 
-def is_shard(path: Path) -> bool:
+def is_shard(path: AnyPath) -> bool:
     """Whether the file has the name of a shard."""
     return bool(_SHARD.fullmatch(path.name))
 
 
-def is_left_over(path: Path) -> bool:
+def is_left_over(path: AnyPath) -> bool:
     """Whether it is a temporary file that a killed run has left."""
     return bool(_LEFT_OVER.fullmatch(path.name))
 
 
-def finished_shards(folder: Path) -> list[Path]:
+def finished_shards(folder: AnyPath) -> list[AnyPath]:
     """The shards of the export in `folder`. Raises if it is unfinished, or if a shard is missing or has changed."""
     shards = MANIFEST.read(folder)["shards"]
     if shards is None:

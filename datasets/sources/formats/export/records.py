@@ -4,7 +4,6 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate
-from pathlib import Path
 from typing import IO, Any
 
 import pyarrow as pa
@@ -12,18 +11,21 @@ import pyarrow.parquet as pq
 
 from mmproc.core.errors import DataError
 from mmproc.core.layout import BatchLayout
-from mmproc.core.storage import storage
+from mmproc.core.remote.paths import RemotePath
+from mmproc.core.remote.reading import read_ahead
+from mmproc.core.storage import AnyPath, storage
 from mmproc.datasets.sources.file_stream import FileStream
-from mmproc.datasets.sources.formats.parquet import batches_of, unpack
-from mmproc.datasets.sources.records import NUMBERS_PER_FILE, Record, Records, Streamed, file_changed, reopen
+from mmproc.datasets.sources.formats.parquet import batches_from, unpack
+from mmproc.datasets.sources.records import NUMBERS_PER_FILE, Record, Records, Seek, Streamed, file_changed, reopen
 from mmproc.datasets.sources.unpacking import mapped_copy
 from .shard import ShardRows, footer_of, image_columns, layout_of, recipe_of
 
 _MAX_FOOTERS = 256
 
 
-def are_shards(paths: Sequence[Path]) -> bool:
+def are_shards(paths: Sequence[AnyPath]) -> bool:
     """Whether the files are shards of an export. Raises if only some are."""
+    paths = paths[:1] if isinstance(paths[0], RemotePath) else paths  # Each would take a request.
     ours = [path for path in paths if path.suffix.lower() == ".parquet" and recipe_of(footer_of(path), path)]
     if ours and len(ours) < len(paths):
         raise DataError(f"{ours[0]} holds processed samples, so it cannot be read together with files of raw records")
@@ -35,7 +37,7 @@ class ExportedRecords(Records):
 
     image_fields = ()
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[AnyPath]) -> None:
         self.paths = paths
         self._fingerprint, sizes, packed, images = [], [], [], dict[str, bool]()
         self.batch_layout = BatchLayout()
@@ -75,12 +77,12 @@ class ExportedRecords(Records):
         return self._fingerprint
 
 
-def _unpacked(paths: list[Path]) -> dict[Path, list[pa.RecordBatch]]:
+def _unpacked(paths: list[AnyPath]) -> dict[AnyPath, list[pa.RecordBatch]]:
     """Unpack all the shards into one mapped file, because each mapping holds a file descriptor."""
     ends = [0]
 
     def write(copy: IO[bytes]) -> None:
-        for path in paths:
+        for path in read_ahead(paths):
             unpack(path, copy)
             ends.append(copy.tell())
 
@@ -91,7 +93,7 @@ def _unpacked(paths: list[Path]) -> dict[Path, list[pa.RecordBatch]]:
 class _InPlace:
     """A shard with a row group for each sample."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: AnyPath) -> None:
         self._path, self._signature = path, storage.signature(path)[:2]
 
     def __getitem__(self, row: int) -> Record:
@@ -108,7 +110,7 @@ class _InPlace:
 
 
 @lru_cache(_MAX_FOOTERS)
-def _cached_footer(path: Path, _signature: Any) -> pq.FileMetaData:
+def _cached_footer(path: AnyPath, _signature: Any) -> pq.FileMetaData:
     return footer_of(path)
 
 
@@ -117,18 +119,16 @@ class ExportedStream(FileStream):
 
     image_fields = ()
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[AnyPath]) -> None:
         super().__init__(paths)
         images, self.batch_layout = dict[str, bool](), BatchLayout()
-        for footer in map(footer_of, paths):
+        for footer in map(footer_of, paths[:1] if self.is_remote else paths):
             images.update(image_columns(footer))
             self.batch_layout = BatchLayout.merged([self.batch_layout, layout_of(footer)])
         self.image_columns, self.maybe_masks = sorted(images), list(filter(images.get, images))
 
-    def scan_file(self, shard: int) -> Iterator[Streamed]:
-        path, number = self.paths[shard], 0
-        for batch in batches_of(path):
+    def scan_file(self, shard: int, path: AnyPath, seek: Seek) -> Iterator[Streamed]:
+        for first, batch in batches_from(path, seek.number):
             rows = ShardRows(batch)
             for row in range(len(batch)):
-                yield Streamed(shard * NUMBERS_PER_FILE + number, f"{path}, row {number + 1}", rows[row])
-                number += 1
+                yield Streamed(shard * NUMBERS_PER_FILE + first + row, f"{path}, row {first + row + 1}", rows[row])

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -19,7 +18,7 @@ from mmproc.core.encoding import NotStorable, decode, encode
 from mmproc.core.errors import DataError
 from mmproc.core.layout import BatchLayout
 from mmproc.core.stats import Stats
-from mmproc.core.storage import storage
+from mmproc.core.storage import AnyPath, storage
 from mmproc.core.writing import atomic_write
 from mmproc.datasets.sources.formats.parquet import batches_of, unreadable
 from .columns import from_arrow, to_arrow
@@ -62,7 +61,7 @@ def _joined(parts: list[Column]) -> Column:
     return [value for part in parts for value in entries(part)]
 
 
-def write_shard(path: Path, table: pa.Table, stats: Stats, recipe: str, inputs: str, layout: BatchLayout) -> None:
+def write_shard(path: AnyPath, table: pa.Table, stats: Stats, recipe: str, inputs: str, layout: BatchLayout) -> None:
     """Write `table` to `path` atomically, with its `stats`.
 
     `recipe` is a digest of what the export is made from, and `inputs` of the files that these samples name.
@@ -99,7 +98,7 @@ def _checksum(data: Any, stored: bytes) -> tuple[int, bytes]:
     return place, digest.hexdigest().encode()
 
 
-def is_intact(path: Path, footer: pq.FileMetaData) -> bool:
+def is_intact(path: AnyPath, footer: pq.FileMetaData) -> bool:
     """Whether the shard is as it was written. Release 0.1.0 stored no checksum but those of Parquet's pages."""
     if stored := footer.metadata.get(_CHECKSUM):
         return _checksum(storage.map(path).data, stored)[1] == stored
@@ -111,7 +110,7 @@ def inputs_of(footer: pq.FileMetaData) -> str:
     return str(footer.metadata.get(_INPUTS, b"").decode())
 
 
-def footer_of(path: Path) -> pq.FileMetaData:
+def footer_of(path: AnyPath) -> pq.FileMetaData:
     """The metadata of a Parquet file."""
     try:
         return pq.read_metadata(storage.for_arrow(path))
@@ -119,11 +118,11 @@ def footer_of(path: Path) -> pq.FileMetaData:
         raise unreadable(path, error) from None
 
 
-def _schema_of(path: Path) -> pa.Schema:
+def _schema_of(path: AnyPath) -> pa.Schema:
     return footer_of(path).schema.to_arrow_schema()
 
 
-def align_types(paths: Sequence[Path]) -> None:
+def align_types(paths: Sequence[AnyPath]) -> None:
     """Rewrite shards so that each column has one type in all of them, as other tools need.
 
     The types differ when a column is empty throughout one shard.
@@ -141,13 +140,13 @@ def align_types(paths: Sequence[Path]) -> None:
         aligned = pa.schema([field.with_type(common.get(field.name, field.type)) for field in schema])
         if aligned.types != schema.types:
             footer = footer_of(path)
-            table = pq.ParquetFile(path).read().cast(aligned)
+            table = pq.ParquetFile(storage.for_arrow(path)).read().cast(aligned)
             write_shard(
                 path, table, counts_of(footer), str(recipe_of(footer, path)), inputs_of(footer), layout_of(footer)
             )
 
 
-def recipe_of(footer: pq.FileMetaData, path: Path) -> str | None:
+def recipe_of(footer: pq.FileMetaData, path: AnyPath) -> str | None:
     """The digest of what the shard was made from, or None if the file is not a shard of an export."""
     if _OURS not in (footer.metadata or {}):
         return None

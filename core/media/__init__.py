@@ -1,0 +1,1 @@
+"""Video and audio files, which are decoded with PyAV."""

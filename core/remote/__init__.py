@@ -1,0 +1,1 @@
+"""Files at URLs, which are read through fsspec. Code above this package reaches them through `storage`."""

@@ -1,0 +1,101 @@
+"""The captions of an image folder: Hugging Face's metadata files, or a `.txt` beside each picture."""
+
+import logging
+import posixpath
+from collections.abc import Iterator
+from typing import Any
+
+from mmproc.core.errors import DataError
+from mmproc.core.iteration import groups_of
+from mmproc.core.remote.paths import RemotePath
+from mmproc.core.remote.reading import Group
+from mmproc.core.storage import AnyPath, storage
+from mmproc.datasets.config.entry import Entry
+from .formats.image_folder import files_in, labelled_images
+from .limits import check_size
+from .packed import Listing
+from .records import Record, folded
+from .registry import format_of
+from .unpacking import NAME_THE_ENCODING
+
+logger = logging.getLogger("mmproc")
+_METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+_FILES_AT_ONCE = 256
+
+
+def read_captioned_folder(folder: AnyPath, class_folder: AnyPath, entry: Entry) -> Listing:
+    """List the images in `folder`, with their classes as numbered in `class_folder`, and with their captions."""
+    files, place = list(files_in(folder)), f"{folder}, image {{}}"
+    tables = [name for name in files if posixpath.basename(name).lower() in _METADATA]
+    rows = [row for name in tables for row in _rows(folder, name, entry)]
+    if rows:
+        return Listing(_with_metadata(folder, class_folder, files, rows), place)
+    records = labelled_images(folder, class_folder, files)
+    texts = {name[:-4]: name for name in files if name.lower().endswith(".txt")}
+    beside = [texts.get(posixpath.splitext(record["image"])[0]) or texts.get(record["image"]) for record in records]
+    # A few text files, such as notes, do not make the others' lack of one a fault.
+    if 2 * sum(map(bool, beside)) < len(records) or not _wants_text(entry):
+        return Listing(records, place)
+    return Listing(_with_texts(folder, records, beside, entry.encoding), place)
+
+
+def _wants_text(entry: Entry) -> bool:
+    """False if `fields` leave the column `text` out, so that a missing caption does not matter."""
+    fields = entry.fields or {}
+    named = [getattr(spec, "column", spec) or key for key, spec in fields.items() if spec is not None]
+    return "text" in map(folded, named) if named else "text" not in fields
+
+
+def _rows(folder: AnyPath, name: str, entry: Entry) -> list[Record | DataError]:
+    """The rows of a metadata file, each with its `image`. There are none if it has no `file_name`, and is another's."""
+    path = folder / name
+    records = format_of(path, entry).open(path, entry)
+    column = next((key for _, record in records.head() for key in record if folded(key) == "file_name"), None)
+    rows: list[Record | DataError] = []
+    for index in range(len(records) if column else 0):
+        try:
+            row = dict(records[index])
+            if not (isinstance(file := row.pop(column, None), str) and file):
+                raise DataError("it has no `file_name`")
+            rows.append(
+                row | {"image": posixpath.normpath(posixpath.join(posixpath.dirname(name), file.replace("\\", "/")))}
+            )
+        except DataError as error:
+            rows.append(DataError(f"{records.where(index)}: {error}"))
+    return rows
+
+
+def _with_metadata(folder: AnyPath, class_folder: AnyPath, files: list[str], rows: list[Any]) -> list[Any]:
+    """A record for each row. It keeps the label of its class folder, unless the metadata has one."""
+    listed = {row["image"] for row in rows if not isinstance(row, DataError)}
+    try:
+        labels = {record["image"]: record for record in labelled_images(folder, class_folder, files)}
+    except DataError:  # With metadata, subfolders need not be classes.
+        labels = {}
+    if unlisted := labels.keys() - listed:
+        logger.warning(
+            "%s images in %s have no metadata and are left out, such as %s", len(unlisted), folder, min(unlisted)
+        )
+    if not listed <= labels.keys() or any("label" in row for row in rows if not isinstance(row, DataError)):
+        labels = {}
+    return [
+        row if isinstance(row, DataError) else {"image": row["image"]} | labels.get(row["image"], {}) | row
+        for row in rows
+    ]
+
+
+def _with_texts(folder: AnyPath, records: list[Any], names: list[str | None], encoding: str) -> Iterator[Any]:
+    for some in groups_of(zip(records, names, strict=True), _FILES_AT_ONCE):
+        group = Group()
+        paths = [folder / name if name else None for _, name in some]
+        paths = [group.add(path) if isinstance(path, RemotePath) else path for path in paths]
+        for (record, _), path in zip(some, paths, strict=True):
+            try:
+                if path is None:
+                    raise DataError(f"{record['image']} has no .txt file beside it, as most of the images have")
+                check_size(len(data := storage.read(path)), what=str(path))
+                yield record | {"text": data.decode(encoding).removeprefix("\ufeff").replace("\r\n", "\n").strip()}
+            except UnicodeError:
+                yield DataError(f"{path} is not {encoding}. {NAME_THE_ENCODING}")
+            except DataError as error:
+                yield error
