@@ -16,6 +16,7 @@ class MMProcError(Exception):
     """Base of every error that mmproc raises on purpose."""
 
     def __init__(self, message: str = "") -> None:
+        """The `message` is kept without the passwords and queries of any URLs in it."""
         super().__init__(redacted(message))
 
 

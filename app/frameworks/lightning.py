@@ -246,7 +246,8 @@ class _TrainingLoader:
         if states[0]["traits"]["world_size"] != self.loader.world_size and not state["finished"]:
             # Lightning ends the epoch by its count of batches, which on these ranks is another.
             counts, done = self._progress.current, state["step"]
-            counts.ready = counts.started = counts.processed = counts.completed = done
+            counts.completed += done - counts.processed  # It is one behind in a checkpoint from a batch's end.
+            counts.ready = counts.started = counts.processed = done
         self._states = {done: state}
         self._reopen_epoch(state["epoch"])
 

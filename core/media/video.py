@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .files import MediaFile
+from .files import MediaFile, pyav
 
 MAX_SECONDS = 6 * 3600
 MAX_FRAME_PIXELS = 8192 * 4320
@@ -56,6 +56,8 @@ class VideoFile(MediaFile):
             raise self.fault(f"{self.frames} frames of {width}×{height} are past the limits of {limits}", "oversized")
 
     def _stacked(self, frames: Iterator[Any]) -> torch.Tensor:
+        # PyAV's shared converter may have threads from a user's own calls, on which a forked worker would hang.
+        converter = pyav().video.reformatter.VideoReformatter()
         clip: Any = None
         for number, frame in enumerate(frames):
             if frame.is_corrupt:
@@ -63,7 +65,8 @@ class VideoFile(MediaFile):
             if clip is None:
                 self._check_size(frame.width, frame.height)
                 size, turns = {"width": frame.width, "height": frame.height}, round(frame.rotation / 90)
-            pixels = np.rot90(frame.to_ndarray(format="rgb24", threads=1, **size), turns).transpose(2, 0, 1)
+            converted = converter.reformat(frame, format="rgb24", threads=1, **size)
+            pixels = np.rot90(converted.to_ndarray(), turns).transpose(2, 0, 1)
             clip = np.empty((self.frames, *pixels.shape), np.uint8) if clip is None else clip
             clip[number] = pixels
         return torch.from_numpy(clip)

@@ -139,6 +139,7 @@ def check_that_the_trainer_resumes(folder, name, every=1):
         resumed.train(str(out / f"checkpoint-{step}"))
         assert resumed.model.seen == whole.model.seen[done[step - 1] :], step
         assert torch.equal(resumed.model.weight, whole.model.weight), step
+    return whole.model.seen
 
 
 def check_the_trainers_evaluation(folder, name):
@@ -237,9 +238,10 @@ def run_a_rank(rank, folder):
     with pytest.raises(ConfigError, match="repeated or lost"):
         accelerator.prepare(build_loader(dev, 2, world_size=1))
 
+    before_the_checkpoint = {}
     for name in ENTRIES:
-        check_that_accelerate_resumes(folder, name, every=3)
-        check_that_the_trainer_resumes(folder, name, every=3)
+        before_the_checkpoint["accelerate", name] = check_that_accelerate_resumes(folder, name, every=3)[0][:2]
+        before_the_checkpoint["trainer", name] = check_that_the_trainer_resumes(folder, name, every=3)[:2]
         check_the_trainers_evaluation(folder, name)
     for name, kind in (("our Trainer", Trainer), ("their Trainer", transformers.Trainer)):
         trainer = new_trainer(folder, dataset_for(folder), kind, {"per_device_train_batch_size": 11})
@@ -247,14 +249,26 @@ def run_a_rank(rank, folder):
         first, second = trainer.model.seen
         assert first[0] != second[0] and not {tuple(row) for row in first[1]} & {tuple(row) for row in second[1]}
         seen[name] = [first[0]]
-    return seen
+    return seen, before_the_checkpoint
 
 
 def test_two_processes_count_each_sample_once_and_resume(tmp_path):
     task_config(tmp_path)
-    first, second = on_two_processes(run_a_rank, tmp_path)
+    (first, first_before), (second, second_before) = on_two_processes(run_a_rank, tmp_path)
     for name in first:
         assert sorted(i for batch in first[name] + second[name] for i in batch) == list(range(22)), name
+
+    for name in ("plain", "stream"):  # One process takes over. The first epoch has two samples left.
+        dataset, out = dataset_for(tmp_path, **ENTRIES[name]), tmp_path / f"trainer-{name}"
+        loader = build_loader(dataset, 5, shuffle=True)
+        rest = {"accelerate": accelerated(loader, None, tmp_path / f"accelerate-{name}/2")[0]}
+        arguments = {"gradient_accumulation_steps": 2, "max_steps": 7, "per_device_train_batch_size": 5}
+        trainer = new_trainer(out, dataset, arguments=arguments)
+        trainer.train(str(out / "checkpoint-1"))
+        rest["trainer"] = trainer.model.seen
+        for kind, later in rest.items():
+            seen = [i for batch, _ in first_before[kind, name] + second_before[kind, name] + later for i in batch]
+            assert sorted(seen[:22]) == sorted(seen[22:44]) == list(range(22)), (kind, name)
 
 
 def test_a_real_bert_gets_its_mask_its_segments_and_its_labels(tmp_path):

@@ -1,5 +1,6 @@
 import json
 import pickle
+from itertools import product
 
 import lightning.pytorch as pl
 import pytest
@@ -293,6 +294,11 @@ def run_a_rank(rank, folder):
 def test_two_processes_see_each_sample_once_and_resume(tmp_path):
     task_config(tmp_path)
     ranks = on_two_processes(run_a_rank, tmp_path)
+    for name in ("plain", "stream"):  # One process takes over after two batches of each.
+        data = DataModule(task_config(tmp_path, stream=name == "stream"), batch_size=4)
+        rest = fit(data, tmp_path / f"{name}-batch-2.ckpt", max_epochs=2)[0].seen
+        steps = [step for rank in ranks for step in rank[name]["seen"][:2]] + rest
+        assert sorted((epoch, i) for epoch, _, batch, _ in steps for i in batch) == sorted(product((0, 1), range(22)))
     for epoch in (0, 1):
         for runs in (
             [rank["bare"] for rank in ranks],

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from torch.utils.data import DataLoader
 
 from mmproc import BadSample, ConfigError, build_loader, load_bundle, save_bundle
 from mmproc.core.media import audio, video
@@ -216,3 +217,12 @@ def test_bad_files_are_named(tmp_path, monkeypatch):
             field(str(file), module.__name__.rpartition(".")[2])[0]
     with pytest.raises(ConfigError, match="only with `dtype: video`"):
         field(str(sound), "audio", frames=3)
+
+
+def test_a_worker_decodes_after_the_user_has_converted_frames_in_threads(tmp_path):
+    data = field(str(write_clip(tmp_path / "a.mp4", EVEN)), "video")
+    expected = data[0].video
+    with av.open(str(tmp_path / "a.mp4")) as container:
+        next(container.decode(video=0)).to_ndarray(format="rgb24", threads=4)
+    [batch] = DataLoader(data, num_workers=1, multiprocessing_context="fork", timeout=20)
+    assert_same(batch["video"][0], expected)

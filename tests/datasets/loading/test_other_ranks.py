@@ -1,12 +1,16 @@
 """Resuming a stream by seeking, and any data on another number of ranks."""
 
 import json
+import os
 import random
+import signal
 from itertools import islice
+from multiprocessing import get_context
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
 from mmproc import ConfigError, DataError, build_loader
@@ -134,7 +138,7 @@ def test_epochs_that_go_on_in_a_stream(tmp_path, states_given):
         seen += numbers_in([*loader, *islice(loader, 2)])
         again = build_loader(data, 4, rank=rank, world_size=3, steps_per_epoch=4, **options)
         again.load_state_dict(saved(loader))
-        assert numbers_in([*again, *again]) != []
+        assert numbers_in([*again, *again]) == numbers_in([*loader, *islice(loader, 2)])
     assert sorted(seen) == list(range(96))
 
 
@@ -186,3 +190,46 @@ def test_what_cannot_be_resumed_is_refused(tmp_path):
         build_loader(data, 2, sampler=DistributedSampler(data, 1, 0)).load_state_dict(saved(split))
     with pytest.raises(ConfigError, match="seed was 0"):
         build_loader(data, 2, seed=1).load_state_dict(saved(build_loader(data, 2, rank=0, world_size=2)))
+
+
+def train_as_rank(rank, world_size, data, folder, checkpoint, last_step):
+    """Saves the samples so far with the position after each step, and dies without a word in `last_step`."""
+    dist.init_process_group("gloo", f"file://{folder}/group-{world_size}", rank=rank, world_size=world_size)
+    loader = build_loader(data, 4, shuffle=True, shuffle_buffer=10, num_workers=2, training=False)
+    if checkpoint:
+        loader.load_state_dict(checkpoint["states"])
+    seen = []
+    for step, batch in enumerate(loader):
+        if step == last_step:
+            os.kill(os.getpid(), signal.SIGKILL)
+        seen += numbers_in([batch])
+        dist.all_gather_object(ranks := [None] * world_size, (seen, saved(loader)))
+        if rank == 0:
+            content = {"seen": [number for own, _ in ranks for number in own], "states": [state for _, state in ranks]}
+            (folder / f"{world_size}.json").write_text(json.dumps(content))
+    dist.barrier()
+
+
+def train_on(world_size, data, folder, checkpoint=None, last_step=None):
+    arguments = (world_size, data, folder, checkpoint, last_step)
+    ranks = [get_context("fork").Process(target=train_as_rank, args=(rank, *arguments)) for rank in range(world_size)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join(60)
+        rank.kill()
+    assert {rank.exitcode for rank in ranks} == {0 if last_step is None else -signal.SIGKILL}
+    return json.loads((folder / f"{world_size}.json").read_text())
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_two_killed_ranks_are_resumed_by_one_and_by_three(tmp_path, seed):
+    rng = random.Random(seed)
+    sizes = [rng.randint(10, 30) for _ in range(9)]
+    with serving(tmp_path) as server:
+        data = dataset_in(server.url, annotations=write_shards(tmp_path, sizes))
+        checkpoint = train_on(2, data, tmp_path, last_step=rng.randint(2, 11))
+        assert 0 < len(checkpoint["seen"]) < sum(sizes)
+        for world_size in (1, 3):
+            rest = train_on(world_size, data, tmp_path, checkpoint)["seen"]
+            assert sorted(checkpoint["seen"] + rest) == list(range(sum(sizes)))

@@ -110,7 +110,6 @@ def test_rank_0s_state_serves_every_rank(folder):
     [
         ({"batch_size": 4}, "batch_size was 3 and is now 4"),
         ({"seed": 1}, "seed was 0 and is now 1"),
-        ({"rank": 0, "world_size": 2}, "world_size was 1"),
         ({"weights": [1] * 41}, "the order of the samples has changed"),
         (
             {"entry": {"processors": PROCESSORS | {"words": vocab_spec(max_length=3)}}},
