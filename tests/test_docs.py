@@ -15,7 +15,7 @@ import pytest
 from mmproc.commands.demo import make_demo_data
 from support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 COMMAND = """
 import sys
 from mmproc.cli import main

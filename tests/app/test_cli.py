@@ -121,7 +121,7 @@ def test_list_and_describe(mmproc, monkeypatch):
 
 
 def test_the_reference_page_is_current():
-    assert (ROOT / "docs" / "reference.md").read_text(encoding="utf-8") == reference_page(), "run scripts/reference"
+    assert (ROOT / "docs/reference/built-in-processors.md").read_text(encoding="utf-8") == reference_page(), "run scripts/reference"
 
 
 @pytest.mark.parametrize("processor", ["{type: simple_word}", "{type: slow}"])
