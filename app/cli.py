@@ -146,13 +146,15 @@ def check(
     split: Split = "train",
     batch_size: BatchSize = 64,
     workers: WorkerCount = 2,
+    all_splits: Annotated[bool, typer.Option("--all-splits", help="Check every split, and compare them.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     pack: Annotated[int | None, typer.Option(min=1, help="Also say how full rows of this many tokens are.")] = None,
 ) -> None:
-    """Go through the whole dataset and list every fault. The exit status is 1 if there is one."""
-    from mmproc.commands.check import check_dataset
+    """Go through the whole dataset, and list every fault and doubt. The exit status is 1 if there is a fault."""
+    from mmproc.commands.check import check_all_splits, check_dataset
 
-    if not check_dataset(_select(config, overrides, dataset, split), batch_size, workers, as_json, pack):
+    report = check_all_splits if all_splits else check_dataset
+    if not report(_select(config, overrides, dataset, split), batch_size, workers, as_json, pack):
         raise typer.Exit(1)
 
 

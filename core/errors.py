@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NoReturn
@@ -21,15 +21,36 @@ class MMProcError(Exception):
 
 
 class ConfigError(MMProcError, ValueError):
-    """A mistake in a config.
+    """One or more mistakes in a config.
+
+    Attributes:
+        path: The keys that lead to the mistake.
 
     Args:
         message: What is wrong. The path of the config key that is being read is put before it.
         keys: Further keys, which lengthen that path.
     """
 
+    _several: Sequence[MMProcError] = ()
+
     def __init__(self, message: str, *keys: object) -> None:
         super().__init__(located(message, *keys))
+        self.path = (*_path.get(), *map(str, keys))
+
+    @property
+    def mistakes(self) -> list[MMProcError]:
+        """An error for each of the mistakes that this one reports."""
+        return list(self._several) or [self]
+
+    @staticmethod
+    def of_all(mistakes: Sequence[MMProcError]) -> MMProcError:
+        """One error that reports all the `mistakes`, and has the type of the first."""
+        if len(mistakes) == 1:
+            return mistakes[0]
+        error = (type(mistakes[0]) if isinstance(mistakes[0], ConfigError) else ConfigError)("")
+        lines = [f"{number}. {mistake}" for number, mistake in enumerate(mistakes, 1)]
+        error.args, error._several = ("\n".join([f"the config has {len(lines)} mistakes:", *lines]),), mistakes
+        return error
 
 
 class MissingFileError(ConfigError, FileNotFoundError):
@@ -76,6 +97,10 @@ def config_path(*keys: object) -> Iterator[None]:
         yield
     finally:
         _path.reset(token)
+
+
+def current_path() -> tuple[str, ...]:
+    return _path.get()
 
 
 def located(message: str, *keys: object) -> str:

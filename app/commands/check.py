@@ -6,13 +6,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mmproc import Stats
-from mmproc.core.errors import ConfigError
-from mmproc.core.stats import TokenCounts
+from mmproc.core.config.mistakes import mistakes_of
+from mmproc.core.errors import ConfigError, DataError
 from mmproc.core.writing import atomic_write
+from mmproc.datasets.config.splits import find_entry, is_mix, split_names
 from mmproc.datasets.loading.packed_rows import PackFill
 from mmproc.processors.pretrained.chat import ChatCounts
-from mmproc.tools.check import build_lenient, check
+from mmproc.tools.check.findings import Checked, doubts_between
+from mmproc.tools.check.running import build_lenient, check
 from mmproc.tools.preview.page import render_page
 from mmproc.tools.preview.survey import run_survey
 from mmproc.tools.preview.text import counted
@@ -22,19 +23,67 @@ _MAX_REPEATED_ADVICE_LENGTH = 120
 
 
 def check_dataset(data: Selected, batch_size: int, workers: int, as_json: bool, pack: int | None) -> bool:
-    """Check the dataset and print the report. Return True if there are no faults."""
-    view = build_lenient(*data)
-    stats, tokens = check(view, batch_size, workers, partial(with_progress, "batches"), pack)
-    print(json.dumps(_as_json(stats, tokens), indent=2) if as_json else _as_text(stats, tokens))
-    return not stats.faults
-
-
-def _as_text(stats: Stats, tokens: dict[str, TokenCounts]) -> str:
-    verdict = f"{len(stats.faults):,} fault{'s' * (len(stats.faults) > 1)}." if stats.faults else "No faults."
-    counts = [f"{member}: {counts}" for member, counts in tokens.items()]
-    return "\n".join(
-        [*_without_repeated_advice(stats.faults), *([""] if stats.faults else []), str(stats), *counts, verdict]
+    """Check one split and print the report. Return True if there are no faults."""
+    checked = check(build_lenient(*data), batch_size, workers, partial(with_progress, "batches"), pack, False)
+    others = [name for name in _splits_of(data) if name != data.split]
+    hint = [f"Only {data.split!r} was checked. --all-splits adds {', '.join(others)}, and compares them."] * bool(
+        others
     )
+    lines = [*_as_lines(checked), *hint, _verdict(checked.stats.faults, checked.doubts)]
+    print(json.dumps(_as_json(checked), indent=2) if as_json else "\n".join(lines))
+    return not checked.stats.faults
+
+
+def check_all_splits(data: Selected, batch_size: int, workers: int, as_json: bool, pack: int | None) -> bool:
+    """Check and compare all splits, and print the report. One that cannot be built is a fault."""
+    splits: dict[str, Checked] = {}
+    unbuilt: dict[str, list[str]] = {}
+    for split in _splits_of(data):
+        try:
+            view = build_lenient(data.config, data.name, split)
+            splits[split] = check(view, batch_size, workers, partial(with_progress, split), pack, True)
+        except (ConfigError, DataError) as error:
+            for mistake in mistakes_of(error):
+                unbuilt.setdefault(str(mistake), []).append(split)
+    mistakes = [f"{', '.join(names)}: {mistake}" for mistake, names in unbuilt.items()]
+    between = list(doubts_between(splits))
+    faults = [*mistakes, *(f"{name}: {fault}" for name, each in splits.items() for fault in each.stats.faults)]
+    doubts = [*(f"{name}: {doubt}" for name, each in splits.items() for doubt in each.doubts), *between]
+    if as_json:
+        reports = {name: _as_json(checked) for name, checked in splits.items()}
+        print(json.dumps({"ok": not faults, "faults": faults, "doubts": doubts, "splits": reports}, indent=2))
+    else:
+        lines = [line for name, checked in splits.items() for line in (f"== {name}", *_as_lines(checked), "")]
+        print("\n".join([*lines, *_findings(mistakes, between), _verdict(faults, doubts)]))
+    return not faults
+
+
+def _splits_of(data: Selected) -> list[str]:
+    """For a mix, they are those that all its datasets have."""
+    block = find_entry(data.config, data.name)[1]
+    if not is_mix(block):
+        return split_names(block)
+    parts = [split_names(find_entry(data.config, part)[1]) for part in block["mix"]]
+    return [
+        name
+        for name in dict.fromkeys([*parts[0], *split_names(block)])
+        if name in split_names(block) or all(name in part for part in parts)
+    ]
+
+
+def _as_lines(checked: Checked) -> list[str]:
+    counts = [f"{member}: {counts}" for member, counts in checked.notes.tokens.items()]
+    return [*_findings(checked.stats.faults, checked.doubts), str(checked.stats), *counts]
+
+
+def _findings(faults: list[str], doubts: list[str]) -> list[str]:
+    lines = [*(f"Fault: {each}" for each in _without_repeated_advice(faults)), *(f"Doubt: {each}" for each in doubts)]
+    return [*lines, ""] if lines else []
+
+
+def _verdict(faults: list[str], doubts: list[str]) -> str:
+    counts = [counted(len(found), noun) for found, noun in ((faults, "fault"), (doubts, "doubt")) if found]
+    return f"{' and '.join(counts) or 'No faults'}."
 
 
 def _without_repeated_advice(faults: list[str]) -> Iterator[str]:
@@ -46,13 +95,15 @@ def _without_repeated_advice(faults: list[str]) -> Iterator[str]:
         said.add(advice)
 
 
-def _as_json(stats: Stats, tokens: dict[str, TokenCounts]) -> dict[str, Any]:
+def _as_json(checked: Checked) -> dict[str, Any]:
+    stats, tokens = checked.stats, checked.notes.tokens
     return {
         "ok": not stats.faults,
         "read": stats.read,
         "kept": stats.kept,
         "dropped": {member: count for member, count in stats.dropped.items() if member != "on_error"},
         "faults": stats.faults,
+        "doubts": checked.doubts,
         "faults_by_cause": stats.skipped,
         "tokens": {member: vars(counts) | counts.shares() for member, counts in tokens.items()},
         "counters": stats.counters,

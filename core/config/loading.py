@@ -1,14 +1,14 @@
 """Loading YAML configs: includes, overrides, and paths that are relative to the file that states them."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
 from importlib import resources
-from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import yaml
-from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 from mmproc.core.errors import ConfigError, suggest
@@ -16,6 +16,9 @@ from mmproc.core.files import first_existing, under
 from mmproc.core.plugins import load_user_dir
 from mmproc.core.remote.paths import is_url
 from mmproc.core.storage import PathLike
+from .mistakes import Mistakes
+from .mmf_files import missing_env, mmf_roots
+from .origins import note_origins
 from .values import as_config_error, as_omegaconf, merge, resolved_config, to_plain
 
 MAX_BYTES = 1 << 20
@@ -44,9 +47,12 @@ def load_config(path: PathLike, overrides: Iterable[str] | None = None) -> DictC
     file = _find_config(path, Path.cwd())
     # For each key that holds a folder: the folder of the file that set it last.
     origins: dict[Keys, Path] = {}
-    written = _read_with_includes(file, (), origins, count())
+    files: list[Path] = []
+    written = _read_with_includes(file, (), origins, files)
     config = as_omegaconf(written)
     overridden = _apply_overrides(config, [overrides] if isinstance(overrides, str) else list(overrides or ()))
+    config = with_mmf_env(config)
+    note_origins(config, files, sorted(overridden))
     for keys in _folder_keys(config):
         value = _raw(config, keys)
         starts_with_override = any(key.endswith("_dir") and str(value).startswith(f"${{{key}}}") for key in overridden)
@@ -60,7 +66,7 @@ def load_config(path: PathLike, overrides: Iterable[str] | None = None) -> DictC
 
 def anchored_data_config(config: Mapping[str, Any] | DictConfig, folder: Path) -> DictConfig:
     """Our keys of a config that was composed elsewhere: resolved, with folders relative to `folder`."""
-    config, ours = as_omegaconf(config), dict[str, Any]()
+    config, ours = with_mmf_env(as_omegaconf(config)), dict[str, Any]()
     sections: list[Keys] = [("dataset_config",), *_USER_DIR_KEYS]
     for keys in sections:
         if _raw(config, keys) is not None:
@@ -74,6 +80,15 @@ def anchored_data_config(config: Mapping[str, Any] | DictConfig, folder: Path) -
         _anchor(anchored, keys, folder)
     load_plugins(anchored)
     return anchored
+
+
+def with_mmf_env(config: DictConfig) -> DictConfig:
+    """The config, or a copy of it with the `env` values that it expects from MMF's defaults."""
+    if env := missing_env(config):
+        config = deepcopy(config)
+        with read_write(config):
+            OmegaConf.update(config, "env", env, force_add=True)
+    return config
 
 
 def load_plugins(config: DictConfig) -> None:
@@ -93,8 +108,7 @@ def _find_config(name: PathLike, folder: Path, *keys: object) -> Path:
     if not place.is_file() and short_name in shipped:
         return shipped[short_name]
     try:
-        first_existing([place], *keys)
-        return place
+        return Path(first_existing([place, *(under(root, name) for root in mmf_roots(folder))], *keys))  # type: ignore[arg-type]
     except ConfigError as error:
         error.args = (f"{error} The shipped configs are: {', '.join(sorted(shipped))}.",)
         raise
@@ -137,18 +151,20 @@ def _read_yaml(file: Path) -> dict[str, Any]:
 
 
 def _read_with_includes(
-    file: Path, parents: tuple[Path, ...], origins: dict[Keys, Path], files_read: Iterator[int]
+    file: Path, parents: tuple[Path, ...], origins: dict[Keys, Path], files: list[Path]
 ) -> dict[str, Any]:
+    """The merged content. Each file is added to `files` after those that it includes."""
     if file.resolve() in parents:
         raise ConfigError(f"these files include each other: {' -> '.join(map(str, (*parents, file)))}")
-    if next(files_read) >= MAX_FILES:
+    if len(files) + len(parents) >= MAX_FILES:
         raise ConfigError(f"{parents[0]} includes more than {MAX_FILES} files")
     own = _read_yaml(file)
     includes = own.pop("includes", None) or []
     merged: dict[str, Any] = {}
     for name in includes if isinstance(includes, list) else [includes]:
         included = _find_config(str(name), file.parent, f"includes of {file}")
-        merged = merge(merged, _read_with_includes(included, (*parents, file.resolve()), origins, files_read))
+        merged = merge(merged, _read_with_includes(included, (*parents, file.resolve()), origins, files))
+    files.append(file)
     origins.update({keys: file.parent for keys in _folder_keys(own) if _raw(own, keys) not in (None, "???")})
     for keys in _folder_keys(own):
         if _raw(own, (*keys[:-1], "annotations")) or _raw(own, (*keys[:-1], "images")):
@@ -196,7 +212,7 @@ def _anchor(config: DictConfig, keys: Keys, folder: Path) -> None:
 
 def _apply_overrides(config: DictConfig, overrides: list[str]) -> set[str]:
     """Apply the overrides in place, and return the keys that were set."""
-    pairs = []
+    pairs, mistakes = [], Mistakes()
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key.strip():
@@ -204,15 +220,21 @@ def _apply_overrides(config: DictConfig, overrides: list[str]) -> set[str]:
         pairs.append((re.sub(r"\[(\d+)\]", r".\1", key.strip()), text))
     # Types first, so that new params survive in whichever order they were typed.
     for key, text in sorted(pairs, key=lambda pair: not pair[0].endswith(".type")):
-        _check_override_key(config, key)
-        try:
-            # YAML would make the number 7 of a folder named 007.
-            is_path = key.endswith(("_dir", ".dir", "_file")) and text not in ("", "null") and text[0] not in "'\""
-            check_extent("" if is_path else text)
-            _override(config, key, text if is_path else _raw(OmegaConf.from_dotlist([f"value={text}"]), ("value",)))
-        except (yaml.YAMLError, OmegaConfBaseException, TypeError, ValueError) as error:
-            raise ConfigError(f"cannot be set to {text!r}: {str(error).splitlines()[0]}", key) from None
+        with mistakes.at():
+            _apply_override(config, key, text)
+    mistakes.report()
     return {key for key, _ in pairs}
+
+
+def _apply_override(config: DictConfig, key: str, text: str) -> None:
+    _check_override_key(config, key)
+    try:
+        # YAML would make the number 7 of a folder named 007.
+        is_path = key.endswith(("_dir", ".dir", "_file")) and text not in ("", "null") and text[0] not in "'\""
+        check_extent("" if is_path else text)
+        _override(config, key, text if is_path else _raw(OmegaConf.from_dotlist([f"value={text}"]), ("value",)))
+    except (yaml.YAMLError, OmegaConfBaseException, TypeError, ValueError) as error:
+        raise ConfigError(f"cannot be set to {text!r}: {str(error).splitlines()[0]}", key) from None
 
 
 def _override(config: DictConfig, key: str, value: Any) -> None:

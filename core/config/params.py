@@ -5,9 +5,11 @@ import os
 import types
 import warnings
 from collections.abc import Collection, Mapping
+from textwrap import shorten
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from mmproc.core.errors import ConfigError, config_path, located, nearest, suggest
+from mmproc.core.errors import ConfigError, located, nearest, suggest
+from .mistakes import Mistakes, check_each
 
 Declared = TypeVar("Declared")
 REQUIRED: Any = dataclasses.MISSING
@@ -43,30 +45,45 @@ def param(doc: str, default: Any = REQUIRED, *, minimum: float | None = None, ma
 def parse_params(declared: type[Declared], values: Mapping[str, Any], *, allow_extra: bool = False) -> Declared:
     """Check plain config values against a dataclass. Its `unused` names are accepted with a warning."""
     fields = {field.name: field for field in dataclasses.fields(declared) if field.init}  # type: ignore[arg-type]
-    check_keys(values, fields, unused=getattr(declared, "unused", ()), allow_extra=allow_extra)
-    hints = get_type_hints(declared)
-    parsed = {}
-    for name, field in fields.items():
-        if name in values:
-            with config_path(name):
+    hints, parsed = get_type_hints(declared), {}
+    required = {
+        name: f"is required. {field.metadata.get('doc', '')}".strip()
+        for name, field in fields.items()
+        if field.default is REQUIRED and field.default_factory is REQUIRED
+    }
+    with Mistakes() as mistakes:
+        with mistakes.at():
+            check_keys(
+                values, fields, unused=getattr(declared, "unused", ()), allow_extra=allow_extra, required=required
+            )
+        for name in filter(values.__contains__, fields):
+            with mistakes.at(name):
                 parsed[name] = convert(values[name], hints[name])
-                _check_range(parsed[name], field.metadata)
-        elif field.default is REQUIRED and field.default_factory is REQUIRED:
-            raise ConfigError(f"is required. {field.metadata.get('doc', '')}".strip(), name)
+                _check_range(parsed[name], fields[name].metadata)
     return declared(**parsed)
 
 
 def check_keys(
-    values: Mapping[str, Any], known: Collection[str], *, unused: Collection[str] = (), allow_extra: bool = False
+    values: Mapping[str, Any],
+    known: Collection[str],
+    *,
+    unused: Collection[str] = (),
+    allow_extra: bool = False,
+    required: Mapping[str, str] | None = None,
 ) -> None:
-    for key, value in values.items():
-        if key in known:
-            continue
+    """Refuse unknown keys, and the lack of a `required` one, with the message that is given for it there."""
+    mistakes, accounted_for = Mistakes(), set[str | None](values)
+    for key in (key for key in values if key not in known):
         if key in unused:
             warnings.warn(located("has no effect here and is ignored", key), stacklevel=2)
         elif not allow_extra or nearest(key, set(known) - set(values), _NEAR_MISS):
-            shown = "{…}" if "storage" in str(key) else repr(value)  # It may hold credentials.
-            raise ConfigError(f"unknown key (set to {shown}).{suggest(key, known)}", key)
+            shown = "{…}" if "storage" in str(key) else shorten(repr(values[key]), 80)  # It may hold credentials.
+            mistakes.add(ConfigError(f"unknown key (set to {shown}).{suggest(key, known)}", key))
+            accounted_for.add(nearest(key, known))
+    for key, message in (required or {}).items():
+        if key not in accounted_for:
+            mistakes.add(ConfigError(message, key))
+    mistakes.report()
 
 
 def convert(value: Any, hint: Any) -> Any:
@@ -82,10 +99,10 @@ def convert(value: Any, hint: Any) -> Any:
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         return parse_params(hint, value)
     if origin is dict:
-        return {key: _convert_at(key, item, args[1]) for key, item in value.items()}
+        return check_each(value.items(), lambda item: convert(item, args[1]))
     if origin in (list, tuple):
         hints = args if _is_fixed_tuple(hint) else args[:1] * len(value)
-        return origin(_convert_at(i, item, hints[i]) for i, item in enumerate(value))
+        return origin(check_each(enumerate(zip(value, hints, strict=True)), lambda pair: convert(*pair)).values())
     if hint is str:
         return os.fspath(value)
     return hint(value) if hint in (float, tuple) else value
@@ -111,11 +128,6 @@ def describe_type(hint: Any) -> str:
     if dataclasses.is_dataclass(hint):
         return _TYPE_NAMES[dict]
     return "anything" if hint is Any else _TYPE_NAMES.get(origin or hint, getattr(hint, "__name__", str(hint)))
-
-
-def _convert_at(key: object, value: Any, hint: Any) -> Any:
-    with config_path(key):
-        return convert(value, hint)
 
 
 def _is_fixed_tuple(hint: Any) -> bool:

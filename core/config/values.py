@@ -7,7 +7,8 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from mmproc.core.errors import ConfigError, located
+from mmproc.core.errors import ConfigError, config_path, located
+from .mistakes import check_each
 
 
 def as_omegaconf(config: Mapping[str, Any] | DictConfig) -> DictConfig:
@@ -52,8 +53,8 @@ def require(value: Any, *keys: object) -> None:
     if isinstance(value, str) and value == "???":
         raise ConfigError(f"needs a value. Set it in the config, or override it: {located('', *keys)[:-2]}=...", *keys)
     if isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            require(item, *keys, key)
+        with config_path(*keys):
+            check_each(value.items() if isinstance(value, dict) else enumerate(value), require)
 
 
 def merge(base: Any, override: Any) -> Any:

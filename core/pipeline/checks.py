@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from mmproc.core.errors import ConfigError, DataError, config_path, suggest
+from mmproc.core.config import Mistakes
+from mmproc.core.errors import ConfigError, DataError, suggest
 from mmproc.core.processor import keys_read, trait
 from .stage import Stage
 
@@ -17,8 +18,10 @@ def check_pipeline(stages: Sequence[Stage], fields: Sequence[str] | None) -> Non
     """
     all_known = fields is not None
     writers: dict[str, Stage | None] = dict.fromkeys(fields or ())
+    mistakes = Mistakes()
     for stage in stages:
-        with config_path(stage.name):
+        targets = {key: key for key in stage.targets()}
+        with mistakes.at(stage.name):
             read, targets = _sources(stage, writers, all_known), _targets(stage, writers)
             for own_key, key in targets.items():
                 if (writer := writers.get(key)) and read is not None and key not in read:
@@ -33,6 +36,7 @@ def check_pipeline(stages: Sequence[Stage], fields: Sequence[str] | None) -> Non
         writers = {key: writer for key, writer in writers.items() if key not in stage.used_up}
         writers.update(dict.fromkeys(targets.values(), stage))
         all_known = all_known and stage.writes is not None
+    mistakes.report()
     for check in family_checks:
         check(stages, fields or ())
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from mmproc.core.config import convert, param, require, resolved_config, to_plain
+from mmproc.core.config import check_each, convert, param, require, resolved_config, to_plain
 from mmproc.core.dependencies import recording
 from mmproc.core.errors import ConfigError, MMProcError, config_path, located
 from mmproc.core.mmf import construct, processor_arguments
@@ -99,22 +99,17 @@ def build_part(owner: BaseProcessor, key: str) -> Any:
         return spec and build_processor(spec, owner.data_dir, training=owner.training)
 
 
-def parse_specs(block: Any) -> dict[str, ProcessorSpec]:
+def listed_specs(block: Any) -> dict[str, Any]:
     """A `processors:` block by member name, without its null and empty entries."""
-    specs = {}
-    for name, entry in convert(to_plain(block) or {}, dict[str, Any]).items():
-        if entry:
-            with config_path(name):
-                specs[str(name)] = parse_spec(entry)
-    return specs
+    return {str(name): entry for name, entry in convert(to_plain(block) or {}, dict[str, Any]).items() if entry}
+
+
+def parse_specs(block: Any) -> dict[str, ProcessorSpec]:
+    return check_each(listed_specs(block).items(), parse_spec)
 
 
 def build_processors(block: Any, data_dir: PathLike | None = None, *, training: bool = True) -> dict[str, Any]:
-    built = {}
-    for name, spec in parse_specs(block).items():
-        with config_path(name):
-            built[name] = build_processor(spec, data_dir, training=training)
-    return built
+    return check_each(listed_specs(block).items(), partial(build_processor, data_dir=data_dir, training=training))
 
 
 class BatchProcessor(BaseProcessor):

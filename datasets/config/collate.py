@@ -7,8 +7,8 @@ from typing import Any, Literal
 import torch
 
 from mmproc.core.collation import Rule
-from mmproc.core.config import convert, param, parse_params
-from mmproc.core.errors import ConfigError, config_path, suggest
+from mmproc.core.config import Mistakes, convert, param, parse_params
+from mmproc.core.errors import ConfigError, suggest
 from mmproc.core.pipeline import Stage
 from mmproc.core.structured import Flat, Indices, Padded, Sequences
 from mmproc.core.structured.field import Field
@@ -86,13 +86,15 @@ def parse_rules(block: Mapping[str, Any] | None) -> dict[str, Rule]:
     declared = {str(path): spec for path, spec in (block or {}).items() if spec is not None}
     rules: dict[str, Rule] = {}
     groups: dict[str, str] = {}
+    mistakes = Mistakes()
     for path, spec in declared.items():
-        with config_path("collate", path):
+        with mistakes.at("collate", path):
             if outer := next((other for other in declared if path.startswith(f"{other}.")), None):
                 raise ConfigError(f"lies inside {outer!r}, which is declared as a whole. Keep one of the two.")
             rules[path] = rule = _parse_rule(path, spec)
             if rule and (group := rule.options.get("group")) and groups.setdefault(group, path) != path:
                 raise ConfigError(f"{groups[group]!r} has the group {group!r} already", "group")
+    mistakes.report()
     return rules
 
 

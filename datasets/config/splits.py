@@ -7,7 +7,7 @@ from typing import Any, get_type_hints
 
 from omegaconf import OmegaConf
 
-from mmproc.core.config import as_omegaconf, convert, load_plugins, merge, to_plain
+from mmproc.core.config import as_omegaconf, convert, load_plugins, merge, to_plain, with_mmf_env
 from mmproc.core.errors import ConfigError, config_path, nearest, suggest
 from mmproc.core.iteration import leaves
 from .entry import Entry
@@ -45,17 +45,23 @@ def has_own_data(block: Mapping[str, Any], split: str) -> bool:
     return bool(isinstance(files, dict) and files.get(split)) or (own is not None and (key in own or not files))
 
 
+def split_names(block: Mapping[str, Any]) -> list[str]:
+    """The splits that an entry names and that can be built. Files that no split has to itself are for `train` too."""
+    listed = [name for key in _PER_SPLIT if _by_split(block.get(key)) for name in block[key]]
+    names = list(dict.fromkeys(map(str, [*listed, *(block.get("splits") or ())])))
+    if listed or not (block.get("annotations") or block.get("images") or is_mix(block)):
+        return [name for name in names if not listed or has_own_data(block, name)] or ["train"]
+    return names if any(is_training(with_split_overrides(block, name), name) for name in names) else [*names, "train"]
+
+
 def evaluation_split(block: Mapping[str, Any]) -> str:
     """The first split that is not for training, if one can be built."""
-    listed = [name for key in _PER_SPLIT if _by_split(block.get(key)) for name in block[key]]
-    names = [*listed, *(block.get("splits") or ())]
-    usable = [name for name in names if has_own_data(block, name)] if listed else names
-    return str(min(usable, key=lambda name: is_training(with_split_overrides(block, name), name), default="train"))
+    return min(split_names(block), key=lambda name: is_training(with_split_overrides(block, name), name))
 
 
 def find_entry(config: Any, name: str | None) -> tuple[str, Any]:
     """The dataset's name and its block, with the config's plugins loaded."""
-    config = as_omegaconf(config)
+    config = with_mmf_env(as_omegaconf(config))
     load_plugins(config)
     datasets = config.get("dataset_config")
     if not isinstance(datasets, Mapping) or not datasets:

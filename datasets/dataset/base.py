@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import Dataset, get_worker_info
 
-from mmproc.core.config import parse_params, require, resolved_config
+from mmproc.core.config import Mistakes, parse_params, require, resolved_config
 from mmproc.core.pipeline import Pipeline
 from mmproc.core.rng import SeedContext
 from mmproc.core.sample import Sample
 from mmproc.core.stats import Stats
 from mmproc.datasets.caching.cache import Cache, cache_for
 from mmproc.datasets.config.entry import Entry
+from mmproc.datasets.config.mmf_keys import without_mmf_keys
+from mmproc.datasets.config.sound_part import sound_part
 from mmproc.datasets.config.splits import with_split_files, with_split_overrides
 from mmproc.datasets.dataset.seeding import SeededReads
 from mmproc.datasets.sources.opening import open_source
@@ -50,22 +52,39 @@ class BaseDataset(Dataset[Any]):
 
     def _configure(self, name: str, config: Any, split: str, source: Source | None = None) -> None:
         """`build_dataset` calls this before `__init__`, so that a subclass need not call ours."""
-        self._block = block = with_split_overrides(config, split)
-        self.config = resolved_config(block)
+        given, mistakes = with_split_overrides(config, split), Mistakes()
+        # A subclass may read MMF's keys itself.
+        self._block = block = without_mmf_keys(given, mistakes) if type(self) is BaseDataset else given
+        self.config = resolved_config(given | block)
         self.dataset_name, self.dataset_type = name, split
         self._fetch_counter, self._reads_without_epoch = FetchCounter(), 0
         self._faults: set[str] = set()
         self._seeded_reads = SeededReads()
         if source is not None:
             self.records = source
-        # A class that reads for itself may give `annotations` and other keys a meaning of its own.
-        own = ("annotations", "images", "fields") if self.has_own_getitem else ()
-        shared = {key: value for key, value in block.items() if key not in own}
-        self.entry = self._parse(shared if own else with_split_files(block, split))
-        self.data_dir, self.seed = self.entry.data_dir, self.entry.seed
-        self._members = Members(block, split)
-        self.training = self._members.training
-        self._members.attach(self)
+        with mistakes:
+            with mistakes.at():
+                # A class that reads for itself may give `annotations` and other keys a meaning of its own.
+                own = ("annotations", "images", "fields") if self.has_own_getitem else ()
+                shared = {key: value for key, value in block.items() if key not in own}
+                self.entry = self._parse(shared if own else with_split_files(block, split))
+                self.data_dir, self.seed = self.entry.data_dir, self.entry.seed
+            self._members = Members(block, split)
+            self.training = self._members.training
+            with mistakes.at():
+                self._members.attach(self)
+            if mistakes.found and type(self) is BaseDataset and (sound := sound_part(block, mistakes.found)):
+                self.entry = self._parse(with_split_files(sound, split))
+                self.seed = self.entry.seed
+                self._check_keys()
+
+    def _check_keys(self) -> None:
+        """Open the data, and check the fields against it and the stages against the fields, even if one fails."""
+        declared = [key for key, spec in (self.entry.fields or {}).items() if spec is not None]
+        with Mistakes() as mistakes:
+            with mistakes.at():
+                declared = self.fields.names or []
+            self._members.check_first_stages(self, declared or None)
 
     def _parse(self, block: dict[str, Any]) -> Entry:
         require(block)
@@ -108,6 +127,12 @@ class BaseDataset(Dataset[Any]):
             return open_source(self._reading_entry, training_images if isinstance(training_images, str) else None)
 
     @cached_property
+    def labels(self) -> list[str] | None:
+        """For a folder per class, the names of the classes, so that `labels[label]` is a sample's. Otherwise None."""
+        is_folder = self.entry.images is not None and self.entry.annotations is None
+        return getattr(self.records, "labels", None) if is_folder else None
+
+    @cached_property
     def fields(self) -> Fields:
         """How a record's columns become a sample's keys."""
         # It reads the first records, which may run a user's code.
@@ -117,6 +142,7 @@ class BaseDataset(Dataset[Any]):
     @cached_property
     def pipeline(self) -> Pipeline:
         """The stages, in order. Printing it shows the plan."""
+        self._check_keys()
         return self._members.pipeline(self, self.fields.names, self._cache, is_whole=not self.has_own_getitem)
 
     @cached_property

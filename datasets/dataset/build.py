@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from mmproc.core.config import parse_params, resolved_config
+from mmproc.core.config import Mistakes, naming_origins, parse_params, resolved_config
 from mmproc.core.errors import ConfigError, config_path
 from mmproc.core.mmf import construct, dataset_arguments
 from mmproc.core.registry import registry
@@ -41,7 +41,7 @@ def build_dataset(config: Any, name: str | None = None, split: str = "train", *,
         if source is not None:
             raise ConfigError("cannot go with a mix, whose datasets each have their own records", "source")
         return build_mix(config, name, split, build_dataset)
-    with config_path("dataset_config", name):
+    with naming_origins(config, split), config_path("dataset_config", name):
         merged = with_split_overrides(block, split)
         with config_path("type"):
             kind = merged.get("type")
@@ -61,12 +61,16 @@ def build_dataset(config: Any, name: str | None = None, split: str = "train", *,
 
 def build_mix(config: Any, name: str, split: str, build: Callable[[Any, str, str], Any]) -> Any:
     """The Mix of the entry `name`. `build(config, name, split)` gives each of its datasets."""
-    with config_path("dataset_config", name):
+    with naming_origins(config, split), config_path("dataset_config", name):
         entry = parse_params(MixEntry, with_split_overrides(find_entry(config, name)[1], split))
     weights = {part: weight for part, weight in entry.mix.items() if weight is not None}
     for part in (part for part in weights if is_mix(find_entry(config, part)[1])):
         raise ConfigError("is a mix itself. List its datasets here.", "dataset_config", name, "mix", part)
-    datasets = [build(config, part, split) for part in weights]
+    datasets, mistakes = [], Mistakes()
+    for part in weights:
+        with mistakes.at():
+            datasets.append(build(config, part, split))
+    mistakes.report()
     with config_path("dataset_config", name, "mix"):
         return Mix(datasets, list(weights.values()), entry.until)
 
@@ -93,6 +97,6 @@ def attach_processors(
         {'text': ['two', 'dogs']}
     """
     _, block, path = entry_in(config, name)
-    with config_path(*path):
+    with naming_origins(config, split), config_path(*path):
         Members(with_split_overrides(block, split), split, data_dir).attach(dataset)
     return dataset

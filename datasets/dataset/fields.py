@@ -12,7 +12,8 @@ from string import Formatter
 from typing import Any
 
 from mmproc.core.chunk import ABSENT, Chunk, Column, columns_of
-from mmproc.core.errors import BadSample, ConfigError, DataError, MissingFileError, config_path, located, suggest
+from mmproc.core.config import Mistakes
+from mmproc.core.errors import BadSample, ConfigError, DataError, MissingFileError, located, suggest
 from mmproc.core.files import place_of
 from mmproc.core.images.decoding import ImageFile, PixelCache
 from mmproc.core.media.files import pyav
@@ -54,14 +55,17 @@ class Fields:
         declared: Mapping[str, Any] | None = entry.fields or source.default_fields
         if entry.fields and all(spec is None for spec in entry.fields.values()):
             declared = {**(source.default_fields or {column: column for column in available}), **entry.fields}
+        mistakes = Mistakes()
         if declared:
             self._columns = {}
             for key, spec in declared.items():
                 if spec is not None:
-                    with config_path("fields", key):
+                    with mistakes.at("fields", key):
                         spec = spec if isinstance(spec, FieldSpec) else FieldSpec(column=spec)
                         self._columns[key] = find_column(key, spec, available, head, source)
                         self._read_spec(key, spec)
+            if not self._columns:
+                mistakes.report()
         self.names: list[str] | None = list(self._columns or available) or None
         """The keys of a sample before any processor has run. None if the source cannot tell."""
         self.dtypes = {key: dtype for key, dtype in self.dtypes.items() if key in (self.names or ["image"])}
@@ -83,13 +87,15 @@ class Fields:
         self.image_keys = [key for key, dtype in self.dtypes.items() if dtype in ("image", "images")]
         data_root = _as_root(place_of(entry.data_dir, "")) if has_folder else ""
         self._files = FieldFiles(data_root, "", entry.decode, cache, current_access.get())
-        self._files.image_root = _as_root(self._find_image_root(entry, head)) if has_folder else ""
-        self._mask_roots = {
-            key: self._find_mask_root(key, head) for key, dtype in self.dtypes.items() if dtype == "mask"
-        }
-        for key, dtype in self.dtypes.items():
-            if dtype == "npy":
-                self._check_arrays(key, head)
+        self._mask_roots: dict[str, Root] = {}
+        with mistakes:
+            self._files.image_root = _as_root(self._find_image_root(entry, head)) if has_folder else ""
+            for key, dtype in self.dtypes.items():
+                with mistakes.at():
+                    if dtype == "mask":
+                        self._mask_roots[key] = self._find_mask_root(key, head)
+                    elif dtype == "npy":
+                        self._check_arrays(key, head)
 
     @property
     def defaults(self) -> dict[str, Any]:

@@ -1,12 +1,14 @@
 """Processors as members of a dataset."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
-from mmproc.core.config import require
-from mmproc.core.errors import ConfigError, config_path, suggest
+from mmproc.core.config import Mistakes, convert, require, to_plain
+from mmproc.core.errors import ConfigError, MissingFileError, config_path, suggest
 from mmproc.core.pipeline import Pipeline, Stage, check_pipeline
-from mmproc.core.processor import build_processors, parse_specs, trait
+from mmproc.core.processor import BaseProcessor, ProcessorSpec, build_processor, listed_specs, parse_spec, trait
 from mmproc.core.storage import PathLike
 from mmproc.datasets.caching.cache import Cache, with_cached_stages
 from mmproc.datasets.config.collate import check_fields, parse_rules
@@ -14,49 +16,88 @@ from mmproc.datasets.config.splits import is_training
 from .access import access_for
 
 _RESERVED = {"config", "dataset_name", "dataset_type", "data_dir", "training", "seed", "entry"}
+_REPLACEABLE = {"labels"}
+
+
+class Unavailable(BaseProcessor):
+    """Stands for a member that no stage uses and whose file is missing. Any use of it raises that `error`."""
+
+    def __init__(self, error: str) -> None:
+        self.error = error
+
+    def __call__(self, item: Any, *args: Any, **kwargs: Any) -> Any:
+        raise MissingFileError(self.error)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name) if name.startswith("_") else MissingFileError(self.error)
 
 
 class Members:
     """What an entry says about its processors. The processors themselves are attributes of their owner."""
 
     def __init__(self, block: Mapping[str, Any], split: str, data_dir: PathLike | None = None) -> None:
+        """Most mistakes are kept for `attach`, which reports them together with those in the processors' params."""
         self.data_dir, self.training = data_dir or block.get("data_dir"), is_training(block, split)
         require(self.data_dir, "data_dir")
         self.access = access_for(block)
-        self.collate_rules = parse_rules(block.get("collate"))
+        self._mistakes = mistakes = Mistakes()
+        with mistakes.at():
+            self.collate_rules = parse_rules(block.get("collate"))
         with config_path("processors"):
-            self.specs = parse_specs(block.get("processors"))
+            self._names = list(listed := listed_specs(block.get("processors")))
+            self.specs = mistakes.each(listed.items(), parse_spec)
         with config_path("batch_processors"):
-            self.batch_specs = parse_specs(block.get("batch_processors"))
-        self._order: list[str] | None = block.get("pipeline")
-        for position, name in enumerate(self._order or ()):
-            if name not in self.specs:
-                raise ConfigError(f"there is no processor {name!r}.{suggest(name, self.specs)}", "pipeline", position)
-            if name in (self._order or ())[:position]:
-                raise ConfigError(
-                    f"{name!r} is listed twice, and would get the same random numbers twice", "pipeline", position
-                )
+            self.batch_specs = mistakes.each(listed_specs(block.get("batch_processors")).items(), parse_spec)
+        with config_path("pipeline"):
+            self._order: list[str] | None = convert(to_plain(block.get("pipeline")), list[str] | None)
+            mistakes.each(((position, position) for position in range(len(self._order or ()))), self._check_stage_name)
+
+    def _check_stage_name(self, position: int) -> None:
+        *earlier, name = (self._order or [])[: position + 1]
+        if name not in self._names:
+            raise ConfigError(f"there is no processor {name!r}.{suggest(name, self._names)}")
+        if name in earlier:
+            raise ConfigError(f"{name!r} is listed twice, and would get the same random numbers twice")
 
     def attach(self, owner: object) -> None:
-        for key, specs in (("processors", self.specs), ("batch_processors", self.batch_specs)):
-            with config_path(key), self.access.in_use():
-                for name in specs:
-                    inherited = getattr(type(owner), name, None)
-                    if name in _RESERVED or inherited is not None or (specs is self.batch_specs and name in self.specs):
-                        raise ConfigError(f"the dataset already has a member {name!r}. Choose another name.", name)
-                for name, processor in build_processors(specs, self.data_dir, training=self.training).items():
-                    setattr(owner, name, processor)
+        with self._mistakes as mistakes, self.access.in_use():
+            for key, specs in (("processors", self.specs), ("batch_processors", self.batch_specs)):
+                for name, spec in specs.items():
+                    with mistakes.at(key, name):
+                        is_taken = name in _RESERVED or (
+                            name not in _REPLACEABLE and getattr(type(owner), name, None) is not None
+                        )
+                        if is_taken or (specs is self.batch_specs and name in self.specs):
+                            raise ConfigError(f"the dataset already has a member {name!r}. Choose another name.")
+                        is_unused = specs is self.specs and self._order is not None and name not in self._order
+                        setattr(owner, name, self._build(spec, is_unused))
         owner._mmproc_members = self  # type: ignore[attr-defined]
+
+    def _build(self, spec: ProcessorSpec, is_unused: bool) -> Any:
+        try:
+            return build_processor(spec, self.data_dir, training=self.training)
+        except MissingFileError as error:
+            if not (is_unused and all(isinstance(each, MissingFileError) for each in error.mistakes)):
+                raise
+            warnings.warn(f"{error} This member is not in `pipeline`, so it fails only if you use it.", stacklevel=2)
+            return Unavailable(str(error))
 
     def processors(self, owner: object) -> dict[str, Any]:
         """The members and the batch processors, as the owner has them now."""
         return {name: getattr(owner, name) for name in self.specs | self.batch_specs}
 
-    def stages(self, owner: object) -> list[Stage]:
-        names = self._order
-        if names is None:
-            names = [name for name in self.specs if trait(getattr(owner, name), "runs_by_default")]
+    def stages(self, owner: object, names: Sequence[str] | None = None) -> list[Stage]:
+        names = (self._names if self._order is None else self._order) if names is None else names
+        if self._order is None:
+            names = [name for name in names if trait(getattr(owner, name), "runs_by_default")]
         return [Stage(name, getattr(owner, name), self.specs[name].inputs, self.specs[name].outputs) for name in names]
+
+    def check_first_stages(self, owner: object, fields: list[str] | None) -> None:
+        """Check the keys of the stages before the first one that could not be built."""
+        names = dict.fromkeys(self._names if self._order is None else self._order)
+        built = takewhile(lambda name: name in self.specs and name in vars(owner), names)
+        with config_path("processors"):
+            check_pipeline(self.stages(owner, list(built)), fields)
 
     def batch_stages(self, owner: object) -> list[Stage]:
         return [Stage(name, getattr(owner, name), spec.inputs, spec.outputs) for name, spec in self.batch_specs.items()]

@@ -7,7 +7,7 @@ from typing import Any
 from uuid import uuid4
 
 from mmproc.core.chunk import Chunk, Column
-from mmproc.core.config import parse_params, require
+from mmproc.core.config import Mistakes, naming_origins, parse_params, require
 from mmproc.core.dependencies import digest
 from mmproc.core.errors import ConfigError, DataError, config_path
 from mmproc.core.pipeline import NO_OBSERVER, Observer, Pipeline
@@ -16,6 +16,7 @@ from mmproc.core.rng import SeedContext
 from mmproc.core.stats import Stats
 from mmproc.datasets.caching.cache import cache_for
 from mmproc.datasets.config.entry import Entry
+from mmproc.datasets.config.mmf_keys import without_mmf_keys
 from mmproc.datasets.config.splits import entry_in, with_split_files, with_split_overrides
 from mmproc.datasets.sources.objects import GivenRecords
 from mmproc.datasets.sources.records import Streamed
@@ -48,8 +49,9 @@ class BatchTransform:
         self._split, self._epoch, self._image_columns = split, epoch, list(image_columns)
         self._faults: set[str] = set()
         self._parts: tuple[Fields, Pipeline] | None = None
-        with config_path(*self._path):
-            self._block = with_split_files(with_split_overrides(block, split) | {"annotations": None}, split)
+        with naming_origins(config, split), config_path(*self._path), Mistakes() as mistakes:
+            block = without_mmf_keys(with_split_overrides(block, split), mistakes)
+            self._block = with_split_files(block | {"annotations": None}, split)
             if self._block.get("type"):
                 raise ConfigError("a dataset class reads for itself, and cannot be given records", "type")
             require(self._block)

@@ -2,7 +2,7 @@
 
 import logging
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from mmproc.core.errors import DataError
@@ -11,7 +11,7 @@ from mmproc.core.remote.paths import RemotePath
 from mmproc.core.remote.reading import Group
 from mmproc.core.storage import AnyPath, storage
 from mmproc.datasets.config.entry import Entry
-from .formats.image_folder import files_in, labelled_images
+from .formats.image_folder import class_names, files_in, labelled_images
 from .limits import check_size
 from .packed import Listing
 from .records import Record, folded
@@ -25,18 +25,23 @@ _FILES_AT_ONCE = 256
 
 def read_captioned_folder(folder: AnyPath, class_folder: AnyPath, entry: Entry) -> Listing:
     """List the images in `folder`, with their classes as numbered in `class_folder`, and with their captions."""
-    files, place = list(files_in(folder)), f"{folder}, image {{}}"
+    records = list(_records(folder, class_folder, entry))
+    has_classes = any(not isinstance(record, DataError) and "label_name" in record for record in records)
+    return Listing(records, f"{folder}, image {{}}", labels=class_names(folder, class_folder) if has_classes else None)
+
+
+def _records(folder: AnyPath, class_folder: AnyPath, entry: Entry) -> Iterable[Record | DataError]:
+    files = list(files_in(folder))
     tables = [name for name in files if posixpath.basename(name).lower() in _METADATA]
-    rows = [row for name in tables for row in _rows(folder, name, entry)]
-    if rows:
-        return Listing(_with_metadata(folder, class_folder, files, rows), place)
+    if rows := [row for name in tables for row in _rows(folder, name, entry)]:
+        return _with_metadata(folder, class_folder, files, rows)
     records = labelled_images(folder, class_folder, files)
     texts = {name[:-4]: name for name in files if name.lower().endswith(".txt")}
     beside = [texts.get(posixpath.splitext(record["image"])[0]) or texts.get(record["image"]) for record in records]
     # A few text files, such as notes, do not make the others' lack of one a fault.
     if 2 * sum(map(bool, beside)) < len(records) or not _wants_text(entry):
-        return Listing(records, place)
-    return Listing(_with_texts(folder, records, beside, entry.encoding), place)
+        return records
+    return _with_texts(folder, records, beside, entry.encoding)
 
 
 def _wants_text(entry: Entry) -> bool:

@@ -30,6 +30,7 @@ class Listing:
     default_fields: Mapping[str, str] | None = None
     column_advice: str = ""
     size_columns: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    labels: list[str] | None = None
 
 
 class PackedRecords(Records):
@@ -54,7 +55,7 @@ class PackedRecords(Records):
         self._place = listing.place
         self._numbers = None if listing.numbers is None else np.array(listing.numbers)
         self.default_fields, self.column_advice = listing.default_fields, listing.column_advice
-        self.size_columns = listing.size_columns
+        self.size_columns, self.labels = listing.size_columns, listing.labels
 
     def __reduce__(self) -> tuple[Any, ...]:
         return reopen, (PackedRecords, self._arguments, self._arguments[1], self.fingerprint())

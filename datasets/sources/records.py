@@ -37,6 +37,8 @@ class Source:
     """For a column of images with boxes: the columns that state each one's width and height."""
     batch_layout: BatchLayout | None = None
     """That of the processors which made its records, if it is an export."""
+    labels: list[str] | None = None
+    """The names of its classes, if it numbers them itself."""
     may_lack_columns = False
     """A record that lacks a column has lost a file, and so is a bad sample."""
     column_advice = ""

@@ -14,7 +14,10 @@ from .base import AnswerParams, AnswerVocab, read_entries
 
 @registry.register_processor("multi_class_from_file")
 class MultiClassFromFile(BaseProcessor):
-    """Turns `label`, or a bare string, into `class_index`: its line in the file, from 0, not counting `<unk>`."""
+    """Turns `label`, or a bare string, into `class_index`: its line in the file, from 0, not counting `<unk>`.
+
+    Its attribute `labels` goes the other way: `labels[class_index]` is the label.
+    """
 
     class Params(AnswerParams):
         pass
@@ -26,7 +29,7 @@ class MultiClassFromFile(BaseProcessor):
     def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
         lines = read_entries(self.params.vocab_file, self.data_dir)
-        labels = [line for line in lines if line != AnswerVocab.UNK_TOKEN]
+        self.labels = labels = [line for line in lines if line != AnswerVocab.UNK_TOKEN]
         self.label_vocab = AnswerVocab(labels, self.params.vocab_file)
         self._classes = {label: index for index, label in enumerate(labels)}
         if self.label_vocab.counting_key:

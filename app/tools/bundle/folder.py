@@ -34,6 +34,8 @@ class Description:
     """The keys that each stage read (`needs`) and changed (`changes`) when it ran on a few samples."""
     own_getitem: str | None
     """The dataset's class, if that calls the members itself."""
+    labels: list[str] | None = None
+    """The class names of an image folder."""
 
 
 def listing(folder: Path) -> dict[str, dict[str, Any]]:

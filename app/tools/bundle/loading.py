@@ -41,7 +41,9 @@ def load_bundle(folder: PathLike, *, trust_remote_code: bool = False) -> "Bundle
     if not folder.is_dir():
         raise MissingFileError(f"{folder} is no folder. Name the one that holds {MANIFEST.file_name}.")
     content = MANIFEST.read(folder)
-    description = Description(**{field.name: content[field.name] for field in dataclass_fields(Description)})
+    description = Description(
+        **{field.name: content[field.name] for field in dataclass_fields(Description) if field.name in content}
+    )
     check_files(folder, description.files)
     check_classes(folder, description.classes)
     return Bundle(folder, description, trust_remote_code)
@@ -60,7 +62,8 @@ def _read_config(file: Path) -> Any:
 class Bundle:
     """Turns raw inputs into the tensors that evaluation gave. Get one from `load_bundle`.
 
-    Each processor is an attribute, as in the dataset that the bundle was saved from.
+    Each processor is an attribute, as in the dataset that the bundle was saved from. So is `labels`, which has
+    the class names of an image folder.
 
     Args:
         folder: The bundle's folder. Its files are checked by `load_bundle`, and not here.
@@ -74,6 +77,7 @@ class Bundle:
         self._folder, self._description = folder, description
         ((name, block),) = _read_config(folder / CONFIG)["dataset_config"].items()
         self.dataset_name, self.dataset_type = name, description.split
+        self.labels = description.labels
         block = with_paths(block, {path: str(folder / FILES / path) for path in description.full_paths})
         with config_path("dataset_config", name):
             entry = parse_params(Entry, block)

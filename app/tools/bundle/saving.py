@@ -15,7 +15,7 @@ import yaml
 
 from mmproc.core.config import to_plain
 from mmproc.core.dependencies import FileDependency
-from mmproc.core.errors import ConfigError
+from mmproc.core.errors import ConfigError, MissingFileError
 from mmproc.core.files import find_data, under
 from mmproc.core.processor import dependencies_of
 from mmproc.core.remote.paths import is_url
@@ -23,6 +23,7 @@ from mmproc.core.rng import preserve_rngs
 from mmproc.core.storage import PathLike
 from mmproc.core.writing import require_new_folder
 from mmproc.datasets.dataset import BaseDataset, LeafView, files_of_processors, unwrap
+from mmproc.datasets.dataset.members import Unavailable
 from mmproc.datasets.sampling import trial_samples
 from .folder import CONFIG, FILES, MANIFEST, Description, listing, origin_of, with_paths
 from .inputs import KeyRecorder
@@ -161,6 +162,7 @@ def _write_files(folder: Path, dataset: BaseDataset, more_files: Iterable[PathLi
         full_paths=sorted({packer.renamed.get(name, name) for name in opened_as_named}),
         stage_keys=recorder.stage_keys,
         own_getitem=type(dataset).__name__ if dataset.has_own_getitem else None,
+        labels=None if view.source is None else view.source.labels,
     )
     verify(folder, description, view, samples)
     for file, place in zip(dependencies, places, strict=False):
@@ -174,6 +176,8 @@ def _unchanged_files(view: LeafView) -> list[FileDependency]:
     """The files that the processors were built with. Raises if a processor or a file has changed since."""
     specs = view.members.specs | view.members.batch_specs if view.members else {}
     for name, processor in view.processors.items():
+        if isinstance(processor, Unavailable):
+            raise MissingFileError(f"{processor.error} Supply the file, or remove {name!r} from the config.")
         if (built := dependencies_of(processor).spec) and built[0] != specs[name].type:
             raise ConfigError(
                 f"{name!r} was replaced after the dataset was built, but a bundle is built from the config"

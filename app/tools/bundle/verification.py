@@ -37,7 +37,7 @@ def refuse_augmentation(view: LeafView, samples: list[Any]) -> None:
     varying = [repr(stage.name) for stage in stages if not stage.deterministic and not stage.runs_user_code]
     for sample in () if varying else samples:
         rows = [result_of(view, sample, epoch) for epoch in range(_EPOCHS)]
-        rows = rows if view.training else [_pictures(row) for row in rows if row]
+        rows = rows if view.training else [pictures_of(row) for row in rows if row]
         varying += filter(None, starmap(_difference, pairwise(rows)))
     if varying:
         raise ConfigError(
@@ -46,7 +46,7 @@ def refuse_augmentation(view: LeafView, samples: list[Any]) -> None:
         )
 
 
-def _pictures(row: Mapping[str, Any]) -> Row:
+def pictures_of(row: Mapping[str, Any]) -> Mapping[str, Any]:
     return {key: value for key, value in row.items() if isinstance(value, Image.Image) or getattr(value, "ndim", 0) > 2}
 
 

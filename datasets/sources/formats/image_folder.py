@@ -28,10 +28,15 @@ def labelled_images(folder: AnyPath, class_folder: AnyPath, files: list[str]) ->
         return [{"image": image} for image in loose]
     if loose:
         raise DataError(f"{folder} has class folders, and also images outside them, such as {loose[0]}. Move those.")
-    numbers = {name: number for number, name in enumerate(_visible(class_folder)[1] or _visible(folder)[1])}
+    numbers = {name: number for number, name in enumerate(class_names(folder, class_folder))}
     for name in {name for name, _ in labelled} - numbers.keys():
         raise DataError(f"{folder} has the class {name!r}, which {class_folder} lacks.{suggest(name, numbers)}")
     return [{"image": image, "label": numbers[name], "label_name": name} for name, image in labelled]
+
+
+def class_names(folder: AnyPath, class_folder: AnyPath) -> list[str]:
+    """The classes of `folder`, in the order of their numbers."""
+    return _visible(class_folder)[1] or _visible(folder)[1]
 
 
 def _visible(folder: AnyPath) -> tuple[list[str], list[str]]:

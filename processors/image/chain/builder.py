@@ -13,7 +13,7 @@ import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from mmproc.core.config import check_keys, convert, yaml_advice
+from mmproc.core.config import Mistakes, check_each, check_keys, convert, yaml_advice
 from mmproc.core.errors import ConfigError, config_path, nearest, suggest
 from mmproc.core.processor import BaseProcessor, build_processor, declares_params, is_built_in, param, registry, trait
 from mmproc.core.storage import PathLike
@@ -73,11 +73,10 @@ class StepBuilder:
         return [self._for_targets(part) for step in self._build_each(entries) for part in _flattened(step)]
 
     def _build_each(self, entries: Any) -> list[Callable[..., Any]]:
-        steps = []
-        for position, entry in enumerate(entries if isinstance(entries, list) else [entries]):
-            with config_path(position):
-                steps.append(entry if callable(entry) else self._build(step_spec(entry)))
-        return steps
+        numbered = enumerate(entries if isinstance(entries, list) else [entries])
+        return list(
+            check_each(numbered, lambda entry: entry if callable(entry) else self._build(step_spec(entry))).values()
+        )
 
     def _for_targets(self, step: Any) -> Callable[..., Any]:
         return OnImage(step) if self.with_targets and not isinstance(step, v2.Transform | OnImage) else step
@@ -129,9 +128,10 @@ class StepBuilder:
         params = _checked(cls, params, {})
         arguments = dict(params)
         # torchaudio's arguments need no translating, and many of them are text.
-        for name, value in params.items() if cls.__module__.startswith("torchvision.") else ():
-            with config_path(name):
-                arguments[name] = self._argument(name, value)
+        with Mistakes() as mistakes:
+            for name, value in params.items() if cls.__module__.startswith("torchvision.") else ():
+                with mistakes.at(name):
+                    arguments[name] = self._argument(name, value)
         if cls.__name__ in OPERATIONS and OPERATIONS[cls.__name__].has_size:
             _check_sizes(arguments)
         step = _constructed(cls, arguments, params)
@@ -194,10 +194,8 @@ def _checked(make: Callable[..., Any], params: dict[str, Any] | list[Any], defau
     """The `params` by name, with none that `make` does not take and none missing that it needs."""
     known = _parameters(make)
     params = deepcopy(defaults) | (_named(params, known, make.__name__) if isinstance(params, list) else params)
-    check_keys(params, known)
-    for name, parameter in known.items():
-        if parameter.default is parameter.empty and name not in params:
-            raise ConfigError(f"is required by {make.__name__}", name)
+    needed = [name for name, parameter in known.items() if parameter.default is parameter.empty]
+    check_keys(params, known, required=dict.fromkeys(needed, f"is required by {make.__name__}"))
     return params
 
 

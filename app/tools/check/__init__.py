@@ -1,0 +1,1 @@
+"""`mmproc check`: a pass over a dataset that finds what would spoil a run."""

@@ -1,0 +1,73 @@
+"""Where a config's keys were written, so that a mistake can name its file and line."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+
+from mmproc.core.errors import ConfigError, DataError
+from .mistakes import mistakes_of
+
+# OmegaConf's cache is the one place for such notes that is copied and pickled with a config.
+_NOTES = "mmproc.origins"
+
+
+def note_origins(config: DictConfig, files: Sequence[Path], overridden: Sequence[str]) -> None:
+    """Note the `files` in the order in which they were merged, and the keys of the overrides."""
+    OmegaConf.get_cache(config)[_NOTES] = {"files": list(map(str, files)), "overridden": list(overridden)}
+
+
+@contextmanager
+def naming_origins(config: Any, split: str) -> Iterator[None]:
+    """Each mistake that is raised in this block starts with the file and line at which `config` has it."""
+    try:
+        yield
+    except (ConfigError, DataError) as error:
+        if notes := isinstance(config, DictConfig) and OmegaConf.get_cache(config).get(_NOTES):
+            for mistake in mistakes_of(error):
+                path = getattr(mistake, "path", ())
+                if str(mistake).startswith(".".join(path)) and (origin := _origin(path, split, **notes)):
+                    mistake.args = (f"{origin}: {mistake}",)
+            error.args = ConfigError.of_all(mistakes_of(error)).args
+        raise
+
+
+def _origin(path: tuple[str, ...], split: str, files: list[str], overridden: list[str]) -> str | None:
+    """The place that has the most of `path`. Of equals, it is the one that wins the merge."""
+    if path[:1] != ("dataset_config",):
+        return None
+    best: tuple[int, str | None] = 1, None
+    for keys in ((*path[:2], "splits", split, *path[2:]), path):
+        extra = len(keys) - len(path)
+        for key in overridden:
+            if tuple(parts := key.split(".")) == keys[: len(parts)] and len(parts) - extra > best[0]:
+                return "in an override"
+        for file in reversed(files):
+            depth, line, is_whole = _find(file, keys)
+            if depth - extra > max(best[0], extra):
+                shown = Path(file).relative_to(Path.cwd()) if Path(file).is_relative_to(Path.cwd()) else file
+                best = depth - extra, f"{shown}, line {line}"
+                if is_whole:
+                    return best[1]
+    return best[1]
+
+
+def _find(file: str, keys: Sequence[str]) -> tuple[int, int, bool]:
+    """How many of `keys` the file has, the line of the last, and whether it is in a list, which is never merged."""
+    depth, line, is_in_list, node = 0, 1, False, None
+    with suppress(OSError, yaml.YAMLError):  # The file may have changed since.
+        node = yaml.compose(Path(file).read_bytes(), yaml.SafeLoader)
+    for key in keys:
+        if isinstance(node, yaml.SequenceNode):
+            is_in_list, children = True, {str(number): (item, item) for number, item in enumerate(node.value)}
+        else:
+            pairs = node.value if isinstance(node, yaml.MappingNode) else ()
+            children = {str(name.value): (name, value) for name, value in pairs}
+        if key not in children:
+            break
+        name, node = children[key]
+        depth, line = depth + 1, name.start_mark.line + 1
+    return depth, line, is_in_list
