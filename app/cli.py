@@ -67,6 +67,27 @@ def demo(
 
 
 @app.command()
+def init(
+    path: Annotated[str, typer.Argument(help="A folder, a table, a COCO file, or a pattern of shards.")],
+    settings: Annotated[list[str] | None, typer.Argument(help="Further keys, such as skip_rows=1.")] = None,
+    out: Annotated[Path, typer.Option(help="The config to write. It must not exist.")] = Path("config.yaml"),
+    task: Annotated[
+        str | None, typer.Option(help="classification, image-text, chat, detection or self-supervised.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="The Hugging Face model whose processor makes the inputs.")] = None,
+    image: Annotated[str | None, typer.Option(help="The column of the pictures.")] = None,
+    text: Annotated[str | None, typer.Option(help="The column of the texts.")] = None,
+    label: Annotated[str | None, typer.Option(help="The column of the labels.")] = None,
+    images: Annotated[str | None, typer.Option(help="The folder of the pictures that the records name.")] = None,
+) -> None:
+    """Look at your data, and write a short config for it. What the options leave open is told from the data."""
+    from mmproc.commands.init import write_config
+    from mmproc.tools.init.proposal import Flags
+
+    write_config(path, settings or [], Flags(task, model, image, text, label, images), out)
+
+
+@app.command()
 def run(
     config: Config,
     overrides: Overrides = None,

@@ -36,6 +36,12 @@ def cache_folder() -> Path:
     return Path(chosen or Path(user_cache, "mmproc")).expanduser()
 
 
+def mmf_cache_folder() -> Path:
+    """Where MMF keeps its downloads."""
+    torch_home = os.environ.get("TORCH_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "torch")
+    return Path(os.environ.get("MMF_CACHE_DIR") or Path(torch_home, "mmf")).expanduser()
+
+
 def under(data_dir: PathLike | None, name: PathLike) -> Path:
     """The local path `name`. Beside a `data_dir` that is a URL, it is relative to the working directory."""
     if is_url(name):
@@ -68,7 +74,7 @@ def places_of(name: PathLike, data_dir: PathLike | None, further: Iterable[PathL
 
 
 def asset_places(name: PathLike, data_dir: PathLike | None) -> list[AnyPath]:
-    return places_of(name, data_dir, [cache_folder()])
+    return places_of(name, data_dir, [cache_folder(), *filter(Path.is_dir, [mmf_cache_folder()])])
 
 
 def first_existing(places: Sequence[AnyPath], *keys: object, folders_too: bool = False) -> AnyPath:

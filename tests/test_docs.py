@@ -37,7 +37,7 @@ def blocks(page):
     return re.findall(r"^```(python|yaml|sh)\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.stem)
 def test_the_examples_run(page, demo_folder, tmp_path):
     shutil.copytree(demo_folder, tmp_path / "demo")
     program = []
@@ -57,9 +57,13 @@ def test_the_examples_run(page, demo_folder, tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("page", [*PAGES, *sorted((ROOT / "examples").rglob("*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, *sorted((ROOT / "examples").rglob("*.md"))], ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     targets = re.findall(
         r"\]\((?!https?:|#)([^)#\s]+)", re.sub(r"(?s)```.*?```|`.*?`", "", page.read_text(encoding="utf-8"))
     )
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_guides_stay_short():
+    assert 0 < sum(len(page.read_text(encoding="utf-8").split()) for page in PAGES if "guides" in page.parts) < 15_000

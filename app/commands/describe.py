@@ -1,10 +1,12 @@
-"""`mmproc list` and `mmproc describe`, and the reference page, all from what the processors declare."""
+"""`mmproc list` and `mmproc describe`, and the reference pages, all from what the code declares."""
 
 import dataclasses
 import inspect
 import json
 from collections.abc import Iterator
 from typing import Any, get_args, get_type_hints
+
+import typer
 
 from mmproc import registry
 from mmproc.core.config import REQUIRED, describe_type
@@ -38,11 +40,11 @@ def print_description(name: str, user_dir: str | None) -> None:
 
 
 def reference_page() -> str:
-    """The Markdown text of docs/reference.md."""
+    """The Markdown text of docs/reference/built-in-processors.md."""
     lines = [
-        "# Reference",
+        "# Keys and built-in processors",
         "",
-        "Generated from the declared params by `scripts/reference`. `mmproc describe NAME` prints one entry.",
+        "This page is generated from the declared params. `mmproc describe NAME` prints one processor's entry.",
     ]
     lines += ["", "## A dataset's entry", "", *_markdown_table(Entry)]
     family = None
@@ -54,6 +56,37 @@ def reference_page() -> str:
             table = _markdown_table(getattr(cls, "Params", None))
             doc = _doc(cls).replace("Example:\n", "Example:\n\n")  # Markdown then shows it as code.
             lines += ["", f"### `{name}`", "", doc, *(["", *table] if table else [])]
+    return "\n".join(lines) + "\n"
+
+
+def options_page(app: typer.Typer) -> str:
+    """The Markdown text of docs/reference/command-options.md, for the commands of `app`."""
+    lines = [
+        "# Command options",
+        "",
+        "This page is generated from the commands. `mmproc COMMAND --help` prints one entry.",
+    ]
+    group: Any = typer.main.get_command(app)
+    for name, command in {"": group, **group.commands}.items():
+        lines += [
+            "",
+            f"## mmproc {name}".strip(),
+            "",
+            command.help,
+            "",
+            "| Argument | Default | Meaning |",
+            "|---|---|---|",
+        ]
+        for option in command.params:
+            names = ", ".join(f"`{each if each.startswith('-') else each.upper()}`" for each in option.opts)
+            default = (
+                "required"
+                if option.required
+                else ""
+                if option.default is None or option.default is False
+                else option.default
+            )
+            lines.append(f"| {names} | {default} | {option.help} |")
     return "\n".join(lines) + "\n"
 
 

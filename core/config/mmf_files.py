@@ -8,6 +8,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from mmproc.core.files import mmf_cache_folder
 from mmproc.core.iteration import leaves
 from .values import escaped
 
@@ -27,8 +28,7 @@ def missing_env(config: DictConfig) -> dict[str, str]:
 
 
 def _default_env() -> dict[str, str]:
-    torch_home = os.getenv("TORCH_HOME") or Path(os.getenv("XDG_CACHE_HOME") or "~/.cache", "torch")
-    cache = Path(os.getenv("MMF_CACHE_DIR") or Path(torch_home, "mmf"))
+    cache = mmf_cache_folder()
     folders = {"cache_dir": str(cache), "data_dir": str(cache / "data"), "save_dir": "save"}
     folders |= dict.fromkeys(("log_dir", "report_dir", "tensorboard_logdir", "user_dir"), "")
     chosen = {key: os.getenv(f"MMF_{key.upper()}") or default for key, default in folders.items()}

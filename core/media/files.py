@@ -17,7 +17,8 @@ from mmproc.core.storage import storage
 
 # FFmpeg also reads playlists, which would make it open whatever files and URLs they name.
 _CONTAINERS = (
-    "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif,mxf,yuv4mpegpipe,wav,w64,flac,mp3,aac,aiff,au,caf,amr,nistsphere"
+    "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif,mxf,yuv4mpegpipe,h264,hevc,"
+    "wav,w64,flac,mp3,aac,aiff,au,caf,amr,nistsphere"
 )
 
 
@@ -56,8 +57,10 @@ class MediaFile(Deferred):
                 with av.open(file, "r", container_options=options, metadata_errors="ignore") as container:
                     # A cover picture counts as a video track.
                     tracks = [each for each in getattr(container.streams, self.kind) if not each.disposition & 0x400]
+                    if not container.streams:
+                        raise self.fault("it has no tracks at all, and may be cut short")
                     if not tracks:
-                        raise self.fault(f"it has no {self.kind} track", "missing")
+                        raise self.fault(f"it has no {self.kind} track", "unusable")
                     if tracks[0].codec_context is None:
                         raise self.fault("FFmpeg has no decoder for its codec")
                     if (container.duration or 0) > max_seconds * av.time_base:

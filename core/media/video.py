@@ -64,9 +64,9 @@ class VideoFile(MediaFile):
                 raise self.fault(f"its frame at {frame.time or 0:.1f} s is damaged")
             if clip is None:
                 self._check_size(frame.width, frame.height)
-                size, turns = {"width": frame.width, "height": frame.height}, round(frame.rotation / 90)
+                size, matrix = {"width": frame.width, "height": frame.height}, frame.side_data.get("DISPLAYMATRIX")
             converted = converter.reformat(frame, format="rgb24", threads=1, **size)
-            pixels = np.rot90(converted.to_ndarray(), turns).transpose(2, 0, 1)
+            pixels = _as_shown(converted.to_ndarray(), matrix).transpose(2, 0, 1)
             clip = np.empty((self.frames, *pixels.shape), np.uint8) if clip is None else clip
             clip[number] = pixels
         return torch.from_numpy(clip)
@@ -82,15 +82,18 @@ class VideoFile(MediaFile):
 
     def _planned(self, container: Any, track: Any, places: list[float]) -> Iterator[Any]:
         start = track.start_time or 0
-        duration = track.duration or self._end(container, track) - start
+        duration = max(track.duration or 0, self._end(container, track) - start)
         for packets, wanted in self._runs(container, track, [start + int(each * duration) for each in places]):
             yield from _decoded(track.codec_context, packets, wanted)
 
     def _end(self, container: Any, track: Any) -> int:
-        """For a format that states only the length of the whole file, whose sound may go on for longer."""
+        """When the last frame ends. A header may only estimate that, or give the length of a longer sound."""
         ends: dict[Any, int] = {}
         for seeks in (True, False):
-            container.seek((container.duration or 0) * seeks)
+            try:
+                container.seek((container.duration or 0) * seeks)
+            except pyav().FFmpegError:  # A bare stream has no timestamps.
+                raise _NeedsEveryFrame from None
             for packet in container.demux():
                 if packet.pts is not None:
                     ends[packet.stream] = max(ends.get(packet.stream, 0), packet.pts + (packet.duration or 0))
@@ -142,6 +145,13 @@ class VideoFile(MediaFile):
                 self._require_length(end / second, track.duration / second)
             wanted.append(max(each.pts for each in held if each.pts <= time))
         yield held, wanted
+
+
+def _as_shown(pixels: np.ndarray, matrix: Any) -> np.ndarray:
+    """Turned and mirrored as the display matrix says. It takes (x, y) to (ax + cy, bx + dy)."""
+    a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(matrix, np.int32)[:5].tolist()
+    pixels, across, down = (pixels, a, d) if abs(a) >= abs(b) else (pixels.swapaxes(0, 1), c, b)
+    return pixels[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]
 
 
 def _decoded_at(packet: Any) -> int:

@@ -66,7 +66,7 @@ class Traits:
     batch_layout: BatchLayout | None = None
     """How a loader joins, buckets and packs its results, if stacking them is not all."""
     wants_bare_value: ClassVar[bool] = False
-    """It is called on the image itself, not on `{"image": ...}`."""
+    """It is called on the image itself, not on a dict that holds it."""
     runs_by_default: ClassVar[bool] = True
     """False for decoders, which are members of a dataset but not stages of its pipeline."""
     moves_pixels: ClassVar[bool] = False

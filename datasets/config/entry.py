@@ -57,7 +57,7 @@ class QuestionFiles:
 @dataclass
 class MixEntry:
     mix: dict[str, float | None] = param("The name of another entry: its weight. Null leaves it out of a split.")
-    until: Literal["all", "first"] = param("With a stream: the datasets whose running out ends a pass.", "all")
+    until: Literal["all", "first"] = param("In training with a stream: whose running out ends a pass.", "all")
     data_dir: str | None = param("It has no effect, since each of the datasets has its own.", None)
 
 

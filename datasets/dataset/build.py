@@ -43,6 +43,8 @@ def build_dataset(config: Any, name: str | None = None, split: str = "train", *,
         return build_mix(config, name, split, build_dataset)
     with naming_origins(config, split), config_path("dataset_config", name):
         merged = with_split_overrides(block, split)
+        if isinstance(merged.get("mix"), list) and name not in registry.datasets() and "type" not in merged:
+            raise ConfigError("needs a weight for each dataset, as in `mix: {a: 3, b: 1}`", "mix")
         with config_path("type"):
             kind = merged.get("type")
             cls = registry.get_dataset_class(kind) if kind else registry.datasets().get(name, BaseDataset)
@@ -71,8 +73,9 @@ def build_mix(config: Any, name: str, split: str, build: Callable[[Any, str, str
         with mistakes.at():
             datasets.append(build(config, part, split))
     mistakes.report()
+    is_training = any(getattr(dataset, "training", True) for dataset in datasets)
     with config_path("dataset_config", name, "mix"):
-        return Mix(datasets, list(weights.values()), entry.until)
+        return Mix(datasets, list(weights.values()), entry.until if is_training else "once")
 
 
 def attach_processors(

@@ -147,6 +147,10 @@ class Fields:
             if not names or self._has_any(_as_root(candidate), names):
                 return candidate
         where, name = names[0]
+        try:
+            storage.is_file(self._files.place(_as_root(root), name))
+        except BadSample as error:  # Such as a URL that is not allowed.
+            raise ConfigError(f"none of the first images can be read. In {where}, {error}", "images") from None
         raise MissingFileError(
             f"none of the first images was found, such as {root / name} ({where}). Name their folder here, or go "
             f"without them: `fields: {{{self.image_keys[0]}: null}}`.",

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, Literal
 
 from torch.utils.data import ConcatDataset, Subset
@@ -22,21 +23,24 @@ class Mix(ConcatDataset[Any]):
         datasets: Datasets with indices, or streams, which have the same `batch_processors`.
         weights: A number of 0 or more for each. Only their proportions count.
         until: With a stream, a pass ends once `all` datasets have been read through, or when the `first` runs out.
+            With `once`, for evaluation, a pass has each sample exactly once, with or without a stream.
     """
 
     def __init__(
-        self, datasets: Sequence[Any], weights: Sequence[float], until: Literal["all", "first"] = "all"
+        self, datasets: Sequence[Any], weights: Sequence[float], until: Literal["all", "first", "once"] = "all"
     ) -> None:
         self.datasets = list(datasets)
-        self.has_stream = any(map(_is_stream, self.datasets))
-        if not self.has_stream:
-            super().__init__(self.datasets)
         if len(weights) != len(self.datasets) or not (min(weights, default=0) >= 0 and 0 < sum(weights) < float("inf")):
             raise ConfigError(
                 f"a Mix of {len(self.datasets)} datasets needs as many weights of 0 or more, got {weights}"
             )
-        if until not in (endings := ("all", "first")):
+        if until not in (endings := ("all", "first", "once")):
             raise ConfigError(f"unknown value {until!r}.{suggest(until, endings)}", "until")
+        if until == "once":
+            self.datasets, weights = list(compress(self.datasets, weights)), list(filter(None, weights))
+        self.has_stream = any(map(_is_stream, self.datasets))
+        if not self.has_stream:
+            super().__init__(self.datasets)
         self.weights, self.until = [weight / sum(weights) for weight in weights], until
 
     def __getattr__(self, name: str) -> Any:

@@ -87,7 +87,8 @@ class MixedShare:
         sources, (rank, size) = self._sources, self._ranks
         total = sum(source.count for source in sources.values())
         while self._until == "first" or not all(source.is_read_through for source in sources.values()):
-            part = max(sources, key=lambda each: self._weights[each] * (total + 1) - sources[each].count)
+            usable = [part for part in sources if self._until != "once" or sources[part].has_more()]
+            part = max(usable, key=lambda each: self._weights[each] * (total + 1) - sources[each].count)
             if self._until == "first" and not sources[part].has_more():
                 return
             item = sources[part].draw()

@@ -195,7 +195,7 @@ class Selection:
     def order(self, rng: np.random.Generator) -> np.ndarray:
         if self.weights is not None:
             return tag_repeats(rng.choice(self._size, self.count, p=self.weights / self.weights.sum()))
-        if self._view.weights:
+        if self._view.weights and self._view.dataset.until != "once":
             # A Mix's weights add up to 1, unless a user has set others since it was made.
             bounds = np.cumsum([0, *self._view.weights]) / round(sum(self._view.weights), 12)
             shares = np.diff(np.rint(bounds * self.count).astype(int))

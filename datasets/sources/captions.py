@@ -2,7 +2,9 @@
 
 import logging
 import posixpath
+import re
 from collections.abc import Iterable, Iterator
+from itertools import combinations
 from typing import Any
 
 from mmproc.core.errors import DataError
@@ -33,7 +35,11 @@ def read_captioned_folder(folder: AnyPath, class_folder: AnyPath, entry: Entry) 
 def _records(folder: AnyPath, class_folder: AnyPath, entry: Entry) -> Iterable[Record | DataError]:
     files = list(files_in(folder))
     tables = [name for name in files if posixpath.basename(name).lower() in _METADATA]
-    if rows := [row for name in tables for row in _rows(folder, name, entry)]:
+    by_table = {name: own for name in tables if (own := _rows(folder, name, entry))}
+    for first, second in combinations(by_table, 2):
+        if posixpath.dirname(first) == posixpath.dirname(second):
+            raise DataError(f"{folder} has both {first} and {second}. Remove one of them.")
+    if rows := [row for own in by_table.values() for row in own]:
         return _with_metadata(folder, class_folder, files, rows)
     records = labelled_images(folder, class_folder, files)
     texts = {name[:-4]: name for name in files if name.lower().endswith(".txt")}
@@ -41,21 +47,30 @@ def _records(folder: AnyPath, class_folder: AnyPath, entry: Entry) -> Iterable[R
     # A few text files, such as notes, do not make the others' lack of one a fault.
     if 2 * sum(map(bool, beside)) < len(records) or not _wants_text(entry):
         return records
-    return _with_texts(folder, records, beside, entry.encoding)
+    is_optional = any(getattr(spec, "default", ...) is not ... for spec in _fields_of_text(entry))
+    return _with_texts(folder, records, beside, entry.encoding, is_optional)
 
 
 def _wants_text(entry: Entry) -> bool:
     """False if `fields` leave the column `text` out, so that a missing caption does not matter."""
     fields = entry.fields or {}
-    named = [getattr(spec, "column", spec) or key for key, spec in fields.items() if spec is not None]
-    return "text" in map(folded, named) if named else "text" not in fields
+    return bool(_fields_of_text(entry)) if any(spec is not None for spec in fields.values()) else "text" not in fields
+
+
+def _fields_of_text(entry: Entry) -> list[Any]:
+    given = {key: spec for key, spec in (entry.fields or {}).items() if spec is not None}
+    return [spec for key, spec in given.items() if folded(getattr(spec, "column", spec) or key) == "text"]
 
 
 def _rows(folder: AnyPath, name: str, entry: Entry) -> list[Record | DataError]:
     """The rows of a metadata file, each with its `image`. There are none if it has no `file_name`, and is another's."""
     path = folder / name
     records = format_of(path, entry).open(path, entry)
-    column = next((key for _, record in records.head() for key in record if folded(key) == "file_name"), None)
+    column = next(
+        (key for _, record in records.head() for key in record if re.fullmatch("file[ _-]?name", folded(key))), None
+    )
+    if column is None:
+        logger.warning("%s has no column `file_name`, so it is not read as the pictures' metadata", path)
     rows: list[Record | DataError] = []
     for index in range(len(records) if column else 0):
         try:
@@ -89,17 +104,24 @@ def _with_metadata(folder: AnyPath, class_folder: AnyPath, files: list[str], row
     ]
 
 
-def _with_texts(folder: AnyPath, records: list[Any], names: list[str | None], encoding: str) -> Iterator[Any]:
+def _with_texts(
+    folder: AnyPath, records: list[Any], names: list[str | None], encoding: str, is_optional: bool
+) -> Iterator[Any]:
     for some in groups_of(zip(records, names, strict=True), _FILES_AT_ONCE):
         group = Group()
         paths = [folder / name if name else None for _, name in some]
         paths = [group.add(path) if isinstance(path, RemotePath) else path for path in paths]
         for (record, _), path in zip(some, paths, strict=True):
             try:
+                if path is None and is_optional:
+                    yield record | {"text": None}
+                    continue
                 if path is None:
                     raise DataError(f"{record['image']} has no .txt file beside it, as most of the images have")
                 check_size(len(data := storage.read(path)), what=str(path))
                 yield record | {"text": data.decode(encoding).removeprefix("\ufeff").replace("\r\n", "\n").strip()}
+            except FileNotFoundError:
+                yield DataError(f"{path} is listed in its folder, but cannot be found")
             except UnicodeError:
                 yield DataError(f"{path} is not {encoding}. {NAME_THE_ENCODING}")
             except DataError as error:

@@ -56,6 +56,10 @@ def open_source(entry: Entry, training_images: str | None) -> Source:
             source = _open_folder(entry, training_images) if key == "images" else _open_annotations(entry)
         except DataError as error:
             raise DataError(located(str(error))) from None
+        except FileNotFoundError as error:
+            if isinstance(error, MissingFileError):
+                raise
+            raise MissingFileError(f"{error.filename} was not found") from None
         if isinstance(source, Records) and not len(source):
             raise ConfigError(f"there are no records in {getattr(entry, key)}")
     return source

@@ -70,13 +70,9 @@ def _auto_class(folder: Path) -> str:
     settings = read_settings(folder / "preprocessor_config.json")
     if (folder / "processor_config.json").is_file() or has_tokenizer == bool(settings):
         return "AutoProcessor"
-    return (
-        "AutoTokenizer"
-        if has_tokenizer
-        else "AutoFeatureExtractor"
-        if "sampling_rate" in settings
-        else "AutoImageProcessor"
-    )
+    if has_tokenizer:
+        return "AutoTokenizer"
+    return "AutoFeatureExtractor" if "sampling_rate" in settings else "AutoImageProcessor"
 
 
 @contextmanager
@@ -111,7 +107,8 @@ class Library:
     def __post_init__(self) -> None:
         library = transformers()
         self.is_whole = isinstance(self.loaded, library.ProcessorMixin)
-        bases = {"text": library.PreTrainedTokenizerBase, "images": library.ImageProcessingMixin}
+        bases = {"text": library.PreTrainedTokenizerBase, "videos": library.BaseVideoProcessor}
+        bases["images"] = library.ImageProcessingMixin
         kind = next((kind for kind, base in bases.items() if isinstance(self.loaded, base)), "audio")
         parts = {kind: getattr(self.loaded, name, None) for kind, name in _PARTS.items()} if self.is_whole else {}
         self.parts = {kind: part for kind, part in parts.items() if part is not None} or {kind: self.loaded}

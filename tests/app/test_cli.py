@@ -8,8 +8,8 @@ from importlib.metadata import version
 
 import pytest
 
-from mmproc import registry
-from mmproc.commands.describe import reference_page
+from mmproc import cli, registry
+from mmproc.commands.describe import options_page, reference_page
 from support import ROOT, TINY_MODEL, public, vocab_spec, write_jsonl
 
 SLOW = """
@@ -121,7 +121,10 @@ def test_list_and_describe(mmproc, monkeypatch):
 
 
 def test_the_reference_page_is_current():
-    assert (ROOT / "docs/reference/built-in-processors.md").read_text(encoding="utf-8") == reference_page(), "run scripts/reference"
+    assert (ROOT / "docs/reference/built-in-processors.md").read_text(encoding="utf-8") == reference_page(), (
+        "run scripts/reference"
+    )
+    assert (ROOT / "docs/reference/command-options.md").read_text(encoding="utf-8") == options_page(cli.app)
 
 
 @pytest.mark.parametrize("processor", ["{type: simple_word}", "{type: slow}"])

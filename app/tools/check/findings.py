@@ -105,7 +105,11 @@ def doubts_between(splits: Mapping[str, Checked]) -> Iterator[str]:
         pictures = np.setdiff1d(_shared(earlier.notes.pictures, later.notes.pictures), records)
         for indices, what in ((records, "are also in"), (pictures, "have a picture that is also in")):
             if len(indices):
-                example = "" if later.view.stream else f", such as {later.view.describe(int(indices[0]))}"
+                example = (
+                    ""
+                    if later.view.stream or later.view.children
+                    else f", such as {later.view.describe(int(indices[0]))}"
+                )
                 yield f"{len(indices):,} of the records of {second!r} {what} {first!r}{example}."
 
 

@@ -111,7 +111,7 @@ class NoteTaker(Observer):
     def after(self, stage: Stage, chunk: Chunk) -> None:
         for key, step in normalised_by(stage):
             if key in chunk.columns:
-                _merge_into(self.notes.normalised, key, step.of(chunk.columns[key]))
+                self.notes.normalised[key] = step.of(chunk.columns[key])
 
     def note_samples(self, chunk: Chunk) -> None:
         """Look at the finished samples."""

@@ -2,6 +2,7 @@
 
 import sys
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from mmproc.core.config import escaped, naming_origins
@@ -14,6 +15,9 @@ from mmproc.datasets.loading.packed_rows import PackFill
 from mmproc.datasets.sampling import Grouping, Task, batch_count, lengths_in, packed_rows, tasks_in_order
 from .findings import Checked, doubts_about, faults_in
 from .observing import Notes, NoteTaker
+
+_MIXED_BATCHES = 4
+"""They show whether the samples of a mix's datasets can go into one batch."""
 
 
 def build_lenient(config: Any, name: str | None, split: str) -> DatasetView:
@@ -56,11 +60,17 @@ def check(
     if pack:
         Grouping.given(view.batch_layout, batch_size, False, False, None, None, None, pack)
     data_pass, notes = DatasetPass(view, lenient=True), Notes()
-    job = partial(_check_batch, view, BatchAssembler.of(view), pack, compares_splits)
-    results = data_pass.run(job, tasks_in_order(view, batch_size), workers_for(view, workers))
-    for result in progress(results, batch_count(view, batch_size)):
-        notes.add(result.value)
     stats = data_pass.stats
+    for part in view.children or [view]:  # An epoch of a mix need not have all its records.
+        job = partial(_check_batch, part, BatchAssembler.of(part), pack, compares_splits)
+        results = data_pass.run(job, tasks_in_order(part, batch_size), workers_for(part, workers))
+        for result in progress(results, batch_count(part, batch_size)):
+            notes.add(result.value)
+            if view.children:
+                stats.sources[part.leaves[0].name] += result.stats.kept
+    for task in islice(tasks_in_order(view, batch_size), _MIXED_BATCHES) if view.children else ():
+        faults = _check_batch(view, BatchAssembler.of(view), pack, False, task).stats.faults
+        stats.faults += [fault for fault in faults if fault not in stats.faults]
     if pack and notes.lengths:
         rng = view.seeding().numpy_generator("order")
         rows = len(packed_rows(rng.permutation(notes.lengths), pack, rng))

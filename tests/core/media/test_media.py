@@ -20,15 +20,15 @@ from support.servers import serving
 av = pytest.importorskip("av")
 
 
-def write_clip(path, times, codec="libx264", rotation=0, **options):
+def write_clip(path, times, codec="libx264", rotation=0, mirrored=False, **options):
     """A bar that moves, shown at these milliseconds."""
     with av.open(str(path), "w", options={"movflags": "faststart"} if path.suffix == ".mp4" else {}) as container:
         track = container.add_stream(codec, 25, options=options)
         track.width, track.height = 64, 48
         if path.suffix in (".mp4", ".mkv", ".webm"):
             track.codec_context.time_base = Fraction(1, 1000)
-        if rotation:
-            track.set_display_rotation(rotation)
+        if rotation or mirrored:
+            track.set_display_rotation(rotation, hflip=mirrored)
         for number, time in enumerate(times):
             pixels = np.full((48, 64, 3), (number % 256, 90, 30), np.uint8)
             pixels[:20, number % 60 : number % 60 + 4] = 255
@@ -84,7 +84,8 @@ def test_the_frames_are_those_shown_at_even_times(tmp_path, name, times, options
     clip = field(str(path), "video", frames=count)[0].video
     assert clip.shape == (count, 3, 48, 64) and clip.dtype == torch.uint8
     with av.open(str(path)) as container:
-        length = container.duration / 1e6
+        ends = [(each.pts + each.duration) * each.time_base for each in container.demux() if each.pts is not None]
+        length = max(container.duration / 1e6, float(max(ends, default=0)) - shown[0] if name.endswith(".mp4") else 0)
     for number, frame in enumerate(clip):
         [place] = [place for place, each in enumerate(frames) if torch.equal(each, frame)]
         wanted = (number + 0.5) / count * length
@@ -226,3 +227,28 @@ def test_a_worker_decodes_after_the_user_has_converted_frames_in_threads(tmp_pat
         next(container.decode(video=0)).to_ndarray(format="rgb24", threads=4)
     [batch] = DataLoader(data, num_workers=1, multiprocessing_context="fork", timeout=20)
     assert_same(batch["video"][0], expected)
+
+
+@pytest.mark.parametrize("rotation", [0, 90, 180, -90])
+def test_a_mirrored_clip_is_turned_and_then_mirrored(tmp_path, rotation):
+    clip = write_clip(tmp_path / "a.mp4", [0], rotation=rotation, mirrored=True)
+    assert_same(
+        field(str(clip), "video", frames=1)[0].video, every_frame(clip)[1].rot90(rotation // 90, (2, 3)).flip(3)
+    )
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.mpg", "mpeg2video"), ("a.h264", "libx264")])
+def test_the_end_is_reached_whatever_the_header_says(tmp_path, name, codec):
+    clip = write_clip(tmp_path / name, range(0, 4000, 40), codec)
+    assert_same(field(str(clip), "video", frames=200)[0].video[-1], every_frame(clip)[1][-1])
+
+
+def test_a_processor_for_video_alone(tmp_path):
+    theirs = pytest.importorskip("transformers").VideoMAEVideoProcessor()
+    theirs.save_pretrained(tmp_path / "model")
+    source, fields = [{"video": str(write_clip(tmp_path / "a.mp4", EVEN[:20]))}] * 2, {"video": {"dtype": "video"}}
+    data = dataset_of(
+        source, "val", fields=fields, processors={"model": spec("hf_processor", model=str(tmp_path / "model"))}
+    )
+    clips = [sample.video for sample in dataset_of(source, "val", fields=fields)]
+    assert_same(dict(next(iter(build_loader(data, 2)))), dict(theirs(clips, return_tensors="pt")))

@@ -97,3 +97,13 @@ def test_mistakes_are_named(config, tmp_path):
     config["dataset_config"]["both"]["mix"]["tabel"] = 1
     with pytest.raises(ConfigError, match="Did you mean 'table'"):
         build_dataset(config)
+
+
+@pytest.mark.parametrize("streams", [True, False])
+def test_evaluation_has_each_sample_once(config, tmp_path, streams):
+    if not streams:
+        write_jsonl(tmp_path / "web.jsonl", [{"cls": number, "text": "a"} for number in range(120)])
+        config["dataset_config"]["web"]["annotations"] = "web.jsonl"
+    assert sorted(numbers_in(build_loader(build_dataset(config, split="val"), 7))) == [*range(120), *range(1000, 1010)]
+    config["dataset_config"]["both"]["mix"]["web"] = 0
+    assert numbers_in(build_loader(build_dataset(config, split="val"), 7)) == list(range(1000, 1010))

@@ -59,3 +59,18 @@ def test_a_table_of_something_else_changes_nothing(folder):
     before = rows(folder)
     (folder / "metadata.csv").write_text("class,count\ncat,2\n")
     assert rows(folder) == before
+
+
+def test_an_optional_caption(folder):
+    for name in ("cat/a.txt", "dog/c.txt"):
+        (folder / name).write_text(name)
+    fields = {"image": "image", "caption": {"column": "text", "default": "none"}}
+    assert [row["caption"] for row in rows(folder, fields=fields)] == ["cat/a.txt", "none", "dog/c.txt"]
+
+
+def test_two_metadata_files_in_one_folder(folder):
+    (folder / "metadata.csv").write_text("filename,text\ncat/a.jpg,one\n")
+    assert [row["text"] for row in rows(folder)] == ["one"]
+    write_jsonl(folder / "metadata.jsonl", [{"file_name": "cat/a.jpg", "text": "two"}])
+    with pytest.raises(DataError, match=r"both metadata\.csv and metadata\.jsonl"):
+        rows(folder)
