@@ -13,7 +13,7 @@ from mmproc.commands.describe import options_page, reference_page
 from support import ROOT, TINY_MODEL, public, vocab_spec, write_jsonl
 
 SLOW = """
-from mmproc import registry
+from mmproc import cli, registry
 
 @registry.register_processor("slow")
 class Slow:

@@ -16,6 +16,8 @@ def arguments(kind, given):
 
 @pytest.mark.parametrize("path", sorted(GOLDEN.glob("*.json")), ids=lambda path: path.stem)
 def test_gives_what_mmf_gave(path):
+    if path.stem == "vilt_image_processor":
+        pytest.importorskip("PIL", minversion="13", reason="It was recorded with Pillow 13, which resizes otherwise.")
     golden = load_golden(path)
     processor = build_processor(golden["config"], data_dir=GOLDEN)
     assert golden["cases"]
