@@ -76,13 +76,13 @@ def init(
     ] = None,
     model: Annotated[str | None, typer.Option(help="The Hugging Face model whose processor makes the inputs.")] = None,
     image: Annotated[str | None, typer.Option(help="The column of the pictures.")] = None,
-    text: Annotated[str | None, typer.Option(help="The column of the texts.")] = None,
-    label: Annotated[str | None, typer.Option(help="The column of the labels.")] = None,
+    text: Annotated[str | None, typer.Option(help="The column of the texts, or for chat of the prompts.")] = None,
+    label: Annotated[str | None, typer.Option(help="The column of the labels, or for chat of the responses.")] = None,
     images: Annotated[str | None, typer.Option(help="The folder of the pictures that the records name.")] = None,
 ) -> None:
     """Look at your data, and write a short config for it. What the options leave open is told from the data."""
     from mmproc.commands.init import write_config
-    from mmproc.tools.init.proposal import Flags
+    from mmproc.tools.init.task import Flags
 
     write_config(path, settings or [], Flags(task, model, image, text, label, images), out)
 

@@ -1,7 +1,7 @@
 """The built-in processors, and the classes to derive your own from. Importing this package registers them."""
 
 from mmproc.core.processor import KEEP, BaseProcessor, BatchProcessor, Columns, Padding, Traits, param
-from .answers.labels import ArgMaxPredictionProcessor, MultiClassFromFile
+from .answers.labels import ArgMaxPredictionProcessor, MultiClassFromFile, MultiLabelFromFile
 from .answers.m4c import M4CAnswerProcessor, M4CCaptionProcessor
 from .answers.vqa import GraphVQAAnswerProcessor, MultiHotAnswerFromVocabProcessor
 from .answers.vqa import SoftCopyAnswerProcessor, VQAAnswerProcessor
@@ -25,6 +25,7 @@ from .parallel.huggingface import HuggingFaceTokenizeProcessor
 from .parallel.noise import SwitchOutProcessor, TokenDropProcessor, TokenMaskProcessor, UpperCaseProcessor
 from .parallel.sentencepiece import SentencePieceProcessor
 from .pretrained.chat import ChatProcessor
+from .pretrained.prompts import PromptToMessages
 from .pretrained.hf_processor import HuggingFaceProcessor
 from .regions.boxes import BBoxProcessor, TransformerBboxProcessor
 from .regions.features import CopyProcessor, MaskedRegionProcessor
@@ -52,13 +53,13 @@ __all__ = [
     "GraphVQAAnswerProcessor", "GrayScaleTo3Channels", "HuggingFaceProcessor", "HuggingFaceTokenizeProcessor",
     "M4CAnswerProcessor", "M4CCaptionProcessor", "MaskTensorProcessor", "MaskedRegionProcessor",
     "MaskedRobertaTokenizer", "MaskedTokenProcessor", "MaskedTokenTargets", "MixUpOrCutMixProcessor", "MixUpProcessor",
-    "MultiClassFromFile", "MultiHotAnswerFromVocabProcessor", "MultiSentenceBertTokenizer",
+    "MultiClassFromFile", "MultiHotAnswerFromVocabProcessor", "MultiLabelFromFile", "MultiSentenceBertTokenizer",
     "MultiSentenceRobertaTokenizer", "MultiView", "NormalizeBGR255", "Padding", "PhocProcessor", "PrefixProcessor",
-    "ResizeShortest", "RobertaTokenizer", "SentencePieceProcessor", "SimpleProcessor", "SimpleSentenceProcessor",
-    "SimpleWordProcessor", "SoftCopyAnswerProcessor", "SuffixProcessor", "SwitchOutProcessor", "TokenDropProcessor",
-    "TokenMaskProcessor", "TorchvisionTransforms", "Traits", "TransformerBboxProcessor",
-    "TransformerSentenceVectorProcessor", "TruncateOrPad", "UNITERTextTokenizer", "UpperCaseProcessor",
-    "VILTImageProcessor", "VILTTextTokenizer", "VQAAnswerProcessor", "VideoCenterCrop", "VideoNormalize", "VideoPad",
-    "VideoRandomCrop", "VideoRandomHorizontalFlip", "VideoResize", "VideoToTensor", "VideoTransforms",
-    "VinVLTextTokenizer", "Vocab", "VocabProcessor", "as_transform", "param",
+    "PromptToMessages", "ResizeShortest", "RobertaTokenizer", "SentencePieceProcessor", "SimpleProcessor",
+    "SimpleSentenceProcessor", "SimpleWordProcessor", "SoftCopyAnswerProcessor", "SuffixProcessor",
+    "SwitchOutProcessor", "TokenDropProcessor", "TokenMaskProcessor", "TorchvisionTransforms", "Traits",
+    "TransformerBboxProcessor", "TransformerSentenceVectorProcessor", "TruncateOrPad", "UNITERTextTokenizer",
+    "UpperCaseProcessor", "VILTImageProcessor", "VILTTextTokenizer", "VQAAnswerProcessor", "VideoCenterCrop",
+    "VideoNormalize", "VideoPad", "VideoRandomCrop", "VideoRandomHorizontalFlip", "VideoResize", "VideoToTensor",
+    "VideoTransforms", "VinVLTextTokenizer", "Vocab", "VocabProcessor", "as_transform", "param",
 ]  # fmt: skip

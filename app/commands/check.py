@@ -16,7 +16,7 @@ from mmproc.tools.check.findings import Checked, doubts_between
 from mmproc.tools.check.running import build_lenient, check
 from mmproc.tools.preview.page import render_page
 from mmproc.tools.preview.survey import run_survey
-from mmproc.tools.preview.text import counted
+from mmproc.tools.preview.text import counted, failure_text
 from .common import Selected, with_progress
 
 _MAX_REPEATED_ADVICE_LENGTH = 120
@@ -45,6 +45,8 @@ def check_all_splits(data: Selected, batch_size: int, workers: int, as_json: boo
         except (ConfigError, DataError) as error:
             for mistake in mistakes_of(error):
                 unbuilt.setdefault(str(mistake), []).append(split)
+        except Exception as error:  # A processor's own failure ends only this split's check.
+            unbuilt.setdefault(failure_text(error), []).append(split)
     mistakes = [f"{', '.join(names)}: {mistake}" for mistake, names in unbuilt.items()]
     between = list(doubts_between(splits))
     faults = [*mistakes, *(f"{name}: {fault}" for name, each in splits.items() for fault in each.stats.faults)]
@@ -73,7 +75,9 @@ def _splits_of(data: Selected) -> list[str]:
 
 def _as_lines(checked: Checked) -> list[str]:
     counts = [f"{member}: {counts}" for member, counts in checked.notes.tokens.items()]
-    return [*_findings(checked.stats.faults, checked.doubts), str(checked.stats), *counts]
+    # The check skips bad samples whatever the config says.
+    stats = [line for line in str(checked.stats).splitlines() if not line.startswith("dropped by on_error")]
+    return [*_findings(checked.stats.faults, checked.doubts), *stats, *counts]
 
 
 def _findings(faults: list[str], doubts: list[str]) -> list[str]:

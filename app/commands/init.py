@@ -8,7 +8,9 @@ from omegaconf import OmegaConf
 from mmproc import build_dataset, build_loader, load_config
 from mmproc.core.errors import ConfigError, MMProcError, redacted
 from mmproc.core.structured.field import describe_fields
-from mmproc.tools.init.proposal import Flags, Proposal, propose
+from mmproc.tools.init.columns import Pictures
+from mmproc.tools.init.proposal import Proposal, propose
+from mmproc.tools.init.task import Flags
 from mmproc.tools.init.writing import ConfigText
 from .common import Selected, print_table
 from .vocab import write_vocabulary
@@ -22,7 +24,7 @@ def write_config(path: str, settings: list[str], flags: Flags, out: Path) -> Non
         raise ConfigError(f"{setting!r} should look like key=value. For many files, give one pattern in quotes.")
     flags.entry = dict(OmegaConf.to_container(OmegaConf.from_dotlist(settings)))  # type: ignore[arg-type]
     _require_new(out)
-    text = ConfigText(proposal := propose(path, flags), flags, out)
+    text = ConfigText(proposal := propose(path, flags), flags.model, out)
     if text.label_file:
         _require_new(text.label_file)
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -51,7 +53,10 @@ def _require_new(file: Path) -> None:
 def _choices(proposal: Proposal, model: str | None) -> list[str]:
     lines = [f"Task: {proposal.task} (--task)", *[f"Model: {model} (--model)"] * bool(model)]
     for split in proposal.columns:
-        places = [proposal.annotations.get(split), proposal.images.get(split)]
+        places = [
+            proposal.annotations.get(split),
+            ", ".join(each or "." for each in proposal.images.get(split, Pictures()).folders),
+        ]
         lines.append(f"Split {split}: {', with the pictures in '.join(str(each) for each in places if each)}")
     for role, column in proposal.roles.items():
         lines.append(f"{role.capitalize()}: the column {column!r}" + f" (--{role})" * hasattr(Flags, role))

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -43,8 +45,12 @@ def _origin(path: tuple[str, ...], split: str, files: list[str], overridden: lis
     for keys in ((*path[:2], "splits", split, *path[2:]), path):
         extra = len(keys) - len(path)
         for key in overridden:
-            if tuple(parts := key.split(".")) == keys[: len(parts)] and len(parts) - extra > best[0]:
-                return "in an override"
+            parts = key.split(".")
+            shared = len(list(takewhile(bool, map(eq, parts, keys))))
+            if shared - extra > max(best[0], extra):
+                best = shared - extra, "in an override"
+                if shared == len(parts):
+                    return best[1]
         for file in reversed(files):
             depth, line, is_whole = _find(file, keys)
             if depth - extra > max(best[0], extra):

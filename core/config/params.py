@@ -78,7 +78,8 @@ def check_keys(
             warnings.warn(located("has no effect here and is ignored", key), stacklevel=2)
         elif not allow_extra or nearest(key, set(known) - set(values), _NEAR_MISS):
             shown = "{…}" if "storage" in str(key) else shorten(repr(values[key]), 80)  # It may hold credentials.
-            mistakes.add(ConfigError(f"unknown key (set to {shown}).{suggest(key, known)}", key))
+            advice = " If it is a param, move it under `params`." * ("params" in known and not nearest(key, known))
+            mistakes.add(ConfigError(f"unknown key (set to {shown}).{suggest(key, known)}{advice}", key))
             accounted_for.add(nearest(key, known))
     for key, message in (required or {}).items():
         if key not in accounted_for:

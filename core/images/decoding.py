@@ -207,7 +207,9 @@ class ImageFile(Deferred):
             self.params = replace(self.params, orientation=fitting[0])
 
     def _damaged(self, cause: str) -> BadSample:
-        return BadSample(f"cannot decode the image {self}: {cause}", "damaged image")
+        return BadSample(
+            f"cannot decode {'the image ' * (not isinstance(self.source, bytes))}{self}: {cause}", "damaged image"
+        )
 
 
 class ImageFiles(Deferred):

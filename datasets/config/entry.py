@@ -73,7 +73,9 @@ class Entry:
     column_names: list[str] | None = param("The columns of a table that has no header.", None)
     quotes: bool | None = param("Whether double quotes enclose a table's cells. Default: if the file shows so.", None)
     records_key: str | None = param("The key of a JSON file that holds the records, if it has several.", None)
-    images: str | None = param("The folder of the images. Without `annotations`, its files are the records.", None)
+    images: str | list[str] | None = param(
+        "The folder or folders of the images. Without `annotations`, its files are the records.", None
+    )
     fields: dict[str, str | int | FieldSpec | None] | None = param("Sample key: column. Default: all columns.", None)
     processors: dict[str, Any] | None = param("Member name: `{type, params}`.", None)
     pipeline: list[str] | None = param("The members to run, in order. Default: all but decoders.", None)

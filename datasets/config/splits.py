@@ -138,7 +138,10 @@ def with_split_overrides(block: Any, split: str) -> dict[str, Any]:
 
 def _near_split(name: str, listed: set[str], overridden: Mapping[str, Any]) -> str | None:
     """An override for a split that has no files is harmless, unless it was meant for one that has."""
-    return nearest(name, listed - set(overridden) - {"train"}, cutoff=0.45)
+    free = listed - set(overridden)
+    # A name such as `pretrain` or `train_eval` is near to `train` on purpose.
+    may_mean_train = "train" not in name or name.lower() == "training"
+    return nearest(name, free - {"train"}, cutoff=0.45) or nearest(name, free if may_mean_train else (), cutoff=0.7)
 
 
 def with_split_files(block: dict[str, Any], split: str) -> dict[str, Any]:

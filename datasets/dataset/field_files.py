@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import isnan
 from typing import Any
@@ -19,6 +20,7 @@ from mmproc.core.media.files import MediaFile
 from mmproc.core.media.video import VideoFile
 from mmproc.core.remote.paths import Access, RemotePath, is_url
 from mmproc.core.remote.reading import Group
+from mmproc.core.storage import storage
 from mmproc.core.structured.tensors import from_array
 from mmproc.datasets.config.entry import FieldSpec
 from mmproc.datasets.sources.dtypes import ArrayFile, from_json
@@ -37,6 +39,8 @@ class FieldFiles:
     cache: PixelCache | None
     access: Access
     group: Group | None = None
+    image_roots: Sequence[Root] = ()
+    """All the folders, if the pictures are spread over several."""
 
     def together(self) -> "FieldFiles":
         """For the values of one column. Their remote files are then fetched all at once."""
@@ -70,7 +74,7 @@ class FieldFiles:
     def image(self, value: Any) -> Any:
         value = _as_file(value)
         if isinstance(value, str) and value:
-            return ImageFile(self.place(self.image_root, value), self.decoding, self.cache)
+            return ImageFile(self.place(self._root_with(value), value), self.decoding, self.cache)
         if isinstance(value, bytes | RemotePath):
             return ImageFile(value, self.decoding, self.cache)
         if isinstance(value, Image.Image):
@@ -81,6 +85,15 @@ class FieldFiles:
         if not isinstance(value, list | torch.Tensor | np.ndarray):
             raise ValueError("it names no file. If a record may have no picture, use `dtype: images`")
         return value
+
+    def _root_with(self, name: str) -> Root:
+        if not self.image_roots or is_url(name) or os.path.isabs(name):
+            return self.image_root
+        alone = replace(self, group=None)
+        found = [root for root in self.image_roots if storage.is_file(alone.place(root, name))]
+        if len(found) > 1:
+            raise ValueError(f"both {found[0]} and {found[1]} have a file of that name")
+        return found[0] if found else self.image_root
 
     def images(self, value: Any) -> ImageFiles:
         return ImageFiles(list(map(self.image, listed(value))))

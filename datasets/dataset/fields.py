@@ -140,6 +140,10 @@ class Fields:
         return [(where, name) for where, name in found if not is_url(name)]
 
     def _find_image_root(self, entry: Entry, head: Head) -> AnyPath:
+        if isinstance(entry.images, list):
+            folders = [find_folder(name, entry.data_dir, "images") for name in dict.fromkeys(entry.images or ["."])]
+            self._files.image_roots = list(map(_as_root, folders))
+            return folders[0]
         root = find_folder(entry.images, entry.data_dir, "images") if entry.images else place_of(entry.data_dir, "")
         names = self._first_files(self.image_keys, head)
         # Records may name the images' folder themselves, as Hateful Memes does with `img/01235.png`.

@@ -66,6 +66,8 @@ def open_source(entry: Entry, training_images: str | None) -> Source:
 
 
 def _open_folder(entry: Entry, training_images: str | None) -> Source:
+    if isinstance(entry.images, list):
+        raise ConfigError("must be one folder, unless `annotations` name the pictures")
     folder = find_folder(str(entry.images), entry.data_dir)
     reference = place_of(entry.data_dir, portable(training_images)) if training_images else folder
     return PackedRecords(read_captioned_folder, folder, reference if storage.is_folder(reference) else folder, entry)

@@ -9,7 +9,7 @@ import torch
 from mmproc.core.errors import BadSample, DataError, suggest
 from mmproc.core.processor import BaseProcessor, Columns, param, registry
 from mmproc.processors.text.counting import CountingIndex, count_lookups
-from .base import AnswerParams, AnswerVocab, read_entries
+from .base import AnswerParams, AnswerVocab, read_entries, string_lists
 
 
 @registry.register_processor("multi_class_from_file")
@@ -54,6 +54,29 @@ class MultiClassFromFile(BaseProcessor):
             message = f"the label {label!r} is not in {self.params.vocab_file}.{suggest(label, self._classes)}"
             raise BadSample(message, "unknown label")
         return self._classes[label]
+
+
+@registry.register_processor("multi_label_from_file")
+class MultiLabelFromFile(MultiClassFromFile):
+    """Turns the list of names under `label` into `label_scores`: a float for each of `labels`, which is 1 or 0."""
+
+    class Params(AnswerParams):
+        separator: str | None = param("What stands between the names, if they are one text.", None)
+
+    writes = ("label_scores",)
+
+    def process_batch(self, columns: Columns) -> Mapping[str, Any]:
+        rows = string_lists(list(map(self._names_in, columns["label"])), "label")
+        scores = np.zeros((len(rows), len(self.labels)), np.float32)
+        for own, names in zip(scores, rows, strict=True):
+            own[list(map(self._class_of, names))] = 1
+            count_lookups(self.label_vocab.counting_key, names)
+        return {"label_scores": torch.from_numpy(scores)}
+
+    def _names_in(self, value: Any) -> Any:
+        if isinstance(value, str) and self.params.separator:
+            return [name.strip() for name in value.split(self.params.separator) if name.strip()]
+        return value
 
 
 @registry.register_processor("prediction.argmax")

@@ -42,7 +42,8 @@ def refuse_augmentation(view: LeafView, samples: list[Any]) -> None:
     if varying:
         raise ConfigError(
             f"in the split {view.split!r}, {varying[0]} may change at random, so a model would get augmented "
-            "inputs. Save an evaluation split that has fixed steps under `splits`, or pass --allow-random."
+            "inputs. Save an evaluation split that has fixed steps, or pass --allow-random. If there is none, add "
+            "`val` beside `train` under `annotations` or `images`, with the same value."
         )
 
 

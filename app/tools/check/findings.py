@@ -59,7 +59,8 @@ def doubts_about(view: DatasetView, stats: Stats, notes: Notes) -> Iterator[str]
     if stats.kept >= _MIN_SAMPLES_FOR_CONSTANT:
         for key in _constant_fields(view, notes):
             yield f"{key!r} has the same value in all {stats.kept:,} samples. Is it read from the right column?"
-    for key in sorted(notes.text_labels):
+    readers = [stage for leaf in view.leaves for stage in leaf.stages if stage.reads]
+    for key in sorted(notes.text_labels - {key for stage in readers for key in stage.sources(notes.text_labels)}):
         yield (
             f"{key!r} is text in the batch. If it holds numbers, give the field `dtype: int64`. If it holds the "
             "names of classes, number them with the processor `multi_class_from_file`."

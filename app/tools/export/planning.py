@@ -67,9 +67,10 @@ def identity_of(view: DatasetView, trial: pa.Table) -> dict[str, Any]:
     streamed = [path for leaf in leaves if isinstance(leaf.source, FileStream) for path in leaf.source.paths]
     streamed = [group.add(path) if isinstance(path, RemotePath) else path for path in streamed]
     folders = [
-        place_of(leaf.data_dir, leaf.entry.images or "").resolve()
+        place_of(leaf.data_dir, folder).resolve()
         for leaf in leaves
         if leaf.entry and leaf.fields and _FILE_TYPES & {*leaf.fields.dtypes.values()}
+        for folder in (leaf.entry.images if isinstance(leaf.entry.images, list) else [leaf.entry.images or ""])
     ]
     files = [[c for f in files_of_processors(leaf) if f.affects_samples for c in f.checksums()] for leaf in leaves]
     identity = view.identity("the dataset") | {

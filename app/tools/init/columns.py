@@ -4,7 +4,7 @@ import io
 import json
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,26 +14,30 @@ from typing import Any
 from PIL import Image
 
 from mmproc.core.errors import ConfigError, suggest
+from mmproc.core.iteration import leaves
 from mmproc.core.remote.paths import is_url
 from mmproc.datasets.sources.formats.image_folder import image_extensions
 from mmproc.datasets.sources.opening import portable
 from mmproc.datasets.sources.records import Records, Source, folded, readable
-from .layout import Tree, cannot_tell, split_of
+from .layout import Tree, cannot_tell, numbered_like, split_of
 
-_RECORDS = 200
+_RECORDS, _NAMES_TRIED = 200, 64
 _USUAL_NAMES = {
     "image": r"images?|img|picture|photo|jpe?g|png",
     "text": r"(.*[._ ])?(te?xt|captions?|sentences?)(\.0)?",
-    "label": r"(.*[._ ])?(labels?|class|cls|targets?|category)",
+    "label": r"(.*[._ ])?(labels?|class(es)?|cls|targets?|category|tags|genres)",
+    "prompt": r"instruction|prompt|question|query|problem",
+    "context": r"input|context",
+    "response": r"output|response|completion|answer|solution",
 }
 _NO_CONTENT = re.compile(r"(.*[._ ])?(id|key|index|url|width|height|split|set|fold|licen[cs]e|date|status)|__\w+__")
 
 
 @dataclass
 class Pictures:
-    """Where a column's pictures lie. The `folder` is None if the records hold them or name them in full."""
+    """Where a column's pictures lie. There are no `folders` if the records hold the pictures or name them in full."""
 
-    folder: str | None = None
+    folders: Sequence[str] = ()
     pattern: str | None = None
 
 
@@ -54,9 +58,9 @@ class Columns:
     def choose(self, role: str, given: str | None, fits: Callable[[str], Any]) -> str | None:
         """The column for a `role`: the `given` one, the only one with a usual name, or the only one that `fits`."""
         if given is not None:
-            if not (found := [name for name in self.values if folded(name) in (folded(given), f"{folded(given)}.0")]):
-                raise ConfigError(f"there is no column {given!r}.{suggest(given, self.values)}", f"--{role}")
-            return found[0]
+            if not (found := [name for name in self.values if folded(name) == folded(given)]):
+                raise ConfigError(f"there is no column {given!r}.{suggest(given, self.values)}")
+            return f"{found[0]}.0" if role == "text" and f"{found[0]}.0" in self.values else found[0]
         found = [name for name, values in self.values.items() if values and fits(name)]
         default = (self.source.default_fields or {}).get(role)
         named = [name for name in found if name == default] or [name for name in found if has_usual_name(role, name)]
@@ -81,14 +85,37 @@ class Columns:
         if not all(isinstance(value, str) for value in values) or self.is_picture(name) or _NO_CONTENT.fullmatch(name):
             return False
         is_sentence = fmean(len(value.split()) for value in values) >= 3 or not all(map(str.isascii, values))
+        if all(re.fullmatch(r"[-\d.\se]+", value) for value in values):  # Such as YOLO's boxes.
+            return False
         return has_usual_name("text", name) or (is_sentence and 2 * len(set(values)) > len(values))
 
     def is_label(self, name: str) -> bool:
         values = self.values[name]
-        if not all(isinstance(value, str | int | float) for value in values) or self.is_picture(name):
+        if name.endswith(".0") or self.is_picture(name):
+            return False
+        if all(isinstance(value, list) for value in values):
+            return has_usual_name("label", name) and all(isinstance(each, str) for each in leaves(values))
+        if not all(isinstance(value, str | int | float) for value in values):
             return False
         is_one_of_few = 1 < len(set(values)) <= len(values) / 2 and not _NO_CONTENT.fullmatch(folded(name))
         return has_usual_name("label", name) or is_one_of_few
+
+    def separator(self, name: str) -> str | None:
+        """What separates several labels in one text. Their combinations outnumber them, unlike the words of names."""
+        texts = {value for value in self.values[name] if isinstance(value, str)}
+        return next(
+            (
+                mark
+                for mark in "|;, "
+                if 0 < len({part.strip() for text in texts for part in text.split(mark)}) < len(texts)
+            ),
+            None,
+        )
+
+    def named(self, role: str) -> str | None:
+        """The first column of texts that has a usual name for the `role`."""
+        texts = [name for name, values in self.values.items() if all(isinstance(value, str) for value in values)]
+        return next((name for name in texts if has_usual_name(role, name)), None)
 
     def label_dtype(self, name: str) -> str:
         texts = [str(value).strip().lower() for value in self.values[name]]
@@ -112,20 +139,30 @@ class Columns:
         values = [
             each.get("bytes") or each.get("path") if isinstance(each, Mapping) else each for each in self._files(name)
         ]
-        names = [portable(str(value)) for value in values[:32] if type(value) in (str, int)]
-        if not names or all(is_url(each) or posixpath.isabs(each) for each in names):
-            return [Pictures()] * self.is_picture(name)
-        found = [
-            (sum(self.tree.has(folder, _filled(pattern, each)) for each in names), folder, pattern)
-            for folder in self.tree.pictures
-            for pattern in ([None] if self.is_picture(name) else _patterns(self.tree.pictures[folder]))
+        names = [
+            portable(str(value)) for value in values[:: len(values) // _NAMES_TRIED + 1] if type(value) in (str, int)
         ]
-        most = max((count for count, *_ in found), default=0)
+        is_picture = self.is_picture(name)
+        if not names or all(is_url(each) or posixpath.isabs(each) for each in names):
+            return [Pictures()] * is_picture
+        found = {
+            (folder, pattern): hits
+            for folder in self.tree.pictures
+            for pattern in ([None] if is_picture else _patterns(self.tree.pictures[folder]))
+            if (hits := {each for each in names if self.tree.has(folder, _filled(pattern, each))})
+        }
+        found = {place: hits for place, hits in found.items() if split_of(place[0]) == self._split} or found
+        everywhere = set().union(*found.values())
         # Small numbers, such as labels, may be the names of pictures by chance.
-        if not most or not (self.is_picture(name) or (2 * most > len(names) and 10 * len(set(names)) > len(names))):
+        if not found or not (
+            is_picture or (2 * len(everywhere) > len(set(names)) and 10 * len(everywhere) > len(names))
+        ):
             return []
-        best = [Pictures(folder, pattern) for count, folder, pattern in found if count == most]
-        return [each for each in best if split_of(each.folder or "") == self._split] or best
+        if len(found) > 1 and sum(map(len, found.values())) == len(everywhere):  # No folder has another's pictures.
+            folders = {alike for folder, _ in found for alike in numbered_like(folder, self.tree.pictures)}
+            return [Pictures(sorted(folders), next(iter(found))[1])]
+        most = max(map(len, found.values()))
+        return [Pictures([folder], pattern) for (folder, pattern), hits in found.items() if len(hits) == most]
 
 
 def has_usual_name(role: str, name: str) -> bool:

@@ -3,9 +3,10 @@
 import posixpath
 import re
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any
 
 from mmproc.core.errors import ConfigError
@@ -16,7 +17,9 @@ from mmproc.datasets.sources.registry import TAR_SUFFIXES, has_data_suffix
 _MAX_FOLDERS, _MAX_DEPTH = 5000, 4
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train(?:ing)?|val(?:id(?:ation)?)?|dev|eval|test(?:ing)?)(?![a-z])", re.I)
 _NUMBER = re.compile(r"\d+-of-\d+(-[0-9a-f]{8,})?|\d+")
-_NO_RECORDS = re.compile(r"metadata\.\w+|.*submission.*|(.*_stats|dataset_(infos?|dict)|state|_mmproc)\.json|.*\.txt")
+_NO_RECORDS = re.compile(r"metadata\.\w+|.*submission.*|(.*_stats|dataset_(infos?|dict)|state|_mmproc)\.json")
+_NOTES = (".txt", ".xml", ".json", ".jsonl", ".csv", ".tsv")
+_MAX_NOTES_READ, _BYTES_READ = 50, 1 << 16
 Files = dict[str, list[str]]
 """By split."""
 
@@ -35,6 +38,8 @@ class Tree:
     pictures: dict[str, set[str]]
     """The names in each folder, which is listed even if it has none."""
     data_files: list[str]
+    notes: list[str] = field(default_factory=list)
+    """All files of text, whether or not they hold records."""
 
     @classmethod
     def of(cls, root: AnyPath) -> "Tree":
@@ -43,15 +48,37 @@ class Tree:
             folder = waiting.popleft()
             names = {n: inner for n, inner in storage.listing(root / folder).items() if n[0] != "." and n != "__MACOSX"}
             own = tree.pictures[folder] = {name for name in names if name.lower().endswith(extensions)}
-            stems = {posixpath.splitext(name)[0] for name in own}
             for name in sorted(names.keys() - own):
                 path = posixpath.join(folder, name)
                 if names[name] and path.count("/") < _MAX_DEPTH:
                     waiting.append(path)
-                # A file with a picture's name is about that picture alone.
-                elif has_data_suffix(root / path) and posixpath.splitext(name)[0] not in stems:
-                    tree.data_files += [path] * (not _NO_RECORDS.fullmatch(name.lower()))
+                elif name.lower().endswith(_NOTES) or has_data_suffix(root / path):
+                    tree.notes += [path] * name.lower().endswith(_NOTES)
+                    tree.data_files += [path] * (
+                        has_data_suffix(root / path) and not _NO_RECORDS.fullmatch(name.lower())
+                    )
+        # A file with a picture's name is about that picture alone. A text file is a table only if it lies near the top.
+        tree.data_files = [
+            path
+            for path in tree.data_files
+            if not (_stem(path) in tree.stems and path.lower().endswith(_NOTES))
+            and not (path.lower().endswith(".txt") and (path.count("/") > 1 or not tree.stems))
+        ]
         return tree
+
+    @cached_property
+    def stems(self) -> set[str]:
+        """The pictures' names without their extensions."""
+        return {_stem(name) for names in self.pictures.values() for name in names}
+
+    def files_about_pictures(self) -> list[str]:
+        """The files of text that have a picture's name, or that list several. Short names may match by chance."""
+        found = [path for path in self.notes if _stem(path) in self.stems]
+        for path in [path for path in self.notes if _stem(path) not in self.stems][:_MAX_NOTES_READ]:
+            with storage.open(self.root / path) as file:
+                words = set(re.findall(r"[\w-]+(?:\.\w+)?", file.read(_BYTES_READ).decode(errors="replace")))
+            found += [path] * (sum(len(word) > 4 and _stem(word) in self.stems for word in words) > 1)
+        return found
 
     def has(self, folder: str, name: str) -> bool:
         inner, own = posixpath.split(posixpath.normpath(posixpath.join(folder, name)))
@@ -82,12 +109,22 @@ class Tree:
         return {split: unwrapped(named[split]) for split in ("train", "val", "test") if split in named}
 
 
+def _stem(path: str) -> str:
+    return posixpath.splitext(posixpath.basename(path))[0]
+
+
+def numbered_like(name: str, names: Iterable[str]) -> list[str]:
+    """The names that differ from `name` in their numbers at most."""
+    return [other for other in names if _NUMBER.sub("*", other) == _NUMBER.sub("*", name)]
+
+
 def families(names: Sequence[str]) -> list[Files]:
     """The files in groups whose names differ only in a split's name and a shard's number, with the likeliest alone."""
     groups: dict[str, Files] = {}
     for name in names:
+        # Shards' numbers are padded with zeros, unlike those of years or versions.
         is_shard = name.lower().endswith((*TAR_SUFFIXES, ".parquet")) or any(
-            re.search(r"(?<!\d)0\d", other) for other in (name, *_numbered_like(name, names))
+            re.search(r"(?<!\d)0\d", other) for other in (name, *numbered_like(name, names[:100]))
         )
         key = _SPLIT_WORD.sub("{}", _NUMBER.sub("*", name) if is_shard else name)
         groups.setdefault(key, {}).setdefault(split_of(name) or "train", []).append(name)
@@ -95,11 +132,6 @@ def families(names: Sequence[str]) -> list[Files]:
     for is_likelier in (lambda key: key.lower().endswith(TAR_SUFFIXES), lambda key: "{}" in key):
         found = {key: files for key, files in found.items() if is_likelier(key)} or found
     return [_in_order(files) for files in found.values()]
-
-
-def _numbered_like(name: str, names: Sequence[str]) -> list[str]:
-    """Enough of the names with other numbers to tell whether they are padded with zeros, as those of shards are."""
-    return [other for other in names[:100] if _NUMBER.sub("*", other) == _NUMBER.sub("*", name)]
 
 
 def family_of(name: str, names: Sequence[str]) -> Files:
@@ -121,6 +153,9 @@ def as_annotations(files: list[str], tree: Tree) -> Any:
     return files[0] if len(files) == 1 else pattern if is_exact else files
 
 
+def some_of(names: Sequence[str], limit: int = 10) -> str:
+    return ", ".join(names[:limit]) + f" and {len(names) - limit:,} more" * (len(names) > limit)
+
+
 def cannot_tell(what: str, options: Sequence[str], mend: str) -> ConfigError:
-    shown = ", ".join(options[:12]) + ", …" * (len(options) > 12)
-    return ConfigError(f"cannot tell {what}: {shown}. {mend}")
+    return ConfigError(f"cannot tell {what}: {some_of(options)}. {mend}")

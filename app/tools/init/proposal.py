@@ -1,7 +1,8 @@
-"""From a path and a few flags to the choices that make a config: the files, the task and the fields."""
+"""From a path and a few flags to the choices that make a config: the files, the splits and the pictures' folders."""
 
 import posixpath
-from dataclasses import dataclass, field
+from collections.abc import Sized
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mmproc.core.config import escaped
@@ -10,32 +11,13 @@ from mmproc.core.files import place_of
 from mmproc.core.remote.paths import RemotePath, is_url
 from mmproc.core.storage import AnyPath, storage
 from mmproc.datasets.dataset import BaseDataset
-from .columns import Columns, Pictures, has_usual_name
-from .layout import Files, Tree, as_annotations, cannot_tell, families, family_of, split_of
+from mmproc.datasets.sources.formats.image_folder import image_extensions
+from .columns import Columns, Pictures
+from .layout import Files, Tree, as_annotations, cannot_tell, families, family_of, some_of, split_of
+from .task import BOXES, NEEDS, Flags, task_and_roles
 
-NEEDS = {
-    "classification": ("label",),
-    "image-text": ("image", "text"),
-    "chat": ("messages",),
-    "detection": ("image", "target"),
-    "self-supervised": ("image",),
-}
-"""The roles that each task cannot do without."""
-_USES = {"classification": ("image", "text"), "chat": ("image",)}
 _WORDS_IN_FILE_NAMES = {"detection": "instances", "image-text": "caption"}
-
-
-@dataclass
-class Flags:
-    """What the user has said. `entry` has further keys of the config, such as `skip_rows`."""
-
-    task: str | None = None
-    model: str | None = None
-    image: str | None = None
-    text: str | None = None
-    label: str | None = None
-    images: str | None = None
-    entry: dict[str, Any] = field(default_factory=dict)
+_INPUTS = ("image", "text", "messages", "prompt")
 
 
 @dataclass
@@ -43,12 +25,13 @@ class Proposal:
     root: AnyPath
     task: str
     columns: dict[str, Columns]
-    """By split."""
+    """By split, as are `annotations` and `images`."""
     roles: dict[str, str]
     """The column of each role."""
     annotations: dict[str, Any]
-    images: dict[str, str]
-    pattern: str | None
+    images: dict[str, Pictures]
+    entry: dict[str, Any]
+    """Further keys of the config."""
     notes: list[str]
     """What the user should know."""
 
@@ -57,52 +40,89 @@ def propose(path: str, flags: Flags) -> Proposal:
     """Look at the data at `path`. Where that is not enough, the error names the flag that would tell."""
     if flags.task is not None and flags.task not in NEEDS:
         raise ConfigError(f"unknown task {flags.task!r}.{suggest(flags.task, NEEDS)}", "--task")
-    tree, files = _find_files(path, flags)
-    notes: list[str] = []
+    wants_folder = flags.entry.get("annotations", ...) is None
+    flags = replace(flags, entry={key: value for key, value in flags.entry.items() if key != "annotations"})
+    tree, files = _find_files(path, flags, wants_folder)
     annotations = {split: as_annotations(names, tree) for split, names in files.items()}
-    images = {} if files else tree.image_folders()
-    if not (annotations or images):
-        raise ConfigError(
-            f"{path} has no pictures, and no table, JSON file or shard. Name the file that holds the data."
-        )
-    columns: dict[str, Columns] = {}
-    for split in annotations or images:
-        try:
-            columns[split] = _open(tree, {"annotations": annotations} if files else {"images": images}, split, flags)
-        except (ConfigError, DataError) as error:
-            if split == "train":
-                raise
-            notes.append(f"The split {split} is left out, since it cannot be read: {error}")
-    task, roles = _task_and_roles(columns["train"], flags)
-    for split in [
-        split
-        for split in columns
-        if not any(roles.get(role) in columns[split].values for role in ("image", "text", "messages"))
-    ]:
-        notes.append(f"The split {split} is left out, since it has other columns.")
-        del columns[split]
-    places = _find_pictures(columns, roles["image"], flags, notes) if files and "image" in roles else {}
-    images |= {split: place.folder or "." for split, place in places.items() if place.folder is not None}
-    if name := columns["train"].split_column():
-        notes.append(f"The column {name!r} names splits, but all rows are in train. Save a file for each split.")
-    elif len(columns) == 1:
-        notes.append("No evaluation split was found. To add one, name its data as `val`.")
+    folders = {} if files else tree.image_folders()
+    if not (annotations or folders):
+        raise ConfigError(f"{path} has no pictures, table, JSON file or shard. Name the file that holds the data.")
+    entry = _settings_for(tree, files["train"][0], flags) if files else flags.entry
+    columns, notes = _open_splits(tree, "annotations" if files else "images", annotations or folders, entry)
+    if not (files or wants_folder):
+        _refuse_unread_files(tree, columns["train"])
+    task, roles = task_and_roles(columns["train"], flags)
+    for split, own in list(columns.items())[1:]:
+        if task == "self-supervised" or not any(roles.get(role) in own.values for role in _INPUTS):
+            cause = "this task needs none" if task == "self-supervised" else "it has other columns"
+            notes.append(f"The split {split} is left out, since {cause}.")
+            del columns[split]
+    images = {split: Pictures([folder]) for split, folder in folders.items()}
+    if files and "image" in roles:
+        images = _find_pictures(columns, roles["image"], flags, notes)
     annotations, images = ({split: each[split] for split in columns if split in each} for each in (annotations, images))
-    return Proposal(
-        tree.root, task, columns, roles, annotations, images, (places and places["train"].pattern) or None, notes
-    )
+    proposal = Proposal(tree.root, task, columns, roles, annotations, images, entry, notes)
+    notes += _remarks(proposal, tree, files)
+    return proposal
 
 
-def _open(tree: Tree, files: dict[str, Any], split: str, flags: Flags) -> Columns:
-    entry = escaped({"data_dir": _as_text(tree.root), **files}) | flags.entry
-    return Columns(BaseDataset(entry, split).records, split, tree)
+def _remarks(proposal: Proposal, tree: Tree, files: Files) -> list[str]:
+    """What the proposal leaves out, or may have got wrong."""
+    train, label, remarks = proposal.columns["train"], proposal.roles.get("label"), []
+    if train.source.labels and label:
+        remarks.append(f"The classes are the names of the folders: {some_of(train.source.labels)}.")
+    remarks += [
+        f"No labels were found for {split}."
+        for split, own in proposal.columns.items()
+        if label and not own.values.get(label)
+    ]
+    if tree.stems and "image" not in proposal.roles:
+        remarks.append("The folder's pictures are not used, since no column names them. If one does, pass --image.")
+    read = {name for names in files.values() for name in names}
+    if unread := [name for name in tree.data_files if name not in read]:
+        remarks.append(f"These files are not read: {some_of(unread)}.")
+    if name := train.split_column():
+        remarks.append(f"The column {name!r} names splits, but all rows are in train. Save a file for each split.")
+    elif len(proposal.columns) == 1 and proposal.task != "self-supervised":
+        remarks.append("No evaluation split was found. To add one, name its data as `val`.")
+    return remarks
+
+
+def _open(tree: Tree, files: dict[str, Any], entry: dict[str, Any], split: str = "train") -> Columns:
+    return Columns(BaseDataset(escaped({"data_dir": _as_text(tree.root), **files}) | entry, split).records, split, tree)
+
+
+def _open_splits(
+    tree: Tree, key: str, files: dict[str, Any], entry: dict[str, Any]
+) -> tuple[dict[str, Columns], list[str]]:
+    """The columns of each split that can be read, and a note for each other."""
+    columns, notes = {"train": _open(tree, {key: files}, entry)}, []
+    for split in list(files)[1:]:
+        try:
+            columns[split] = _open(tree, {key: files}, entry, split)
+        except (ConfigError, DataError) as error:
+            notes.append(f"The split {split} is left out, since it cannot be read: {error}")
+    return columns, notes
+
+
+def _settings_for(tree: Tree, file: str, flags: Flags) -> dict[str, Any]:
+    """The keys that make a table of a text file, and that name its columns if its first row names a picture."""
+    entry = dict(flags.entry)
+    if file.lower().endswith(".txt"):
+        with storage.open(tree.root / file) as stream:
+            entry.setdefault("format", "tsv" if b"\t" in stream.readline(1 << 16) else "csv")
+    if file.lower().endswith((".txt", ".csv", ".tsv")):
+        names = list(_open(tree, {"annotations": file}, entry).values)
+        if any(name.endswith(image_extensions()) for name in names):
+            entry["column_names"] = [f"column_{number}" for number in range(1, len(names) + 1)]
+    return entry
 
 
 def _as_text(place: AnyPath) -> str:
     return place.url if isinstance(place, RemotePath) else str(place)
 
 
-def _find_files(path: str, flags: Flags) -> tuple[Tree, Files]:
+def _find_files(path: str, flags: Flags, wants_folder: bool) -> tuple[Tree, Files]:
     """The folder of the data, and its files of records. There are none for a folder of pictures."""
     place = place_of(None, path)
     if isinstance(place, RemotePath) and place.suffix:  # A server need not list its folders.
@@ -116,9 +136,16 @@ def _find_files(path: str, flags: Flags) -> tuple[Tree, Files]:
         name = posixpath.join(place.parent.name if is_inner else "", place.name)
         return tree, family_of(name, tree.data_files)
     tree = Tree.of(place)
-    found = [] if flags.entry.pop("annotations", ...) is None else families(tree.data_files)
-    if any(tree.pictures.values()):
-        found = [files for files in found if _may_name_pictures(tree, files, flags)]
+    names = [] if wants_folder else tree.data_files
+    if tree.stems:
+        # A file of another split must not be taken for training if that has a folder.
+        has_training = "train" in map(split_of, (*tree.pictures, *names))
+        usable = [
+            files for files in families(names) if not has_training or split_of(files["train"][0]) in ("train", None)
+        ]
+        found = [files for files in usable if _describes_pictures(tree, files["train"][0], flags)]
+    else:
+        found = families(names)
     word = _WORDS_IN_FILE_NAMES.get(flags.task or "", "/")
     found = [files for files in found if word in posixpath.basename(files["train"][0]).lower()] or found
     if len(found) > 1:
@@ -128,45 +155,32 @@ def _find_files(path: str, flags: Flags) -> tuple[Tree, Files]:
     return tree, found[0] if found else {}
 
 
-def _may_name_pictures(tree: Tree, files: Files, flags: Flags) -> bool:
+def _describes_pictures(tree: Tree, file: str, flags: Flags) -> bool:
     """False for a file that lies beside the pictures and is about something else, such as a list of classes."""
     try:
-        columns = _open(tree, {"annotations": files["train"][0]}, "train", flags)
+        columns = _open(tree, {"annotations": file}, _settings_for(tree, file, flags))
     except (ConfigError, DataError):
-        return not files["train"][0].lower().endswith(".json")  # The error of a table is reported.
-    return bool(columns.messages()) or any(
-        columns.is_picture(name) or columns.pictures(name) for name in columns.values
-    )
+        return not file.lower().endswith((".json", ".txt"))  # The error of a table is reported.
+    places = [place for name in columns.values for place in columns.pictures(name)]
+    if file.lower().endswith(".txt") and not (places and len(columns.values) > 1):
+        return False
+    # The numbers of a few classes may be pictures' names by chance.
+    counts = [sum(len(tree.pictures[folder]) for folder in place.folders) for place in places]
+    has_ids = any(not isinstance(columns.source, Sized) or 3 * len(columns.source) > count for count in counts)
+    return bool(has_ids or columns.messages() or any(map(columns.is_picture, columns.values)))
 
 
-def _task_and_roles(columns: Columns, flags: Flags) -> tuple[str, dict[str, str]]:
-    found = {"messages": columns.messages(), "target": "target" if columns.has_boxes() else None}
-    task = flags.task or ("chat" if found["messages"] else "detection" if found["target"] else None)
-    wanted = (*NEEDS[task], *_USES.get(task, ())) if task else ("image", "text", "label")
-    found["image"] = columns.choose("image", flags.image, columns.is_picture) or columns.choose(
-        "image", None, columns.pictures
+def _refuse_unread_files(tree: Tree, columns: Columns) -> None:
+    """The folders' names are not the whole truth if files that cannot be read are about the pictures too."""
+    is_captioned = any(name not in ("image", "label", "label_name") for name in columns.values) and (
+        "text" not in columns.values or columns.is_text("text")
     )
-    if "text" in wanted:
-        found["text"] = columns.choose("text", flags.text, lambda name: name != flags.label and columns.is_text(name))
-    # Beside pictures with texts, only a column that is called a label makes the task classification.
-    is_pairs = not task and found["image"] and found.get("text")
-    if "label" in wanted:
-        taken = list(found.values())
-        found["label"] = columns.choose(
-            "label",
-            flags.label,
-            lambda name: (
-                name not in taken and columns.is_label(name) and (not is_pairs or has_usual_name("label", name))
-            ),
+    if not is_captioned and (unread := tree.files_about_pictures()):
+        raise ConfigError(
+            "these files seem to give the pictures' labels or splits, in a form that cannot be read: "
+            f"{some_of(unread, 4)}. Convert them into a table for each split, with a column of file names. {BOXES} "
+            "To go by the folders alone, add annotations=null to the command."
         )
-    task = task or next((task for task, needs in NEEDS.items() if all(map(found.get, needs))), "classification")
-    needs = [*NEEDS[task], *["text"] * (task == "classification" and not found["image"])]
-    for role in (role for role in needs if not found.get(role)):
-        mends = {"messages": "Its turns need `role` and `content`.", "target": "Boxes are read from COCO's files."}
-        raise cannot_tell(
-            f"which column is the {role}", list(columns.values), mends.get(role, f"Name it with --{role}.")
-        )
-    return task, {role: name for role, name in found.items() if name and role in (*NEEDS[task], *_USES.get(task, ()))}
 
 
 def _find_pictures(columns: dict[str, Columns], name: str, flags: Flags, notes: list[str]) -> dict[str, Pictures]:
@@ -176,13 +190,11 @@ def _find_pictures(columns: dict[str, Columns], name: str, flags: Flags, notes: 
         found = own.pictures(name) if own.values.get(name) else [places.get("train", Pictures())]
         if flags.images:
             folder = flags.images if is_url(flags.images) else _as_text(place_of(None, flags.images))
-            found = [Pictures(folder, found[0].pattern if found else None)]
+            found = [Pictures([folder], found[0].pattern if found else None)]
         elif not found and isinstance(own.tree.root, RemotePath):
             found = [Pictures()]
-        if len(found) > 1 and len({each.folder for each in found}) > 1:
-            raise cannot_tell(
-                "which folder has the pictures", [each.folder or "." for each in found], "Name it with --images."
-            )
+        if len(folders := list(dict.fromkeys(each.folders[0] or "." for each in found if each.folders))) > 1:
+            raise cannot_tell("which folder has the pictures", folders, "Name it with --images.")
         if found:
             places[split] = found[0]
         elif split == "train":

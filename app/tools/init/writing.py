@@ -12,9 +12,10 @@ from mmproc.core.config import escaped
 from mmproc.core.errors import ConfigError
 from mmproc.core.iteration import leaves
 from mmproc.core.remote.paths import RemotePath, is_url
-from .proposal import Flags, Proposal
+from .proposal import Proposal
 
-DEFAULT_MODELS = {"image-text": "google/siglip-base-patch16-224", "chat": "HuggingFaceTB/SmolVLM-256M-Instruct"}
+_MODELS = {"image-text": "google/siglip-base-patch16-224", "chat": "HuggingFaceTB/SmolVLM-256M-Instruct"}
+_TEXT_CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _NORMALIZE = "{type: Normalize, params: {mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}}"
 _FIXED_STEPS = f"""\
 image_processor:  # These steps are for evaluation. Training has its own, under `splits`.
@@ -76,11 +77,12 @@ def _flow(value: Any, is_text: bool = True) -> str:
 class ConfigText:
     """The config of a `proposal`, for the file `out`."""
 
-    def __init__(self, proposal: Proposal, flags: Flags, out: Path) -> None:
-        if flags.model and proposal.task in ("detection", "self-supervised"):
+    def __init__(self, proposal: Proposal, model: str | None, out: Path) -> None:
+        if model and proposal.task in ("detection", "self-supervised"):
             raise ConfigError(f"cannot go with the task {proposal.task}, whose steps are written out", "--model")
-        self._proposal, self._flags, self._out = proposal, flags, out.absolute()
-        self.model = flags.model or DEFAULT_MODELS.get(proposal.task)
+        self._proposal, self._out = proposal, out.absolute()
+        is_text_chat = proposal.task == "chat" and "image" not in proposal.roles
+        self.model = model or (_TEXT_CHAT_MODEL if is_text_chat else _MODELS.get(proposal.task))
         # Hugging Face's models call the classes `labels`.
         self._keys = {
             "label": "labels" if self.model else "targets",
@@ -88,7 +90,10 @@ class ConfigText:
         }
         train, label = proposal.columns["train"], proposal.roles.get("label")
         self._label_dtype = label and train.label_dtype(label)
-        self.label_file = self._out.with_name(f"{out.stem}_labels.txt") if self._label_dtype == "str" else None
+        self._separator = label and train.separator(label)
+        self._has_lists = bool(label and isinstance(train.values[label][0], list))
+        is_named = self._label_dtype == "str" or self._has_lists
+        self.label_file = self._out.with_name(f"{out.stem}_labels.txt") if is_named else None
         """The file of the classes' names, if the labels are texts."""
 
     def __str__(self) -> str:
@@ -97,11 +102,12 @@ class ConfigText:
         lines = [f"data_dir: {_flow(folder)}  # This is relative to this file, and the other paths are relative to it."]
         if proposal.annotations:
             lines.append(f"annotations: {_flow(proposal.annotations)}")
-        if proposal.images:
-            folders = {split: self._under_root(folder) for split, folder in proposal.images.items()}
-            is_shared = proposal.annotations and len(set(folders.values())) == 1
+        lists = {split: list(map(self._under_root, own.folders)) for split, own in proposal.images.items()}
+        if lists.get("train"):
+            folders = {split: own if len(own) > 1 else (own or ["."])[0] for split, own in lists.items()}
+            is_shared = proposal.annotations and all(own == folders["train"] for own in folders.values())
             lines.append(f"images: {_flow(folders['train'] if is_shared else folders)}")
-        lines += [f"{key}: {_flow(value, is_text=False)}" for key, value in self._flags.entry.items()]
+        lines += [f"{key}: {_flow(value, is_text=False)}" for key, value in self._proposal.entry.items()]
         lines += self._web_pictures()
         lines += _block("fields:  # The sample's key on the left, and the file's column on the right.", self._fields())
         lines += _block("processors:", self._processors())
@@ -113,12 +119,12 @@ class ConfigText:
 
     def _under_root(self, path: str | Path) -> str:
         root = self._proposal.root
-        return _near(Path(path), root) if os.path.isabs(path) and isinstance(root, Path) else str(path)
+        return _near(Path(path), root) if os.path.isabs(path) and isinstance(root, Path) else str(path or ".")
 
     def _web_pictures(self) -> list[str]:
         values = self._proposal.columns["train"].values.get(self._proposal.roles.get("image", ""), [])
         hosts = sorted({"/".join(url.split("/")[:3]) for url in leaves(values) if is_url(url) and "@" not in url})
-        if not hosts or "remote" in self._flags.entry:
+        if not hosts or "remote" in self._proposal.entry:
             return []
         # The data must not choose the hosts by itself.
         return [
@@ -129,17 +135,22 @@ class ConfigText:
         proposal = self._proposal
         for role, column in proposal.roles.items():
             spec: dict[str, Any] = {"column": column}
-            if role == "label":
+            if role == "label" and not self._has_lists:
                 spec["dtype"] = self._label_dtype
+            elif role == "context":
+                spec["default"] = ""
             elif role == "messages" and isinstance(proposal.columns["train"].values[column][0], str):
                 spec["dtype"] = "json"
             elif role == "image":
                 spec |= {"dtype": "images"} if proposal.task == "chat" else {}
-                spec |= {"pattern": proposal.pattern} if proposal.pattern else {}
+                spec |= {"pattern": pattern} if (pattern := proposal.images["train"].pattern) else {}
             yield f"{self._keys.get(role, role)}: {_flow(spec if len(spec) > 1 else column)}"
 
     def _processors(self) -> Iterator[str]:
         task, roles, model = self._proposal.task, self._proposal.roles, self.model
+        if "prompt" in roles:
+            spec = {"type": "prompt_to_messages"} | ({"params": {"prefix": "<image>"}} if "image" in roles else {})
+            yield f"prompt_processor: {_flow(spec)}"
         if model:
             params: dict[str, Any] = {
                 "model": _near(Path(model).absolute(), self._proposal.root) if Path(model).is_dir() else model
@@ -151,7 +162,7 @@ class ConfigText:
                 params |= (
                     {"max_length": 64, "padding": "max_length"} if "siglip" in model.lower() else {"truncation": True}
                 )
-            yield "model_processor:  # It gives the model's own inputs."
+            yield f"{'chat' if task == 'chat' else 'model_processor'}:  # It gives the model's own inputs."
             yield indent(f"type: {'chat' if task == 'chat' else 'hf_processor'}\nparams: {_flow(params)}", "  ")
         elif task == "classification":
             yield from [_FIXED_STEPS] * ("image" in roles) + [_BERT] * ("text" in roles)
@@ -160,8 +171,15 @@ class ConfigText:
         if self.label_file:
             key, params = self._keys["label"], {"vocab_file": self._under_root(self.label_file)}
             yield "label_processor:  # A class's number is its line in this file, from 0."
-            lines = ["type: multi_class_from_file", f"params: {_flow(params)}"]
-            yield indent("\n".join([*lines, f"inputs: {{label: {key}}}", f"outputs: {{class_index: {key}}}"]), "  ")
+            is_multi = self._has_lists or self._separator
+            kind, result = (
+                ("multi_label_from_file", "label_scores") if is_multi else ("multi_class_from_file", "class_index")
+            )
+            lines = [
+                f"type: {kind}",
+                f"params: {_flow(params | ({'separator': self._separator} if self._separator else {}))}",
+            ]
+            yield indent("\n".join([*lines, f"inputs: {{label: {key}}}", f"outputs: {{{result}: {key}}}"]), "  ")
 
     def _splits(self) -> Iterator[str]:
         proposal = self._proposal
@@ -173,7 +191,7 @@ class ConfigText:
                     f"fields: {{{self._keys['label']}: null}}",
                     *["processors: {label_processor: null}"] * bool(self.label_file),
                 ]
-                yield from _block(f"{split}:  # It has no labels.", lines)
+                yield from _block(f"{split}:  # No labels were found for it.", lines)
 
 
 def _block(heading: str, lines: Iterable[str]) -> list[str]:

@@ -235,6 +235,11 @@ def _check_value_range(steps: list[Any]) -> None:
             is_float = step.dtype.is_floating_point
         elif values == "normalized":
             mean, std = (torch.as_tensor(each, dtype=torch.float64) for each in (step.mean, step.std))
+            if len({mean.numel(), std.numel()} - {1}) > 1:
+                raise ConfigError(f"needs as many values as the std has, {std.numel()}", position, "params", "mean")
+            later = [native_name(unwrapped(each)) for each in steps[position + 1 : position + 2]]
+            if native_name(step) and not is_v2_step(step) and later in (["ToTensor"], ["PILToTensor"]):
+                raise ConfigError(f"Normalize works on a tensor. Put it after {later[0]}.", position)
             if not std.all():
                 raise ConfigError(f"Normalize would divide by zero: {step.std}", position, "params", "std")
             if unscaled_at is not None and 0 < mean.max() <= 1 and std.max() <= 1:

@@ -142,7 +142,7 @@ def test_conversations(init, data):
     (data / "llava.json").write_text(json.dumps(records))
     dataset = init(splits=("train",))["train"]
     labels = dataset[1].labels
-    assert caption(1) in dataset.model_processor.tokenizer.decode(labels[labels != -100])
+    assert caption(1) in dataset.chat.tokenizer.decode(labels[labels != -100])
 
 
 def test_it_asks_where_it_cannot_tell(init, mmproc, data):
@@ -177,3 +177,45 @@ def test_pictures_alone_and_a_table_on_a_server(init, data):
     table(data / "list.csv", [("file", "label"), *zip(names, [0, 1] * 3, strict=True)])
     with serving(data) as server:
         assert first_batch(init(f"{server.url}/list.csv", splits=("train",))["train"]).targets.tolist() == [0, 1, 0, 1]
+
+
+def test_pictures_in_several_folders_with_several_labels_each(init, data):
+    tags = ["a", "a b", "b c", "c", "a c", "a b c"] * 2
+    for number in range(12):
+        picture(number, data / f"part_{number % 2}" / f"ISIC_{number}.jpg")
+    table(data / "list.csv", [("image_id", "tags"), *((f"ISIC_{n}", each) for n, each in enumerate(tags))])
+    dataset = init(splits=("train",))["train"]
+    assert dataset.label_processor.labels == ["a", "b", "c"] and "part_1" in dataset.reader.describe(3)
+    assert [sample.targets.tolist() for sample in dataset] == [[float(name in each) for name in "abc"] for each in tags]
+    picture(0, data / "part_1" / "ISIC_0.jpg")
+    with pytest.raises(ValueError, match=r"both .*part_0.* and .*part_1"):
+        dataset[0]
+
+
+def test_instructions(init, data):
+    records = [{"instruction": f"Name {n}.", "input": "Be brief." * n, "output": caption(n)} for n in range(2)]
+    write_jsonl(data / "alpaca.jsonl", records)
+    dataset = init(splits=("train",))["train"]
+    tokenizer, sample = dataset.chat.tokenizer, dataset[1]
+    assert "Name 1.\n\nBe brief." in tokenizer.decode(sample.input_ids)
+    assert tokenizer.decode(sample.labels[sample.labels != -100]) == f"{caption(1)}<|im_end|>"
+
+
+def test_a_text_file_that_is_a_table_with_no_header(init, data):
+    lines = [f"{picture(n, data / 'Images' / f'p{n}.jpg').name}\t{caption(n)}\n" for n in range(5)]
+    (data / "captions.txt").write_text("".join(lines))
+    (data / "readme.txt").write_text("Some notes, and more of them.\nThe end.")
+    assert len(init(splits=("train",))["train"]) == 5
+
+
+@pytest.mark.parametrize(
+    "name", ["Annotations/photo{}.xml", "labels/photo{}.txt", "JPEGImages/photo{}.txt", "split.txt"]
+)
+def test_folders_are_not_taken_for_classes_beside_labels_that_cannot_be_read(mmproc, data, name):
+    for number in range(4):
+        picture(number, data / "JPEGImages" / f"photo{number}.jpg")
+        picture(number, data / "Masks" / f"photo{number}.png")
+        (data / name).parent.mkdir(exist_ok=True)
+        (data / name.format(number)).write_text("0 0.5 0.5 0.1 0.1" if "{}" in name else "photo0 1\nphoto1 0")
+    status, output = mmproc("init", "data")
+    assert status == 1 and name.format(0) in output and "annotations=null" in output

@@ -91,3 +91,20 @@ dataset_config:
 
 def test_all_bad_overrides_are_listed(photos):
     assert len(error_of(photos, SOUND, ["sead=1", "dataset_config.e.seed=1"]).mistakes) == 2
+
+
+@pytest.mark.parametrize("name", ["trian", "training", "Train"])
+def test_a_mistyped_training_split(photos, name):
+    text = SOUND.replace("train.jsonl", "{train: train.jsonl}") + f"    splits: {{{name}: {{seed: 1}}}}"
+    assert "Did you mean 'train'?" in str(error_of(photos, text))
+
+
+@pytest.mark.parametrize(
+    ("steps", "mend"),
+    [
+        ("- {type: Normalize, params: [0.5, 0.5]}\n            - ToTensor", "after ToTensor"),
+        ("- {type: Normalize, params: [[1, 1], [1, 1, 1]]}", "as many values"),
+    ],
+)
+def test_a_normalize_that_cannot_work(photos, steps, mend):
+    assert re.search(f"line 18: .*{mend}", str(error_of(photos, SOUND.replace("- ToTensor", steps))))

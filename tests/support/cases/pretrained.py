@@ -9,5 +9,9 @@ CHATS = [{"messages": record["messages"]} for record in conversations(4)]
 CASES = [
     Case(lambda folder: spec("hf_processor", model=saved(folder, "clip")), CAPTIONED, "hf_processor"),
     Case(lambda folder: spec("chat", model=saved(folder, "text")), CHATS, "chat"),
+    Case(
+        spec("prompt_to_messages", prefix="<image>"),
+        [{"prompt": "Why?", "context": text, "response": "So."} for text in ("", "a")],
+    ),
     Case(spec("aspect_bucket", size=32, step=8), [{"image": picture} for picture in PICTURES]),
 ]

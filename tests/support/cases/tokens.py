@@ -59,5 +59,8 @@ CASES = [
     Case(spec("graph_vqa_answer", graph_vocab_file="graph_vocab.pth", concat_scores=True, **VQA), ANSWERS),
     *(Case(spec(name, **M4C), [*ANSWERS, {"answers": [], "tokens": []}]) for name in ("m4c_answer", "m4c_caption")),
     Case(spec("multi_class_from_file", vocab_file="labels.txt"), [{"label": "blue"}, {"label": "stop"}]),
+    Case(
+        spec("multi_label_from_file", vocab_file="labels.txt", separator="|"), [{"label": "blue|stop"}, {"label": []}]
+    ),
     Case(spec("prediction.argmax"), [{"id": ["a", "b"], "scores": torch.eye(2)}]),
 ]
