@@ -61,6 +61,7 @@ def _choices(proposal: Proposal, model: str | None) -> list[str]:
     for role, column in proposal.roles.items():
         lines.append(f"{role.capitalize()}: the column {column!r}" + f" (--{role})" * hasattr(Flags, role))
     used = {part for column in proposal.roles.values() for part in (column, column.partition(".")[0])}
-    if unused := [name for name in proposal.columns["train"].values if name not in used and "." not in name]:
+    names = proposal.columns["train"].values
+    if unused := [name for name in names if name not in used and name.rpartition(".")[0] not in names]:
         lines.append(f"Not used: {', '.join(map(repr, unused))}")
     return [*lines, *proposal.notes]

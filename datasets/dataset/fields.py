@@ -270,7 +270,9 @@ class Fields:
                 return as_dtype(values, dtype)
             return [value if value is ABSENT else convert(value) for value in values]
         except (ValueError, TypeError, OverflowError, EOFError) as error:
-            raise DataError(f"field {key!r} cannot be read as {dtype}: {values[0]!r:.60} ({error})") from None
+            is_empty = dtype in TENSOR_TYPES and (values[0] is None or (isinstance(values[0], str) and not values[0]))
+            advice = ". If it may be empty, give the field a `default`." * is_empty
+            raise DataError(f"field {key!r} cannot be read as {dtype}: {values[0]!r:.60} ({error}){advice}") from None
 
 
 def _as_root(folder: AnyPath) -> Root:

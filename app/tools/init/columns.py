@@ -25,7 +25,7 @@ _RECORDS, _NAMES_TRIED = 200, 64
 _USUAL_NAMES = {
     "image": r"images?|img|picture|photo|jpe?g|png",
     "text": r"(.*[._ ])?(te?xt|captions?|sentences?)(\.0)?",
-    "label": r"(.*[._ ])?(labels?|class(es)?|cls|targets?|category|tags|genres)",
+    "label": r"(.*[._ ])?((label|class|category)[_ ]?id|labels?|class(es)?|cls|targets?|category|tags|genres)",
     "prompt": r"instruction|prompt|question|query|problem",
     "context": r"input|context",
     "response": r"output|response|completion|answer|solution",
@@ -119,7 +119,7 @@ class Columns:
 
     def label_dtype(self, name: str) -> str:
         texts = [str(value).strip().lower() for value in self.values[name]]
-        kinds = {"int64": r"\d{1,9}(\.0+)?|-1", "bool": r"true|false", "float32": r"-?\d*\.?\d+(e-?\d+)?"}
+        kinds = {"int64": r"(\d{1,9}|-1)(\.0+)?", "bool": r"true|false", "float32": r"-?\d*\.?\d+(e-?\d+)?"}
         return next((kind for kind, form in kinds.items() if all(re.fullmatch(form, each) for each in texts)), "str")
 
     def split_column(self) -> str | None:
@@ -147,8 +147,8 @@ class Columns:
             return [Pictures()] * is_picture
         found = {
             (folder, pattern): hits
-            for folder in self.tree.pictures
-            for pattern in ([None] if is_picture else _patterns(self.tree.pictures[folder]))
+            for folder in (*self.tree.pictures, "..")  # Paths may start with the data folder's own name.
+            for pattern in ([None] if is_picture else _patterns(self.tree.pictures.get(folder, set())))
             if (hits := {each for each in names if self.tree.has(folder, _filled(pattern, each))})
         }
         found = {place: hits for place, hits in found.items() if split_of(place[0]) == self._split} or found

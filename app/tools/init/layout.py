@@ -81,7 +81,9 @@ class Tree:
         return found
 
     def has(self, folder: str, name: str) -> bool:
-        inner, own = posixpath.split(posixpath.normpath(posixpath.join(folder, name)))
+        inner, own = posixpath.split(
+            posixpath.normpath(posixpath.join(folder, name)).removeprefix(f"../{self.root.name}/")
+        )
         return own in self.pictures.get(inner, ())
 
     def image_folders(self) -> dict[str, str]:
@@ -135,9 +137,14 @@ def families(names: Sequence[str]) -> list[Files]:
 
 
 def family_of(name: str, names: Sequence[str]) -> Files:
-    """The file `name`, and those of other splits that are named like it."""
-    alike = [other for other in names if _SPLIT_WORD.sub("{}", other) == _SPLIT_WORD.sub("{}", name)]
-    return _in_order({split_of(each) or "train": [each] for each in (*alike, name)})
+    """The files of each split that are named like `name`. It may be a pattern, or one of N shards for all of them."""
+    pattern = _SPLIT_WORD.sub("{}", _NUMBER.sub(lambda number: "*" if "-of-" in number[0] else number[0], name))
+    found: Files = {}
+    for other in names:
+        if (alike := _SPLIT_WORD.sub("{}", other)) == pattern or fnmatchcase(alike, pattern):
+            found.setdefault(split_of(other) or "train", []).append(other)
+    own = split_of(name) or "train"
+    return _in_order(found if "*" in pattern and own in found else found | {own: [name]})
 
 
 def _in_order(files: Files) -> Files:

@@ -76,6 +76,15 @@ def _remarks(proposal: Proposal, tree: Tree, files: Files) -> list[str]:
         for split, own in proposal.columns.items()
         if label and not own.values.get(label)
     ]
+    if label and len(values := train.values[label]) < train.count:
+        remarks.append(
+            "Some records have no label. Give the field a `default`, or leave them out with `on_error: skip`."
+        )
+    if label and not train.source.labels and train.label_dtype(label) == "int64":
+        numbers = [int(float(each)) for each in values]
+        remarks.append(f"In {train.count:,} records, the labels run from {min(numbers)} to {max(numbers)}.")
+    if proposal.task == "detection":
+        remarks.append("A box's label is its category's id in the file. Those need not start at 0, and may have gaps.")
     if tree.stems and "image" not in proposal.roles:
         remarks.append("The folder's pictures are not used, since no column names them. If one does, pass --image.")
     read = {name for names in files.values() for name in names}
@@ -149,9 +158,8 @@ def _find_files(path: str, flags: Flags, wants_folder: bool) -> tuple[Tree, File
     word = _WORDS_IN_FILE_NAMES.get(flags.task or "", "/")
     found = [files for files in found if word in posixpath.basename(files["train"][0]).lower()] or found
     if len(found) > 1:
-        raise cannot_tell(
-            "which file to read", [files["train"][0] for files in found], "Give its path in place of the folder's."
-        )
+        options = [str(as_annotations(files["train"], tree)) for files in found]
+        raise cannot_tell("which files to read", options, "Give one of these in place of the folder, or pass --task.")
     return tree, found[0] if found else {}
 
 
@@ -165,7 +173,7 @@ def _describes_pictures(tree: Tree, file: str, flags: Flags) -> bool:
     if file.lower().endswith(".txt") and not (places and len(columns.values) > 1):
         return False
     # The numbers of a few classes may be pictures' names by chance.
-    counts = [sum(len(tree.pictures[folder]) for folder in place.folders) for place in places]
+    counts = [sum(len(tree.pictures.get(folder, ())) for folder in place.folders) for place in places]
     has_ids = any(not isinstance(columns.source, Sized) or 3 * len(columns.source) > count for count in counts)
     return bool(has_ids or columns.messages() or any(map(columns.is_picture, columns.values)))
 

@@ -76,6 +76,8 @@ def _turns(columns: Columns, flags: Flags) -> Roles:
         (flags.text and columns.choose("text", flags.text, bool)) or columns.named("prompt") or columns.named("context")
     )
     response = (flags.label and columns.choose("label", flags.label, bool)) or columns.named("response")
+    if not response and (label := columns.named("label")):  # Classes repeat, and free answers seldom do.
+        response = label if flags.task or 2 * len(set(columns.values[label])) > columns.count else None
     context = columns.named("context")
     return (
         {"prompt": prompt, "context": None if context == prompt else context, "response": response}

@@ -219,3 +219,11 @@ def test_folders_are_not_taken_for_classes_beside_labels_that_cannot_be_read(mmp
         (data / name.format(number)).write_text("0 0.5 0.5 0.1 0.1" if "{}" in name else "photo0 1\nphoto1 0")
     status, output = mmproc("init", "data")
     assert status == 1 and name.format(0) in output and "annotations=null" in output
+
+
+@pytest.mark.parametrize("path", ["train_sft-00000-of-00002.parquet", "train_sft-*.parquet"])
+def test_one_shard_stands_for_all_of_its_kind(init, data, path):
+    for number, name in enumerate(["train_sft", "train_sft", "test_sft", "train_gen"]):
+        rows = [{"text": caption(10 * number + n), "label": n % 2} for n in range(4)]
+        pq.write_table(pa.Table.from_pylist(rows), data / f"{name}-0000{number}-of-00002.parquet")
+    assert [len(each) for each in init(f"data/{path}", splits=("train", "test")).values()] == [8, 4]
