@@ -4,11 +4,12 @@ A `python` block is run after the page's earlier ones. A block whose first line 
 `# memes.yaml`, is saved under that name. Each `mmproc` command in a `sh` block is run.
 """
 
+import multiprocessing
+import os
 import re
+import runpy
 import shlex
 import shutil
-import subprocess
-import sys
 
 import pytest
 
@@ -33,6 +34,15 @@ def demo_folder(tmp_path_factory):
     return make_demo_data(tmp_path_factory.mktemp("docs") / "demo", count=96).parent
 
 
+def run_page(folder):
+    os.chdir(folder)
+    multiprocessing.set_start_method("fork", force=True)
+    log = os.open("page.log", os.O_WRONLY | os.O_CREAT)
+    for descriptor in (1, 2):
+        os.dup2(log, descriptor)
+    runpy.run_path(str(folder / "page.py"), run_name="__main__")
+
+
 def blocks(page):
     return re.findall(r"^```(python|yaml|sh)\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
@@ -53,8 +63,11 @@ def test_the_examples_run(page, demo_folder, tmp_path):
             commands = [shlex.split(line, comments=True) for line in code.replace("\\\n", " ").splitlines()]
             program += [COMMAND.format(arguments=words) for words in commands if words[:1] == ["mmproc"]]
     (tmp_path / "page.py").write_text("\n".join(program), encoding="utf-8")
-    result = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+    context = multiprocessing.get_context("forkserver")  # Each page gets a fresh process, with the slow imports done.
+    context.set_forkserver_preload(["mmproc.datasets", "mmproc.processors", "torchvision", "numba", "pyarrow.parquet"])
+    (process := context.Process(target=run_page, args=(tmp_path,))).start()
+    process.join()
+    assert process.exitcode == 0, (tmp_path / "page.log").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("page", [*PAGES, *sorted((ROOT / "examples").rglob("*.md"))], ids=lambda page: page.stem)

@@ -1,8 +1,12 @@
-"""Clips and recordings, against decoding all of each."""
+"""Clips and recordings, against decoding all of each.
+
+Frames are converted without threads. PyAV keeps those, and a later test's forked child would hang on freeing them.
+"""
 
 import io
 import tarfile
 import wave
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import numpy as np
@@ -32,7 +36,7 @@ def write_clip(path, times, codec="libx264", rotation=0, mirrored=False, **optio
         for number, time in enumerate(times):
             pixels = np.full((48, 64, 3), (number % 256, 90, 30), np.uint8)
             pixels[:20, number % 60 : number % 60 + 4] = 255
-            frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
+            frame = av.VideoFrame.from_ndarray(pixels, "rgb24").reformat(format=track.pix_fmt or "yuv420p", threads=1)
             frame.pts, frame.time_base = time, Fraction(1, 1000)
             container.mux(track.encode(frame))
         container.mux(track.encode())
@@ -52,7 +56,7 @@ def every_frame(path):
     with av.open(str(path)) as container:
         frames = list(container.decode(video=0))
     return [frame.time for frame in frames], torch.stack(
-        [torch.from_numpy(frame.to_ndarray(format="rgb24")).permute(2, 0, 1) for frame in frames]
+        [torch.from_numpy(frame.to_ndarray(format="rgb24", threads=1)).permute(2, 0, 1) for frame in frames]
     )
 
 
@@ -222,11 +226,15 @@ def test_bad_files_are_named(tmp_path, monkeypatch):
 
 def test_a_worker_decodes_after_the_user_has_converted_frames_in_threads(tmp_path):
     data = field(str(write_clip(tmp_path / "a.mp4", EVEN)), "video")
-    expected = data[0].video
-    with av.open(str(tmp_path / "a.mp4")) as container:
-        next(container.decode(video=0)).to_ndarray(format="rgb24", threads=4)
-    [batch] = DataLoader(data, num_workers=1, multiprocessing_context="fork", timeout=20)
-    assert_same(batch["video"][0], expected)
+
+    def convert_and_load():
+        with av.open(str(tmp_path / "a.mp4")) as container:
+            next(container.decode(video=0)).to_ndarray(format="rgb24", threads=4)
+        return list(DataLoader(data, num_workers=1, multiprocessing_context="fork", timeout=20))
+
+    with ThreadPoolExecutor(1) as thread:  # PyAV's threads end with this one.
+        [batch] = thread.submit(convert_and_load).result()
+    assert_same(batch["video"][0], data[0].video)
 
 
 @pytest.mark.parametrize("rotation", [0, 90, 180, -90])
