@@ -118,7 +118,11 @@ class NoteTaker(Observer):
         for key, column in chunk.columns.items():
             values, notes = entries(column), self.notes
             first = _digest(values[0])
-            notes.only_value[key] = first if all(_digest(value) == first for value in values[1:]) else VARIES
+            if isinstance(column, torch.Tensor):
+                is_constant = bool((column == column[0]).all())
+            else:
+                is_constant = all(_digest(value) == first for value in values[1:])
+            notes.only_value[key] = first if is_constant else VARIES
             if not (isinstance(column, torch.Tensor) and _is_finite(column)):
                 for index in (i for i, value in zip(chunk.indices, values, strict=True) if not _is_finite(value)):
                     notes.not_finite[key] += 1
@@ -130,7 +134,7 @@ class NoteTaker(Observer):
         """Look at the finished batch. `declared` are the fields for which the config has a rule under `collate`."""
         for key, value in batch.items() if isinstance(batch, Mapping) else ():
             if isinstance(value, list) and key not in declared:
-                if any(isinstance(each, Image.Image) for each in leaves(value)):
+                if any(isinstance(next(leaves(each), None), Image.Image) for each in value):
                     self.notes.pictures_in_batch.add(key)
                 elif _LABEL.fullmatch(str(key)) and all(isinstance(each, str) for each in value):
                     self.notes.text_labels.add(key)
@@ -156,7 +160,8 @@ def _is_finite(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype.kind != "f" or bool(np.isfinite(value).all())
     if isinstance(value, Mapping | list | tuple):
-        return all(map(_is_finite, value.values() if isinstance(value, Mapping) else value))
+        parts = value.values() if isinstance(value, Mapping) else value
+        return set(map(type, parts)) <= {str, int} or all(map(_is_finite, parts))
     return not isinstance(value, float | np.floating) or math.isfinite(value)
 
 

@@ -1,6 +1,7 @@
 """After a kill, Ctrl-C or a fork, every call returns or raises soon, and nothing is left behind."""
 
 import multiprocessing
+import operator
 import os
 import signal
 import subprocess
@@ -59,7 +60,7 @@ def test_a_killed_worker_is_an_error_and_the_next_epoch_is_whole(persistent):
         time.sleep(0.2)
     assert ids(batches) == ids(loader) and len(batches) == 16
     loader.close()
-    assert in_use() == before
+    assert all(map(operator.le, in_use(), before))  # What an earlier test left may have gone meanwhile.
 
 
 @pytest.mark.parametrize("kind", ["threads", "processes"])
@@ -82,7 +83,7 @@ def test_ctrl_c_on_a_hung_stage(kind, request):
     with pytest.raises(KeyboardInterrupt):
         list(loader)
     loader.close()
-    assert time.monotonic() - began < 20 and in_use()[0] == before[0]
+    assert time.monotonic() - began < 20 and in_use()[0] <= before[0]
     release.set()
     assert len(list(loader)) == 16
 
