@@ -12,6 +12,7 @@ from omegaconf import OmegaConf
 from torch.utils.data import DataLoader
 
 from mmproc import build_dataset, build_loader, load_config
+from mmproc.core.config import merge, to_plain
 
 TEXT = {
     "word indices": {"params": {"vocab": {"type": "random"}}},
@@ -54,7 +55,9 @@ def rows(setting):
     (old_mmf := import_module("old_mmf")).install()
     count, base = write_data(old_mmf, setting), load_config("configs/datasets/hateful_memes/defaults.yaml")
     entries = {
-        name: OmegaConf.merge(base.dataset_config.hateful_memes, {"processors": {"text_processor": text}})
+        name: OmegaConf.create(
+            merge(to_plain(base.dataset_config.hateful_memes), {"processors": {"text_processor": text}})
+        )
         for name, text in TEXT.items()
     }
     theirs = {name: mmf_loader(entry) for name, entry in entries.items()}

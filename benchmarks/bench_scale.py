@@ -46,7 +46,7 @@ def epoch_over(setting, count):
 def planning_row(name, count, **options):
     lengths = np.random.default_rng(0).integers(1, 100, count, np.int32)
     # Measuring is one pass over the text, and is not planning.
-    schedule.Lengths = lambda view, grouping: SimpleNamespace(estimates=lengths, have_varied=False)
+    schedule.Lengths = lambda *_: SimpleNamespace(estimates=lengths, have_varied=False)
     schedule.lengths_may_vary = lambda view: False
 
     def plan():
