@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -6,6 +7,10 @@ import pytest
 import support.users  # noqa: F401 (registers them)
 from mmproc import cli, registry
 from support import write_photos
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each garbage collection would otherwise go through all the frameworks that the tests import.
 
 
 @pytest.fixture(autouse=True, scope="session")
