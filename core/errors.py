@@ -124,6 +124,11 @@ def suggest(name: object, options: Iterable[object]) -> str:
     return f"{hint} Choose from: {', '.join(names)}." if names else " There are none to choose from."
 
 
+def some_of(names: Sequence[str], limit: int = 10) -> str:
+    """The first of the `names`, and how many more there are."""
+    return ", ".join(names[:limit]) + f" and {len(names) - limit:,} more" * (len(names) > limit)
+
+
 def raise_with_context(error: Exception, where: str) -> NoReturn:
     """Raise `error` again, with `where` added. One that would end a loop silently becomes a ProcessorError."""
     if isinstance(error, StopIteration | IndexError):

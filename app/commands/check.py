@@ -26,10 +26,10 @@ def check_dataset(data: Selected, batch_size: int, workers: int, as_json: bool, 
     """Check one split and print the report. Return True if there are no faults."""
     checked = check(build_lenient(*data), batch_size, workers, partial(with_progress, "batches"), pack, False)
     others = [name for name in _splits_of(data) if name != data.split]
-    hint = [f"Only {data.split!r} was checked. --all-splits adds {', '.join(others)}, and compares them."] * bool(
-        others
-    )
-    lines = [*_as_lines(checked), *hint, _verdict(checked.stats.faults, checked.doubts)]
+    lines = _as_lines(checked)
+    if others:
+        lines.append(f"Only {data.split!r} was checked. --all-splits adds {', '.join(others)}, and compares them.")
+    lines.append(_verdict(checked.stats.faults, checked.doubts))
     print(json.dumps(_as_json(checked), indent=2) if as_json else "\n".join(lines))
     return not checked.stats.faults
 
@@ -63,14 +63,11 @@ def check_all_splits(data: Selected, batch_size: int, workers: int, as_json: boo
 def _splits_of(data: Selected) -> list[str]:
     """For a mix, they are those that all its datasets have."""
     block = find_entry(data.config, data.name)[1]
+    own = split_names(block)
     if not is_mix(block):
-        return split_names(block)
+        return own
     parts = [split_names(find_entry(data.config, part)[1]) for part in block["mix"]]
-    return [
-        name
-        for name in dict.fromkeys([*parts[0], *split_names(block)])
-        if name in split_names(block) or all(name in part for part in parts)
-    ]
+    return [name for name in dict.fromkeys([*parts[0], *own]) if name in own or all(name in part for part in parts)]
 
 
 def _as_lines(checked: Checked) -> list[str]:

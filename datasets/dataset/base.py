@@ -76,15 +76,13 @@ class BaseDataset(Dataset[Any]):
             if mistakes.found and type(self) is BaseDataset and (sound := sound_part(block, mistakes.found)):
                 self.entry = self._parse(with_split_files(sound, split))
                 self.seed = self.entry.seed
-                self._check_keys()
+                self._members.check_first_stages(self, self._field_names(mistakes))
 
-    def _check_keys(self) -> None:
-        """Open the data, and check the fields against it and the stages against the fields, even if one fails."""
-        declared = [key for key, spec in (self.entry.fields or {}).items() if spec is not None]
-        with Mistakes() as mistakes:
-            with mistakes.at():
-                declared = self.fields.names or []
-            self._members.check_first_stages(self, declared or None)
+    def _field_names(self, mistakes: Mistakes) -> list[str] | None:
+        """The keys that the stages start with. If the data cannot be read, they are those that the config declares."""
+        with mistakes.at():
+            return self.fields.names
+        return [key for key, spec in (self.entry.fields or {}).items() if spec is not None] or None
 
     def _parse(self, block: dict[str, Any]) -> Entry:
         require(block)
@@ -142,8 +140,11 @@ class BaseDataset(Dataset[Any]):
     @cached_property
     def pipeline(self) -> Pipeline:
         """The stages, in order. Printing it shows the plan."""
-        self._check_keys()
-        return self._members.pipeline(self, self.fields.names, self._cache, is_whole=not self.has_own_getitem)
+        with Mistakes() as mistakes:
+            names = self._field_names(mistakes)
+            if mistakes.found:
+                self._members.check_first_stages(self, names)
+        return self._members.pipeline(self, names, self._cache, is_whole=not self.has_own_getitem)
 
     @cached_property
     def reader(self) -> Reader:

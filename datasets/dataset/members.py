@@ -50,14 +50,13 @@ class Members:
             self.batch_specs = mistakes.each(listed_specs(block.get("batch_processors")).items(), parse_spec)
         with config_path("pipeline"):
             self._order: list[str] | None = convert(to_plain(block.get("pipeline")), list[str] | None)
-            mistakes.each(((position, position) for position in range(len(self._order or ()))), self._check_stage_name)
-
-    def _check_stage_name(self, position: int) -> None:
-        *earlier, name = (self._order or [])[: position + 1]
-        if name not in self._names:
-            raise ConfigError(f"there is no processor {name!r}.{suggest(name, self._names)}")
-        if name in earlier:
-            raise ConfigError(f"{name!r} is listed twice, and would get the same random numbers twice")
+        order = self._order or []
+        for position, name in enumerate(order):
+            with mistakes.at("pipeline", position):
+                if name not in self._names:
+                    raise ConfigError(f"there is no processor {name!r}.{suggest(name, self._names)}")
+                if name in order[:position]:
+                    raise ConfigError(f"{name!r} is listed twice, and would get the same random numbers twice")
 
     def attach(self, owner: object) -> None:
         with self._mistakes as mistakes, self.access.in_use():

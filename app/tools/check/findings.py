@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mmproc.core.errors import some_of
 from mmproc.core.stats import Stats
 from mmproc.datasets.dataset import DatasetView, LeafView
 from mmproc.datasets.sampling import trial_samples
@@ -132,7 +133,5 @@ def _shared(earlier: Digests, later: Digests) -> np.ndarray:
     return np.unique(np.array(later.indices)[np.isin(np.array(later.values), np.array(earlier.values))])
 
 
-def _listed(values: list[Any], limit: int = 8) -> str:
-    return ", ".join(f"{value!r:.60}" for value in values[:limit]) + f" and {len(values) - limit:,} more" * (
-        len(values) > limit
-    )
+def _listed(values: list[Any]) -> str:
+    return some_of([f"{value!r:.60}" for value in values], 8)

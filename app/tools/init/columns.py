@@ -46,10 +46,11 @@ class Columns:
 
     def __init__(self, source: Source, split: str, tree: Tree) -> None:
         self.source, self._split, self.tree = source, split, tree
-        records = source.head()
         if isinstance(source, Records):  # A table may be sorted by its labels.
             spread = range(0, len(source), max(len(source) // _RECORDS, 1))
             records = readable((source.where(index), partial(source.__getitem__, index)) for index in spread)
+        else:
+            records = source.head()
         self.count, self.values = len(records), dict[str, list[Any]]()
         for _, record in records:
             for name, value in _flattened(record):
@@ -136,9 +137,7 @@ class Columns:
 
     def pictures(self, name: str) -> list[Pictures]:
         """The places that have the most of the pictures which the column names, as files or by their ids."""
-        values = [
-            each.get("bytes") or each.get("path") if isinstance(each, Mapping) else each for each in self._files(name)
-        ]
+        values = list(map(_file_in, self._files(name)))
         names = [
             portable(str(value)) for value in values[:: len(values) // _NAMES_TRIED + 1] if type(value) in (str, int)
         ]
@@ -182,9 +181,13 @@ def _is_empty(value: Any) -> bool:
     return isinstance(value, str | list) and not value
 
 
+def _file_in(value: Any) -> Any:
+    """Hugging Face holds a picture as its bytes and its path."""
+    return value.get("bytes") or value.get("path") if isinstance(value, Mapping) else value
+
+
 def _is_picture(value: Any) -> bool:
-    if isinstance(value, Mapping):
-        value = value.get("bytes") or value.get("path")
+    value = _file_in(value)
     if isinstance(value, bytes):
         with suppress(Exception):
             return bool(Image.open(io.BytesIO(value)).format)

@@ -9,9 +9,9 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
-from mmproc.core.errors import ConfigError
+from mmproc.core.errors import ConfigError, some_of
 from mmproc.core.storage import AnyPath, storage
-from mmproc.datasets.sources.formats.image_folder import image_extensions
+from mmproc.datasets.sources.formats.image_folder import image_extensions, visible_names
 from mmproc.datasets.sources.registry import TAR_SUFFIXES, has_data_suffix
 
 _MAX_FOLDERS, _MAX_DEPTH = 5000, 4
@@ -46,17 +46,16 @@ class Tree:
         tree, waiting, extensions = cls(root, {}, []), deque([""]), image_extensions()
         while waiting and len(tree.pictures) < _MAX_FOLDERS:
             folder = waiting.popleft()
-            names = {n: inner for n, inner in storage.listing(root / folder).items() if n[0] != "." and n != "__MACOSX"}
-            own = tree.pictures[folder] = {name for name in names if name.lower().endswith(extensions)}
-            for name in sorted(names.keys() - own):
+            files, folders = visible_names(root / folder)
+            tree.pictures[folder] = {name for name in files if name.lower().endswith(extensions)}
+            inner = [posixpath.join(folder, name) for name in sorted(folders)]
+            waiting += [path for path in inner if path.count("/") < _MAX_DEPTH]
+            for name in sorted(set(files) - tree.pictures[folder]):
                 path = posixpath.join(folder, name)
-                if names[name] and path.count("/") < _MAX_DEPTH:
-                    waiting.append(path)
-                elif name.lower().endswith(_NOTES) or has_data_suffix(root / path):
-                    tree.notes += [path] * name.lower().endswith(_NOTES)
-                    tree.data_files += [path] * (
-                        has_data_suffix(root / path) and not _NO_RECORDS.fullmatch(name.lower())
-                    )
+                if name.lower().endswith(_NOTES):
+                    tree.notes.append(path)
+                if has_data_suffix(root / path) and not _NO_RECORDS.fullmatch(name.lower()):
+                    tree.data_files.append(path)
         # A file with a picture's name is about that picture alone. A text file is a table only if it lies near the top.
         tree.data_files = [
             path
@@ -158,10 +157,6 @@ def as_annotations(files: list[str], tree: Tree) -> Any:
     pattern = _NUMBER.sub("*", files[0])
     is_exact = [name for name in tree.data_files if fnmatchcase(name, pattern)] == files
     return files[0] if len(files) == 1 else pattern if is_exact else files
-
-
-def some_of(names: Sequence[str], limit: int = 10) -> str:
-    return ", ".join(names[:limit]) + f" and {len(names) - limit:,} more" * (len(names) > limit)
 
 
 def cannot_tell(what: str, options: Sequence[str], mend: str) -> ConfigError:

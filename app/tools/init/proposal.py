@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mmproc.core.config import escaped
-from mmproc.core.errors import ConfigError, DataError, MissingFileError, suggest
+from mmproc.core.errors import ConfigError, DataError, MissingFileError, some_of, suggest
 from mmproc.core.files import place_of
 from mmproc.core.remote.paths import RemotePath, is_url
 from mmproc.core.storage import AnyPath, storage
 from mmproc.datasets.dataset import BaseDataset
 from mmproc.datasets.sources.formats.image_folder import image_extensions
 from .columns import Columns, Pictures
-from .layout import Files, Tree, as_annotations, cannot_tell, families, family_of, some_of, split_of
+from .layout import Files, Tree, as_annotations, cannot_tell, families, family_of, split_of
 from .task import BOXES, NEEDS, Flags, task_and_roles
 
 _WORDS_IN_FILE_NAMES = {"detection": "instances", "image-text": "caption"}

@@ -3,9 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from mmproc.core.errors import ConfigError
+from mmproc.core.errors import ConfigError, some_of
 from .columns import Columns, has_usual_name
-from .layout import some_of
 
 NEEDS = {
     "classification": ("label",),

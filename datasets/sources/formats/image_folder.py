@@ -36,10 +36,10 @@ def labelled_images(folder: AnyPath, class_folder: AnyPath, files: list[str]) ->
 
 def class_names(folder: AnyPath, class_folder: AnyPath) -> list[str]:
     """The classes of `folder`, in the order of their numbers."""
-    return _visible(class_folder)[1] or _visible(folder)[1]
+    return visible_names(class_folder)[1] or visible_names(folder)[1]
 
 
-def _visible(folder: AnyPath) -> tuple[list[str], list[str]]:
+def visible_names(folder: AnyPath) -> tuple[list[str], list[str]]:
     """The names of the files, and those of the subfolders."""
     names = {
         name: is_folder for name, is_folder in storage.listing(folder).items() if name[0] != "." and name != "__MACOSX"
@@ -49,7 +49,7 @@ def _visible(folder: AnyPath) -> tuple[list[str], list[str]]:
 
 def files_in(root: AnyPath, prefix: str = "") -> Iterator[str]:
     """The paths of all files below `root`. A folder's own come before those of its subfolders."""
-    files, folders = _visible(root / prefix)
+    files, folders = visible_names(root / prefix)
     yield from (prefix + name for name in files)
     for name in folders:
         yield from files_in(root, f"{prefix}{name}/")
